@@ -1,0 +1,116 @@
+"""Writes a subgraph in the format that ExecuTorch's `XnnpackBackend` reads."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
+
+from lowerdeck.errors import require
+from lowerdeck.ir.shapes import example_size
+from lowerdeck.quantize.encodings import Encoding, RowEncoding
+from lowerdeck.target import Delegate
+
+_NO_ID = 2**32 - 1
+_INPUT, _OUTPUT = 1, 2
+_MAX_EXTERNALS = 4096
+# Constants are read as named data, which the runtime marks with this offset.
+_NAMED = 2**64 - 1
+# Kernels may read this far past the end of a tensor.
+_OVERREAD = bytes(16)
+_Type = schema.XNNDatatype
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    encoding: Any = None
+    data: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: str
+    fields: dict[str, Any]
+    clamp: tuple[float, float] | None
+
+
+def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]) -> Delegate:
+    """An external tensor's id is its position among the delegate call's arguments."""
+    externals = inputs + outputs
+    require(len(externals) <= _MAX_EXTERNALS, "too many inputs and outputs for one XNNPACK call")
+    ids = {tensor: index for index, tensor in enumerate(externals)}
+    nodes = []
+    for call in _live(calls, outputs):
+        fields = {
+            name: ids.setdefault(v, len(ids)) if isinstance(v, Tensor) else _NO_ID if v is None else v
+            for name, v in call.fields.items()
+        }
+        bounds = call.clamp and schema.OutputMinMax(*(b if math.isfinite(b) else f"{b:+}" for b in call.clamp))
+        nodes.append(schema.XNode(getattr(schema, f"XNN{call.kind}")(**fields), len(nodes), bounds))
+    constants = _Constants()
+    values = []
+    for tensor, index in ids.items():
+        flags = _INPUT if index < len(inputs) else _OUTPUT if index < len(externals) else 0
+        values.append(_value(tensor, index, flags, constants))
+    graph = schema.XNNGraph(
+        "0", nodes, values, len(externals), list(range(len(inputs))),
+        list(range(len(inputs), len(externals))), constants.entries,
+    )  # fmt: skip
+    return Delegate("XnnpackBackend", serialize_xnnpack_binary(graph, bytearray()), named_data=constants.named)
+
+
+def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:
+    needed, kept = set(outputs), []
+    for call in reversed(calls):
+        if call.fields["output_id"] in needed:
+            needed.update(value for value in call.fields.values() if isinstance(value, Tensor))
+            kept.append(call)
+    return kept[::-1]
+
+
+class _Constants:
+    def __init__(self) -> None:
+        # Index 0 means that a tensor has no data.
+        self.entries = [schema.ConstantDataOffset(0, 0)]
+        self.named: dict[str, bytes] = {}
+
+    def add(self, data: torch.Tensor) -> int:
+        raw = b"".join([data.contiguous().view(-1).view(torch.uint8).numpy().data, _OVERREAD])
+        # The runtime caches packed weights by name across programs, so the name is the content's.
+        key = hashlib.sha256(raw).hexdigest()
+        self.named[key] = raw
+        self.entries.append(schema.ConstantDataOffset(_NAMED, len(raw), key))
+        return len(self.entries) - 1
+
+
+def _value(tensor: Tensor, index: int, flags: int, constants: _Constants) -> Any:
+    encoding, data = tensor.encoding, tensor.data
+    if encoding is None:
+        kind = _Type.xnn_datatype_fp16 if tensor.dtype == torch.float16 else _Type.xnn_datatype_fp32
+        quantization, data = None, None if data is None else data.to(tensor.dtype)
+    elif isinstance(encoding, Encoding):
+        kind = _Type.xnn_datatype_qint8
+        quantization = schema.PerTensorQuant(encoding.scale, encoding.zero_point)
+    elif isinstance(encoding, RowEncoding):
+        kind, quantization = _Type.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(1)
+    elif encoding.bits == 4:
+        assert data is not None
+        kind, scales = _Type.xnn_datatype_qbint4, encoding.scale
+        block, stored = data.shape[1] // scales.shape[1], constants.add(scales.bfloat16())
+        quantization = schema.PerChannelGroupQuant([], 0, block, None, stored, scales.numel())
+        nibbles = (data + 8).to(torch.uint8)
+        data = nibbles[:, ::2] | (nibbles[:, 1::2] << 4)
+    else:
+        kind = _Type.xnn_datatype_qcint8 if encoding.bits == 8 else _Type.xnn_datatype_qcint32
+        axis = encoding.scale.shape.index(encoding.scale.numel())
+        quantization = schema.PerChannelQuant([], axis, constants.add(encoding.scale), encoding.scale.numel())
+    dims = [example_size(size) for size in tensor.shape]
+    stored = 0 if data is None else constants.add(data)
+    value = schema.XNNTensorValue(kind, len(dims), dims, stored, index if flags else _NO_ID, flags, index)
+    return schema.XValue(schema.XNNQuantizedTensorValue(value, quantization) if quantization else value)

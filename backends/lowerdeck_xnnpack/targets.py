@@ -1,0 +1,71 @@
+"""XNNPACK's targets, and the number formats that each tries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from lowerdeck.errors import InputError
+from lowerdeck.ir.nodes import aten
+from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
+from lowerdeck.rewrites import REWRITES
+from lowerdeck.target import Target
+from lowerdeck_xnnpack import BACKEND, partitioner, passes
+from lowerdeck_xnnpack.builder import Builder
+from lowerdeck_xnnpack.rules import RULES
+
+INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
+DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=True)
+_BLOCK_MULTIPLE = 32
+# Sums of squares overflow fp16, and their epsilons vanish in it.
+_NORMS = (aten.layer_norm.default, aten.group_norm.default)
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+
+
+@dataclass(frozen=True)
+class XnnpackTarget(Target):
+    name: str = "xnnpack-fp32"
+    block_size: int = 32  # of the 4-bit weights in xnnpack-8da4w
+
+    rules = RULES
+    rewrites = passes.REWRITES + REWRITES
+    trial_run = True
+
+    def __post_init__(self) -> None:
+        if self.name not in BACKEND.targets:
+            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        if self.block_size <= 0 or self.block_size % _BLOCK_MULTIPLE:
+            raise InputError(f"block_size must be a positive multiple of {_BLOCK_MULTIPLE}")
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        blocks = Weights(4, "block", self.block_size, torch.bfloat16)
+        return {
+            "xnnpack-fp32": (FP32,),
+            "xnnpack-fp16": (FP16, FP32),
+            "xnnpack-int8": (INT8, FP32),
+            "xnnpack-dynamic-int8": (DYNAMIC_INT8, FP32),
+            "xnnpack-8da4w": (Scheme("8da4w", weights=blocks, dynamic=True), DYNAMIC_INT8, FP32),
+        }[self.name]
+
+    @property
+    def named_schemes(self) -> tuple[Scheme, ...]:
+        extra = () if self.schemes[0].is_float else (DYNAMIC_INT8,)
+        return tuple(dict.fromkeys((*self.schemes, *extra, FP32, FP16)))
+
+    def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        if node.target in _NORMS:
+            return (FP32,)
+        if node.target in _RECURRENT and self.schemes[0] is INT8:
+            # Rounding the state at each step adds up, so only the matrix products are int8.
+            return (DYNAMIC_INT8, FP32)
+        if self.schemes[0].dynamic and node.target not in (aten.linear.default, *_RECURRENT):
+            return (FP32,)
+        return self.schemes
+
+    def builder(self) -> Builder:
+        return Builder()
+
+    def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
+        return partitioner.not_worth_delegating(ops)

@@ -1,0 +1,144 @@
+"""`lowerdeck.lower`."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+import torch
+from torch.export import ExportedProgram
+
+from lowerdeck import exir, frontend, registry, runtime, trial
+from lowerdeck.errors import ExecutionError, InputError, LoweringError
+from lowerdeck.host import Host
+from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.lowered import Lowered, LoweredMethod
+from lowerdeck.pipeline import Pipeline, Stages, working_copy
+from lowerdeck.quantize.calibration import Calibration, Method
+from lowerdeck.selection import as_selectors, select
+from lowerdeck.signature import example_inputs as stored_example
+from lowerdeck.signature import flatten_inputs
+from lowerdeck.target import Target
+
+Model = torch.nn.Module | ExportedProgram
+
+
+def lower(
+    model: Model | Mapping[str, Model],
+    example_inputs: Any = None,
+    target: str | Target = "xnnpack-fp32",
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    calibration: Iterable[Any] | None = None,
+    calibration_method: Method = "histogram",
+    keep_on_host: Any = None,
+    precision: Mapping[Any, str] | None = None,
+) -> Lowered:
+    """Lower a model to an ExecuTorch program for `target`. The model is not changed.
+
+    For several methods, `model` maps their names to modules or programs, and `example_inputs`,
+    `example_kwargs`, `dynamic_shapes` and `calibration` map the same names to their values.
+    `keep_on_host` lists, and `precision` is keyed by, modules, module types, module paths or ops.
+    """
+    target = registry.make_target(target) if isinstance(target, str) else target
+    if not isinstance(target, Target):
+        raise InputError(f"target must be a name or a target object, not {target!r}")
+    if calibration_method not in get_args(Method):
+        raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
+    options = (example_inputs, example_kwargs, dynamic_shapes, calibration)
+    models, (inputs, keywords, shapes, batches) = _by_method(model, options)
+
+    stage = Stages()
+    with stage("export"):
+        sources = {
+            name: frontend.export(each, inputs.get(name), keywords.get(name), shapes.get(name))
+            for name, each in models.items()
+        }
+        examples = {name: _example(p, inputs.get(name), keywords.get(name)) for name, p in sources.items()}
+    with stage("canonicalize"):
+        for source in sources.values():
+            frontend.check_lowerable(source)
+        programs = {name: working_copy(source) for name, source in sources.items()}
+        frontend.check_separate_state(programs)
+        _apply_choices(programs, list(models.values()), target, keep_on_host, precision or {})
+    host, methods = Host(runtime.stock_kernels()), {}
+    for name, program in programs.items():
+        data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
+        pipeline = Pipeline(name, program, target, host, data, stage)
+        methods[name] = LoweredMethod(sources[name], examples[name], pipeline, pipeline.plan())
+    return _proven(target, methods, stage)
+
+
+def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    if not isinstance(model, Mapping):
+        return {"forward": model}, [{"forward": option} for option in options]
+    if not model:
+        raise InputError("there are no methods to lower")
+    for option in options:
+        if option is not None and not (isinstance(option, Mapping) and set(option) <= set(model)):
+            raise InputError(
+                "with several methods, example inputs, dynamic shapes and calibration must be "
+                f"dicts keyed by method name ({', '.join(model)})"
+            )
+    return dict(model), [dict(option or {}) for option in options]
+
+
+def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] | None:
+    if inputs is None and keywords is None:
+        return stored_example(program)
+    args, kwargs = frontend.split_arguments(() if inputs is None else inputs)
+    return flatten_inputs(program, args, kwargs | dict(keywords or {}))
+
+
+def _apply_choices(
+    programs: Mapping[str, ExportedProgram], models: list[Any], target: Target, keep_on_host: Any, precision: Mapping[Any, str]
+) -> None:
+    for selector in as_selectors(keep_on_host):
+        for origin in select(selector, programs.values(), models, "keep_on_host"):
+            origin.keep_on_host = True
+    names = ["float", *(scheme.name for scheme in target.named_schemes)]
+    for selector, name in precision.items():
+        if name not in names:
+            raise InputError(f"precision: {target.name} has no {name!r}; it has {', '.join(names)}")
+        for origin in select(selector, programs.values(), models, "precision"):
+            origin.precision = name
+
+
+def _emitted(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
+    with stage("emit"):
+        pte = exir.serialize({name: m.pipeline.emit(m.plan) for name, m in methods.items()})
+        return Lowered(target, methods, pte, stage.seconds)
+
+
+def _proven(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
+    """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
+    lowered = _emitted(target, methods, stage)
+    if not target.trial_run or _trial_failure(lowered, methods, stage) is None:
+        return lowered
+    for method in methods.values():
+        prove = functools.partial(trial.prove_delegate, method.plan.editor, target)
+        method.plan = method.pipeline.plan(prove)
+    lowered = _emitted(target, methods, stage)
+    if failure := _trial_failure(lowered, methods, stage):
+        method, error = failure
+        with stage("trial"):
+            trial.blame_host_op(method.pipeline, method.plan, method.trial_inputs)
+        raise LoweringError(f"the runtime rejects the emitted program: {error}", "trial")
+    return lowered
+
+
+def _trial_failure(
+    lowered: Lowered, methods: dict[str, LoweredMethod], stage: Stages
+) -> tuple[LoweredMethod, ExecutionError] | None:
+    with stage("trial"):
+        executor = lowered._load()
+        for name, method in methods.items():
+            try:
+                executor.run(name, method.as_stored(method.trial_inputs))
+            except ExecutionError as error:
+                try:
+                    Evaluator(method.source)(method.trial_inputs)
+                except Exception:
+                    continue  # PyTorch refuses these inputs too, so they prove nothing.
+                return method, error
+    return None

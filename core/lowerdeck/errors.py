@@ -1,0 +1,53 @@
+"""Every error that Lowerdeck raises on purpose."""
+
+
+class LowerdeckError(Exception):
+    """The base of all Lowerdeck's errors."""
+
+
+class InputError(LowerdeckError, ValueError):
+    """A model, file, option or tensor that the caller gave is not usable."""
+
+
+class UnsupportedError(LowerdeckError):
+    """An op can run neither on the target nor on its host."""
+
+
+class LoweringError(LowerdeckError):
+    """A stage of the pipeline, or a tool that it calls, failed."""
+
+    def __init__(self, message: str, stage: str = "lower") -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class PassError(LowerdeckError):
+    """A pass, a check or the order of the passes is at fault."""
+
+
+class ExecutionError(LowerdeckError):
+    """A program did not load or run. `phase` is "load" or "run"."""
+
+    def __init__(self, message: str, phase: str = "run") -> None:
+        super().__init__(message)
+        self.phase = phase
+
+
+class VerificationError(LowerdeckError):
+    """The emitted program disagrees with PyTorch."""
+
+
+class Refusal(Exception):
+    """A rule, rewrite or vendor tool declines an op. The sentence becomes the report's reason."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Refuse the op at hand, with `reason`, unless `condition` holds."""
+    if not condition:
+        raise Refusal(reason)
+
+
+def first_line(error: BaseException) -> str:
+    """The one line of someone else's exception that is worth showing."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

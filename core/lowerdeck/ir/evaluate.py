@@ -1,0 +1,61 @@
+"""Runs a program in PyTorch, on flat inputs, leaving the program and the inputs as they were."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Interpreter, Node
+
+from lowerdeck.constants import stored_tensor
+from lowerdeck.ir.nodes import leaves, map_nested
+from lowerdeck.ir.program import user_outputs
+
+Visitor = Callable[[Node, Any], None]
+
+
+class Evaluator(Interpreter):
+    """Calling it is like calling the model: buffers keep their values from call to call."""
+
+    def __init__(self, program: ExportedProgram, visit: Visitor | None = None) -> None:
+        super().__init__(program.graph_module)
+        self.extra_traceback = False
+        self._program, self._visit = program, visit
+        self._specs = program.graph_signature.input_specs
+        self._state = {
+            spec.target: stored_tensor(program, spec)
+            for spec in self._specs
+            if spec.kind != InputKind.USER_INPUT
+        }
+        if any(_writes_in_place(node) for node in program.graph.nodes):
+            self._state = map_nested(private_copy, self._state)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        given = iter(inputs)
+        flat = [
+            private_copy(next(given)) if s.kind == InputKind.USER_INPUT else self._state[s.target]
+            for s in self._specs
+        ]
+        with torch.no_grad():
+            values = leaves(self.run(*flat, enable_io_processing=False))
+        for value, spec in zip(values, self._program.graph_signature.output_specs, strict=True):
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                self._state[spec.target] = value
+        return map_nested(private_copy, user_outputs(self._program, values))
+
+    def run_node(self, node: Node) -> Any:
+        value = super().run_node(node)
+        if self._visit:
+            self._visit(node, value)
+        return value
+
+
+def private_copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _writes_in_place(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

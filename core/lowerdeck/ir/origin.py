@@ -1,0 +1,67 @@
+"""Ties each node to the op in the user's model that it came from."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from lowerdeck.ir.nodes import op_name
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+@dataclass(eq=False)
+class Origin:
+    """One op of the exported model. Every node that replaces it shares this object."""
+
+    name: str
+    op: str
+    stack_trace: str = ""
+    modules: list[tuple[str, str]] = field(default_factory=list)  # (path, class), outermost first
+    keep_on_host: bool = False
+    precision: str | None = None
+    weight_scale: torch.Tensor | None = None  # from a model that was already quantized
+    passed_over: dict[str, str] = field(default_factory=dict)  # why each better scheme was not used
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1][0] if self.modules else ""
+
+    @property
+    def source(self) -> str:
+        """The innermost line that the user wrote, or else the innermost line."""
+        frames = _FRAME.findall(self.stack_trace)
+        own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+        return ":".join((own or frames)[-1]) if frames else "unknown"
+
+    def __str__(self) -> str:
+        where = f" in {self.module}" if self.module else ""
+        return f"{self.op}{where} ({self.source})"
+
+
+def origin_of(node: Node) -> Origin:
+    if "origin" not in node.meta:
+        stack = node.meta.get("nn_module_stack") or {}
+        node.meta["origin"] = Origin(
+            node.name,
+            op_name(node.target),
+            node.meta.get("stack_trace") or "",
+            [(path, str(kind)) for path, kind in stack.values()],
+        )
+    return node.meta["origin"]
+
+
+def key_of(node: Node) -> str:
+    """A name for the node's value that is the same each time lowering starts again."""
+    return node.meta.get("key", node.name)
+
+
+def record_origins(graph: Graph) -> None:
+    for node in graph.nodes:
+        node.meta.pop("origin", None)
+        node.meta["key"] = node.name
+        if node.op == "call_function":
+            origin_of(node)

@@ -1,0 +1,61 @@
+"""Turns a symbolic size back into nodes that compute it at run time."""
+
+import functools
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from lowerdeck.errors import Refusal
+from lowerdeck.ir.nodes import aten, is_tensor, shape_of
+
+
+class _RuntimeArithmetic(PythonReferenceAnalysis):
+    """ExecuTorch has no power of sizes, and sympy writes `n * n` as one."""
+
+    @staticmethod
+    def pow_by_natural(base: Any, exponent: int) -> Any:
+        return functools.reduce(operator.mul, [base] * exponent)
+
+    pow = pow_by_natural
+
+
+class _SizeTracer(GraphAppendingTracer):
+    def create_node(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Node:
+        node = self.graph.call_function(target, tuple(args))
+        values = [a.meta["val"] if isinstance(a, Node) else a for a in args]
+        node.meta["val"] = target(*values)
+        return node
+
+
+def size_node(graph: Graph, size: Any) -> Any:
+    """Nodes for a SymInt, SymFloat or SymBool, added at the graph's insertion point."""
+    expr, tracer = size.node.expr, _SizeTracer(graph)
+    symbols = {symbol: _find(graph, symbol, tracer) for symbol in expr.free_symbols}
+    result = sympy_interp(_RuntimeArithmetic, symbols, expr)
+    return result.node if isinstance(result, Proxy) else result
+
+
+def _find(graph: Graph, symbol: sympy.Symbol, tracer: _SizeTracer) -> Proxy:
+    """Read a symbol from the first value that shows it, which is an input wherever one does."""
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, torch.types.py_sym_types) and value.node.expr == symbol:
+            return Proxy(node, tracer)
+        for dim, size in enumerate(shape_of(node) if is_tensor(node) else ()):
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols == {symbol}:
+                # A derived dimension is `step * symbol + offset`.
+                offset, term = size.node.expr.as_coeff_Add()
+                step, rest = term.as_coeff_Mul()
+                if rest == symbol:
+                    read = graph.call_function(aten.sym_size.int, (node, dim))
+                    read.meta["val"] = size
+                    found: Any = Proxy(read, tracer)
+                    found = found - int(offset) if offset else found
+                    return found // int(step) if step != 1 else found
+    raise Refusal(f"no value in the graph gives the size {symbol}")

@@ -1,0 +1,205 @@
+"""Replaces one node with whatever a plain PyTorch function does.
+
+The function gets constants as real tensors, so arithmetic on weights simply happens. Every other
+tensor is a `Traced` stand-in, and each op that touches one is put in canonical form and recorded.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for
+from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lowerdeck.errors import Refusal
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import is_composite, is_tensor, leaves, map_nested, op_name, spell_out
+from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.shapes import TensorType, infer, is_static, settled
+
+Function = Callable[..., Any]
+_current: ContextVar["Tracer"] = ContextVar("tracer")
+
+
+class Traced(torch.Tensor):
+    """Stands for the value of a node. It is always contiguous: the graph has no strides."""
+
+    node: Node
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, node: Node) -> "Traced":
+        value = node.meta["val"]
+        shape = [settled(size) for size in value.shape]
+        strides = None if is_static(shape) else make_contiguous_strides_for(shape)
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=value.dtype)
+        self.node = node
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _current.get().dispatch(op, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Traced({self.node.name})"
+
+
+class _SymbolicFactories(TorchDispatchMode):
+    """Catches `torch.zeros(n)` and the like, which have a dynamic size and no traced operand."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_known((args, kwargs)):
+            return op(*args, **(kwargs or {}))
+        return _current.get().dispatch(op, args, kwargs or {})
+
+
+class _Mutation(Exception):
+    pass
+
+
+class Tracer:
+    """Records ops into an editor's graph. `forms` says how each op is to be written."""
+
+    def __init__(self, editor: Editor, forms: Mapping[Any, Function]) -> None:
+        self.editor, self.forms = editor, forms
+        self.like: Node
+
+    def expand(self, node: Node, function: Function, fold: bool = True) -> tuple[Any, list[Node]]:
+        """Trace `function` on the node's arguments, just before the node.
+
+        Returns what is to replace the node, and the new nodes. Nothing is left if it raises.
+        """
+        mark = node.prev
+        args, kwargs = map_nested(lambda value: self.wrap(value, fold), (node.args, node.kwargs))
+        try:
+            with self.editor.graph.inserting_before(node):
+                try:
+                    with self.recording(node):
+                        result = function(*args, **kwargs)
+                except _Mutation:
+                    with self.recording(node):
+                        result = torch.func.functionalize(function)(*args, **kwargs)
+                result = map_nested(self.unwrap, result)
+        except Exception:
+            self.undo(mark, node)
+            raise
+        pieces = _between(mark, node)
+        stem = f"{key_of(node)}/{op_name(node.target)}/{op_name(function)}"
+        for index, piece in enumerate(pieces):
+            if piece is not result:
+                piece.meta["key"] = f"{stem}{index}"
+        return result, pieces
+
+    def undo(self, mark: Node, node: Node) -> None:
+        for piece in reversed(_between(mark, node)):
+            self.editor.graph.erase_node(piece)
+
+    @contextlib.contextmanager
+    def recording(self, like: Node) -> Iterator[None]:
+        self.like = like
+        token = _current.set(self)
+        try:
+            # Below autograd, composite ops such as `linear` arrive whole.
+            with torch._C._AutoDispatchBelowADInplaceOrView(), self._symbolic():
+                yield
+        finally:
+            _current.reset(token)
+
+    def _symbolic(self) -> Any:
+        if not self.editor.dynamic:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        # A guard would tie the result to the example's sizes, and change the user's program.
+        assert self.editor.fake_mode.shape_env is not None
+        stack.enter_context(self.editor.fake_mode.shape_env.error_on_new_guards())
+        stack.enter_context(_SymbolicFactories())
+        return stack
+
+    def dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op._schema.is_mutable:
+            raise _Mutation(f"{op} writes in place")
+        args, kwargs = spell_out(op, args, kwargs)
+        form = self.forms.get(op) or (op.decompose if is_composite(op) else None)
+        if form is None:
+            return self.record(op, args, kwargs)
+        with _SymbolicFactories() if self.editor.dynamic else contextlib.nullcontext():
+            return form(*args, **kwargs)
+
+    def record(self, op: Any, args: Any, kwargs: Any, result: Any = None) -> Any:
+        with _disable_current_modes() if self.editor.dynamic else contextlib.nullcontext():
+            if result is None:
+                result = infer(self.editor.fake_mode, op, args, kwargs)
+            operands = map_nested(lambda v: v.node if isinstance(v, Traced) else v, (args, kwargs))
+            node = self.editor.call(op, *operands, self.like, [] if result is None else result)
+            if isinstance(result, TensorType) or not isinstance(result, list | tuple):
+                return self.wrap(node)
+            return [
+                self.wrap(self.editor.call(operator.getitem, (node, index), {}, self.like, item))
+                for index, item in enumerate(result)
+            ]
+
+    def wrap(self, value: Any, fold: bool = True) -> Any:
+        if not isinstance(value, Node):
+            return value
+        if fold and value in self.editor.constants:
+            return self.editor.constants[value]
+        if value.op == "get_attr":
+            return operator.attrgetter(str(value.target))(self.editor.program.graph_module)
+        return Traced(value) if is_tensor(value) else settled(value.meta.get("val"))
+
+    def unwrap(self, value: Any) -> Any:
+        return value.node if isinstance(value, Traced) else self.editor.operand(value)
+
+
+def emit(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Record `op` exactly as given, with no form applied. On constants it is just run."""
+    if _is_known((args, kwargs)):
+        return op(*args, **kwargs)
+    return _current.get().record(op, *spell_out(op, args, kwargs))
+
+
+def emit_typed(result: TensorType, op: OpOverload, *args: Any) -> Any:
+    """`emit` for a caller that knows the result's type and spells out every argument."""
+    if _is_known(args):
+        return op(*args)
+    return _current.get().record(op, args, {}, result)
+
+
+def result_of(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """The `TensorType` that `op` would return."""
+    editor = _current.get().editor
+    with _disable_current_modes() if editor.dynamic else contextlib.nullcontext():
+        return infer(editor.fake_mode, op, args, kwargs)
+
+
+def unfolded(data: torch.Tensor) -> torch.Tensor:
+    """A constant as a traced value, so that ops on it stay in the graph."""
+    return data if isinstance(data, Traced) else Traced(_current.get().editor.constant(data))
+
+
+def is_constant(value: Any) -> bool:
+    return not isinstance(value, Traced)
+
+
+def static_shape(tensor: torch.Tensor) -> list[int]:
+    if not is_static(tensor.shape):
+        raise Refusal("its sizes are dynamic")
+    return list(tensor.shape)
+
+
+def _is_known(values: Any) -> bool:
+    return not any(isinstance(v, (Traced, *torch.types.py_sym_types)) for v in leaves(values))
+
+
+def _between(mark: Node, node: Node) -> list[Node]:
+    """The ops after `mark` and before `node`."""
+    found, cursor = [], node.prev
+    while cursor is not mark and cursor.op == "call_function":
+        found.append(cursor)
+        cursor = cursor.prev
+    return found[::-1]

@@ -1,0 +1,107 @@
+"""Rewrites a program into the small op set that rules are written for."""
+
+import contextlib
+import functools
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from lowerdeck.forms import FIRST_OUTPUT_FORMS, FORMS, KEPT
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import MOVEMENT, arg, aten, find_op, is_composite, only_first_output_used, spell_out
+from lowerdeck.ir.program import results
+from lowerdeck.ir.tracer import Function, Tracer
+from lowerdeck.passes.cleanup import merge_duplicates
+from lowerdeck.passes.folding import fold_node, reads_only_constants
+from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.passes.strides import resolve_strides
+
+_SIZE_ASSERTIONS = (
+    aten._assert_scalar.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+
+def canonicalize(program: ExportedProgram) -> ExportedProgram:
+    """Remove mutation, fold constants and write each op in its canonical form."""
+    remove_mutation(program)
+    return canonical_editor(program).finish()
+
+
+def canonical_editor(program: ExportedProgram) -> Editor:
+    """Canonicalize a program that has no mutation, and leave it open for more edits."""
+    editor = Editor(program)
+    resolve_strides(editor)
+    apply_forms(editor)
+    merge_duplicates(editor)
+    _detach_outputs_from_state(editor)
+    return editor
+
+
+def apply_forms(editor: Editor, only: Container[Any] | None = None) -> None:
+    """Put every op, or just the ops in `only`, in canonical form."""
+    tracer = Tracer(editor, FORMS)
+    for node in list(editor.graph.nodes):
+        if node.op != "call_function" or node._erased:
+            continue
+        op = _plain(node.target)
+        if only is not None and op not in only:
+            continue
+        node.target = op
+        if isinstance(op, OpOverload):
+            node.args, node.kwargs = spell_out(op, node.args, node.kwargs)
+        if op in _SIZE_ASSERTIONS and not free_unbacked_symbols(tracer.wrap(arg(node))):
+            editor.graph.erase_node(node)
+        elif not fold_node(editor, node) and not _is_canonical(node):
+            _apply(tracer, node, FORMS.get(op) or op.decompose)
+    editor.remove_dead_code()
+    for op, form in FIRST_OUTPUT_FORMS.items():
+        for node in editor.graph.find_nodes(op="call_function", target=op):
+            if only_first_output_used(node) and (only is None or op in only):
+                _apply(tracer, node, form, first_output=True)
+
+
+def _apply(tracer: Tracer, node: Node, form: Function, first_output: bool = False) -> None:
+    # An op that cannot be traced stays as it is. Legalization places it, or names it.
+    with contextlib.suppress(Exception):
+        result, _ = tracer.expand(node, form, fold=not reads_only_constants(tracer.editor, node))
+        tracer.editor.replace(node, [result] if first_output else result)
+
+
+def _is_canonical(node: Node) -> bool:
+    if node.target is aten.batch_norm.default:
+        return not arg(node, 5)
+    return node.target in KEPT or not (node.target in FORMS or is_composite(node.target))
+
+
+@functools.cache
+def _plain(op: Any) -> Any:
+    """The ATen op behind an edge op, and the view behind a `*_copy` op."""
+    op = op if isinstance(op, OpOverload) else getattr(op, "_op", op)
+    if not isinstance(op, OpOverload) or torch.Tag.view_copy not in op.tags:
+        return op
+    name = op.overloadpacket.__name__.removesuffix("_copy")
+    return find_op(op.namespace, name, op._overloadname) or op
+
+
+def _detach_outputs_from_state(editor: Editor) -> None:
+    """A result must not be a view of a buffer that the program then overwrites."""
+    specs = editor.program.graph_signature.output_specs
+    if all(spec.kind == OutputKind.USER_OUTPUT for spec in specs):
+        return
+    output, returned = editor.graph.output_node(), results(editor.graph)
+    for index, result in enumerate(returned):
+        root = result
+        while isinstance(root, Node) and root.target in MOVEMENT:
+            root = arg(root)
+        if isinstance(root, Node) and root.op == "placeholder" and root not in editor.constants:
+            with editor.graph.inserting_before(output):
+                returned[index] = editor.call(aten.clone.default, (result,), {}, result)
+    output.args = (tuple(returned),)

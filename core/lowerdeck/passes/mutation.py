@@ -1,0 +1,93 @@
+"""Removes in-place ops, paying for torch's functionalization only when an alias sees a write."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from lowerdeck.ir.nodes import aten, dtype_of, find_op, is_composite, is_tensor
+from lowerdeck.ir.program import adopt, copy_program, sync_signature
+
+# Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
+_ALWAYS_FRESH = (
+    "conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm", "instance_norm", "relu6",
+    "prelu", "softmax", "max_pool", "avg_pool", "adaptive_", "upsample_", "scaled_dot", "pad",
+)  # fmt: skip
+
+
+def remove_mutation(program: ExportedProgram) -> None:
+    swaps = _unobserved_writes(program.graph)
+    bodies = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)][1:]
+    if swaps is None or any(_writes(node) for body in bodies for node in body.graph.nodes):
+        with warnings.catch_warnings(action="ignore"):
+            adopt(program, copy_program(program).run_decompositions({}))
+        return
+    for node, functional in swaps:
+        node.target = functional
+    sync_signature(program)
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _unobserved_writes(graph: Graph) -> list[tuple[Node, OpOverload]] | None:
+    """Each in-place op with its functional twin, or None if some write shows elsewhere."""
+    if not any(map(_writes, graph.nodes)):
+        return []
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    storages: dict[Node, set[Node]] = {}
+    last_read: dict[Node, int] = {}
+    swaps = []
+    for node in graph.nodes:
+        shared = {node}
+        if _writes(node):
+            target, functional = node.args[0], _functional(node.target)
+            if functional is None or not isinstance(target, Node):
+                return None
+            if not _keeps_dtype(node):
+                return None
+            # Export marks a tensor literal by detaching its private copy in place.
+            if node.target is aten.detach_.default:
+                shared |= storages[target]
+            elif any(s.op == "placeholder" or last_read[s] > position[node] for s in storages[target]):
+                return None
+            swaps.append((node, functional))
+        elif _may_alias(node.target):
+            shared = shared.union(*(storages[source] for source in node.all_input_nodes))
+        storages[node] = shared
+        for storage in shared:
+            last_read[storage] = max([last_read.get(storage, 0), *map(position.__getitem__, node.users)])
+    return swaps
+
+
+def _keeps_dtype(node: Node) -> bool:
+    """An in-place op keeps its first operand's dtype, where the functional one may promote."""
+    if node.target is aten.copy_.default:
+        return True
+    others = [dtype_of(source) for source in node.all_input_nodes if is_tensor(source)]
+    return all(torch.promote_types(dtype_of(node), other) == dtype_of(node) for other in others)
+
+
+@functools.cache
+def _functional(op: Any) -> OpOverload | None:
+    name = op.overloadpacket.__name__
+    written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    twin = find_op(op.namespace, name[:-1], op._overloadname) if name.endswith("_") else None
+    if twin is None or len(written) != 1:
+        return None
+    same = [str(a.type) for a in twin._schema.arguments] == [str(a.type) for a in op._schema.arguments]
+    return twin if same else None
+
+
+@functools.cache
+def _may_alias(op: Any) -> bool:
+    if not isinstance(op, OpOverload):
+        return isinstance(op, HigherOrderOperator) or callable(op)
+    if op.is_view or op is aten._unsafe_view.default:
+        return True
+    return is_composite(op) and not op.overloadpacket.__name__.startswith(_ALWAYS_FRESH)

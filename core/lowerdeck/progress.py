@@ -1,0 +1,34 @@
+"""Progress on stderr. Library calls show only calibration, and only on a terminal."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+T = TypeVar("T")
+_console: ContextVar[Console | None] = ContextVar("console", default=None)
+
+
+@contextlib.contextmanager
+def shown_on(console: Console) -> Iterator[None]:
+    token = _console.set(console)
+    try:
+        yield
+    finally:
+        _console.reset(token)
+
+
+def announce(step: str) -> None:
+    if console := _console.get():
+        console.print(f"{step}...", style="dim", markup=False, highlight=False)
+
+
+def track(items: Iterable[T], description: str) -> Iterator[T]:
+    console = _console.get() or Console(stderr=True)
+    columns = (TextColumn(description), BarColumn(), MofNCompleteColumn())
+    hidden = _console.get() is None and not console.is_terminal
+    with Progress(*columns, console=console, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
+        yield from bar.track(items)

@@ -1,0 +1,1 @@
+"""One quantization stage, driven by what the rules of each target accept."""

@@ -1,0 +1,131 @@
+"""Chooses the encoding of every value that an integer op reads or writes."""
+
+from collections.abc import Iterator
+
+import torch
+from networkx.utils import UnionFind
+from torch.fx import Node
+
+from lowerdeck import placement
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, sole_user
+from lowerdeck.quantize.calibration import Calibration, Range
+from lowerdeck.quantize.encodings import Encoding, encoding_of
+from lowerdeck.quantize.islands import in_integers
+from lowerdeck.quantize.masks import MARGIN, softmax_feeders
+from lowerdeck.quantize.schemes import Activations
+from lowerdeck.quantize.weights import has_weights
+from lowerdeck.rules import Rules
+
+# One value may be wanted in two integer types.
+_Slot = tuple[Node, Activations]
+
+
+def quantized_operands(editor: Editor, node: Node) -> list[Node]:
+    """The float tensors that an integer op reads, its weight and bias aside."""
+    return [arg(node)] if has_weights(editor, node) else list(filter(is_float, node.all_input_nodes))
+
+
+class Assignment:
+    """Values that must share a scale are joined in one group, and each group gets an encoding."""
+
+    def __init__(self, editor: Editor, rules: Rules, calibration: Calibration) -> None:
+        self._editor, self._rules = editor, rules
+        self._groups = UnionFind()
+        self._fixed: dict[_Slot, Encoding] = {}
+        self.ops = [n for n in editor.graph.nodes if placement.is_op(n) and in_integers(n)]
+        for node in self.ops:
+            self._constrain(node)
+        self._encodings = self._fixed | dict(self._calibrated(calibration))
+
+    def output(self, node: Node) -> Encoding | None:
+        return self._encodings[self._groups[_output_slot(node)]] if is_float(node) else None
+
+    def operand(self, node: Node, source: Node) -> Encoding:
+        shared = self.output(node) if self._shares_scale(node) else None
+        return shared or self._encodings[self._groups[source, _activations(node)]]
+
+    def _shares_scale(self, node: Node) -> bool:
+        return is_float(node) and (node.target in MOVEMENT or self._rules[node.target].shares_scale)
+
+    def _constrain(self, node: Node) -> None:
+        kind, output = _activations(node), _output_slot(node)
+        for source in quantized_operands(self._editor, node):
+            self._groups[source, kind]
+            self._keep_given((source, kind), source)
+        if not is_float(node):
+            return
+        self._groups[output]
+        if demanded := self._rules[node.target].output_encoding:
+            self._fixed[output] = demanded(kind)
+        for source in quantized_operands(self._editor, node) if self._shares_scale(node) else ():
+            self._join((source, kind), output)
+        if user := sole_user(output[0]):
+            self._keep_given(output, user)
+
+    def _keep_given(self, slot: _Slot, node: Node) -> None:
+        """Fix a slot to the encoding of a quantize that the model came with."""
+        given = encoding_of(node) if node.target is ops.FAKE_QUANTIZE else None
+        kind = slot[1]
+        if given and given.dtype.itemsize == kind.dtype.itemsize:
+            given = given.as_dtype(kind.dtype)
+            if not kind.symmetric or given.zero_point == Encoding.for_range(-1, 1, kind).zero_point:
+                self._fixed.setdefault(self._groups[slot], given)
+
+    def _join(self, first: _Slot, second: _Slot) -> None:
+        """Groups fixed to different encodings stay apart, and a requantize goes between them."""
+        roots = {self._groups[first], self._groups[second]}
+        fixed = {self._fixed[root] for root in roots if root in self._fixed}
+        if len(fixed) < 2:
+            self._groups.union(*roots)
+            if fixed:
+                self._fixed[self._groups[first]] = fixed.pop()
+
+    def _calibrated(self, calibration: Calibration) -> Iterator[tuple[_Slot, Encoding]]:
+        groups: dict[_Slot, list[Node]] = {}
+        for slot in self._groups:
+            node, root = slot[0], self._groups[slot]
+            moved = node.target in MOVEMENT and in_integers(node) and _activations(node) == slot[1]
+            if root not in self._fixed and not moved:
+                groups.setdefault(root, []).append(node)
+        feeders = softmax_feeders(self._editor.graph)
+        wanted = dict.fromkeys(node for members in groups.values() for node in members)
+        wanted |= dict.fromkeys(scores for node in wanted for scores in feeders.get(node, ()))
+        seen = calibration.statistics(self._editor, wanted, feeders)
+        returned = {self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)}
+        for root, members in groups.items():
+            levels = 2 ** torch.iinfo(root[1].dtype).bits - 1
+            ranges = []
+            for node in members:
+                # Clipping the largest outputs or scores would change which one wins.
+                span = seen[node].range(levels, clip=root not in returned and node not in feeders)
+                if span.masked:
+                    scores = [seen[s].range(levels, clip=False) for s in feeders[node]]
+                    span = _with_room_for_mask(span, scores, is_scores=node in feeders[node])
+                ranges.append(span)
+            low, high = min(r.low for r in ranges), max(r.high for r in ranges)
+            yield root, Encoding.for_range(low, high, root[1])
+
+
+def _with_room_for_mask(span: Range, scores: list[Range], is_scores: bool) -> Range:
+    """Masked entries saturate at the range's floor, which has to be low enough to shut them out."""
+    if is_scores:
+        return Range(span.low - MARGIN, span.high)
+    # A mask must pull the highest score down to the scores' own floor.
+    depth = max(s.high - s.low for s in scores) + MARGIN
+    return Range(min(span.low, 0) - depth, span.high)
+
+
+def _activations(node: Node) -> Activations:
+    kind = placement.scheme_of(node).activations
+    assert kind is not None
+    return kind
+
+
+def _output_slot(node: Node) -> _Slot:
+    return placement.last_fused(node), _activations(node)
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in placement.last_fused(node).users)

@@ -1,0 +1,166 @@
+"""Streams calibration batches through the float graph, and finds each value's range."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchao.quantization.pt2e.observer import HistogramObserver, MinMaxObserver
+
+from lowerdeck import progress
+from lowerdeck.errors import InputError
+from lowerdeck.frontend import split_arguments
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.evaluate import Evaluator, private_copy
+from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.origin import key_of
+from lowerdeck.quantize.masks import MASKED_BELOW, without_mask
+from lowerdeck.signature import flatten_inputs
+
+Method = Literal["minmax", "histogram"]
+_KEPT_BATCHES = 4
+_CANDIDATE_EDGES = 48
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    masked: bool = False
+
+
+class Statistics:
+    """What was seen of one value. Infinities, NaNs and mask entries are left out."""
+
+    def __init__(self, method: Method, may_hold_mask: bool) -> None:
+        self._observer = HistogramObserver() if method == "histogram" else MinMaxObserver()
+        self._may_hold_mask, self._masked = may_hold_mask, False
+
+    def observe(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        low, high = (bound.item() for bound in torch.aminmax(values))
+        if self._may_hold_mask and low <= MASKED_BELOW:
+            self._masked = True
+            self.observe(without_mask(values))
+        elif not np.isfinite(high - low):
+            self.observe(values[values.isfinite()])
+        elif isinstance(self._observer, MinMaxObserver):
+            self._observer(torch.tensor([low, high]))
+        else:
+            self._observer(values)
+
+    def range(self, levels: int, clip: bool) -> Range:
+        low, high = self._observer.min_val.item(), self._observer.max_val.item()
+        if low > high:
+            return Range(0.0, 0.0, self._masked)
+        if clip and low < high and isinstance(self._observer, HistogramObserver):
+            low, high = _least_error_range(self._observer.histogram.numpy(), low, high, levels)
+        return Range(low, high, self._masked)
+
+
+def _least_error_range(counts: np.ndarray, low: float, high: float, levels: int) -> tuple[float, float]:
+    """The range with the least squared error from clipping and rounding together.
+
+    torchao's own search walks the bins one at a time in Python, and costs more than lowering.
+    """
+    edges = np.linspace(low, high, len(counts) + 1)
+    centers, counts = (edges[:-1] + edges[1:]) / 2, counts.astype(np.float64)
+    # Zero is always on the grid, so the zeros that a ReLU makes suffer no rounding.
+    counts[np.abs(centers) <= edges[1] - edges[0]] = 0
+    fractions = np.linspace(1, 0.05, _CANDIDATE_EDGES)
+    lows, highs = min(low, 0) * fractions, max(high, 0) * fractions
+    moments = np.cumsum([np.append(0, counts * centers**power) for power in range(3)], axis=1)
+    below = moments[:, np.searchsorted(centers, lows)]
+    above = moments[:, -1:] - moments[:, np.searchsorted(centers, highs, side="right")]
+
+    def clipped(tail: np.ndarray, edge: np.ndarray) -> np.ndarray:
+        return tail[2] - 2 * edge * tail[1] + edge**2 * tail[0]
+
+    step = (highs[None, :] - lows[:, None]) / levels
+    inside = moments[0, -1] - below[0][:, None] - above[0][None, :]
+    error = clipped(below, lows)[:, None] + clipped(above, highs)[None, :] + inside * step**2 / 12
+    best_low, best_high = np.unravel_index(error.argmin(), error.shape)
+    return float(lows[best_low]), float(highs[best_high])
+
+
+class Calibration:
+    """One method's calibration data. What it has seen survives when lowering starts again."""
+
+    def __init__(self, program: ExportedProgram, example: list[Any] | None, batches: Iterable[Any] | None, method: Method) -> None:
+        if isinstance(batches, Tensor):
+            raise InputError("calibration must be an iterable of input tuples, not one tensor")
+        self._program, self._batches, self._method = program, batches, method
+        self._example_inputs = example
+        self._statistics: dict[str, Statistics] = {}
+        self.kept: list[list[Any]] = []
+        self.count = 0
+        self.warning: str | None = None
+
+    def statistics(
+        self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]
+    ) -> dict[Node, Statistics]:
+        found, fresh = {}, {}
+        for node in nodes:
+            root = _root(node)
+            if root in editor.constants:
+                found[node] = Statistics("minmax", node in mask_carriers)
+                found[node].observe(editor.constants[root])
+                continue
+            if key_of(root) not in self._statistics:
+                fresh[root] = self._statistics[key_of(root)] = Statistics(self._method, node in mask_carriers)
+            found[node] = self._statistics[key_of(root)]
+        if fresh:
+            run = Evaluator(editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None)
+            for inputs in self._stream():
+                run(inputs)
+        return found
+
+    def _stream(self) -> Iterator[list[Any]]:
+        if self._batches is None:
+            yield self._example()
+            return
+        if self.count and iter(self._batches) is self._batches:
+            # An iterator is spent by now. This is rare: a late refusal has brought in new values.
+            yield from self.kept
+            return
+        self.count, self.kept = 0, []
+        for batch in progress.track(self._batches, "calibrating"):
+            self.count += 1
+            inputs = checked_batch(self._program, batch, getattr(batch, "label", f"batch {self.count}"))
+            if len(self.kept) < _KEPT_BATCHES:
+                self.kept.append([private_copy(value) for value in inputs])
+            yield inputs
+        if not self.count:
+            raise InputError("the calibration data is empty")
+
+    def _example(self) -> list[Any]:
+        example = self._example_inputs
+        if example is None:
+            raise InputError("a quantized target needs calibration data or example inputs")
+        if self.warning is None:
+            self.warning = "no calibration data was given, so ranges come from the example inputs alone"
+            warnings.warn(self.warning, stacklevel=2)
+        return example
+
+
+def checked_batch(program: ExportedProgram, batch: Any, label: str) -> list[Any]:
+    try:
+        inputs = flatten_inputs(program, *split_arguments(batch))
+    except InputError as error:
+        raise InputError(f"calibration {label}: {error}") from None
+    if any(isinstance(value, Tensor) and value.isnan().any() for value in inputs):
+        raise InputError(f"calibration {label} holds NaNs")
+    return inputs
+
+
+def _root(node: Node) -> Node:
+    """Reshapes and permutes do not change a range, and are not the same in every attempt."""
+    while node.target in (aten.reshape.default, aten.permute.default):
+        node = arg(node)
+    return node

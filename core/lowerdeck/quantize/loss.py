@@ -1,0 +1,66 @@
+"""Measures how much each layer loses to quantization by itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from lowerdeck import placement
+from lowerdeck.compare import snr_db
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, map_nested
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.quantize.encodings import encoding_of
+from lowerdeck.quantize.masks import MASKED_BELOW
+
+
+class _FloatRun(Evaluator):
+    """Runs a quantized graph in float, and each op once more on rounded copies of its inputs."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program)
+        self._constants = Editor(program).constants
+        self.losses: dict[Origin, float] = {}
+
+    def run_node(self, node: Node) -> Any:
+        if node.target is ops.DEQUANTIZE_CONSTANT:
+            return node.meta["exact"]
+        if node.target in (*placement.CONVERSIONS, ops.FAKE_QUANTIZE_ROWS):
+            return self.env[arg(node)]
+        exact = super().run_node(node)
+        if placement.is_op(node) and is_float(node) and node.target not in MOVEMENT:
+            self._measure(node, exact)
+        return exact
+
+    def _measure(self, node: Node, exact: Any) -> None:
+        if not any(s.target in placement.ATTACHED or encoding_of(s) for s in node.all_input_nodes):
+            return
+        call: Any = node.target
+        rough = call(*map_nested(self._rounded, node.args), **node.kwargs)
+        for member in placement.with_fused(node)[1:]:
+            call = member.target
+            rough = call(rough, *member.args[1:])
+            exact = exact if call is ops.FAKE_QUANTIZE else call(exact, *member.args[1:])
+        real, origin = exact > MASKED_BELOW, origin_of(node)
+        self.losses[origin] = min(snr_db(rough[real], exact[real]), self.losses.get(origin, float("inf")))
+
+    def _rounded(self, source: Any) -> Any:
+        if not isinstance(source, Node):
+            return source
+        if source.target is ops.DEQUANTIZE_CONSTANT:
+            held = self._constants
+            return ops.DEQUANTIZE_CONSTANT(held[arg(source)], held[arg(source, 1)], *source.args[2:])
+        if source.target is ops.FAKE_QUANTIZE_ROWS:
+            return ops.FAKE_QUANTIZE_ROWS(self.env[source])
+        grid = encoding_of(source)
+        return grid.dequantize(grid.quantize(self.env[source])) if grid else self.env[source]
+
+
+def layer_losses(program: ExportedProgram, inputs: Sequence[Any]) -> list[tuple[Origin, float]]:
+    """Each quantized op of the model with its own signal-to-noise ratio, worst first."""
+    run = _FloatRun(program)
+    run(inputs)
+    return sorted(run.losses.items(), key=lambda pair: pair[1])

@@ -1,0 +1,114 @@
+"""Quantizes the weights and biases of convolutions and linear layers."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lowerdeck.errors import require
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, aten, dtype_of, shape_of
+from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.shapes import TensorType
+from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.quantize.schemes import Weights
+
+WEIGHT, BIAS = 1, 2
+# Half of int32 is left for the sum of products.
+_LARGEST_BIAS = 2**30
+# Integer kernels cannot multiply by less. So small a weight adds nothing to the output anyway.
+_SMALLEST_RESCALE = 2.0**-28
+
+
+def has_weights(editor: Editor, node: Node) -> bool:
+    is_layer = ops.plain_op(node.target) in (aten.convolution.default, aten.linear.default)
+    return is_layer and arg(node, WEIGHT) in editor.constants and dtype_of(node) == torch.float32
+
+
+def scale_shape(layer: Node, weights: Weights) -> list[int]:
+    """How many scales the layer's weight has along each of its axes."""
+    shape = shape_of(arg(layer, WEIGHT))
+    counts = [1] * len(shape)
+    transposed = len(layer.args) > 3 and arg(layer, 6)
+    if weights.granularity == "block":
+        require(not transposed, "a transposed convolution cannot have block weights")
+        require(
+            shape[1] % weights.block_size == 0,
+            f"{shape[1]} input channels do not divide into blocks of {weights.block_size}",
+        )
+        counts[:2] = shape[0], shape[1] // weights.block_size
+    elif weights.granularity == "channel":
+        counts[:2] = (arg(layer, 8), shape[1]) if transposed else (shape[0], 1)
+    return counts
+
+
+def quantize_layer(
+    editor: Editor,
+    layer: Node,
+    weights: Weights,
+    edges: tuple[Encoding, Encoding] | None,
+    done: dict[object, tuple[Tensor, Node]],
+) -> None:
+    """`edges` are the input's and the output's encodings, for a layer that computes in integers."""
+    source, counts = arg(layer, WEIGHT), scale_shape(layer, weights)
+    data, bias = editor.constants[source], editor.constants.get(arg(layer, BIAS))
+    scale = _given_scale(layer, data, counts, weights)
+    scale = _fitted_scale(data, counts, weights) if scale is None else scale
+    integer_bias = edges is not None and weights.granularity != "block"
+    if edges is not None and integer_bias:
+        floor = torch.full(counts, _SMALLEST_RESCALE * edges[1].scale / edges[0].scale)
+        if bias is not None:
+            needed = bias.abs().reshape(floor.numel(), -1).amax(1) / (edges[0].scale * _LARGEST_BIAS)
+            floor = floor.maximum(needed.reshape(counts))
+        scale = scale.maximum(floor)
+    scale = scale.clamp(min=torch.finfo(weights.scale_dtype).tiny).to(weights.scale_dtype).float()
+    key = (source, weights)
+    if key not in done or not torch.equal(done[key][0], scale):
+        limit = 2 ** (weights.bits - 1)
+        blocks, per_block = ops.in_blocks(data, counts)
+        # Some int8 kernels cannot take -128.
+        steps = (blocks / scale.reshape(per_block)).round_().clamp_(-min(limit, 127), limit - 1)
+        integers = steps.to(torch.int8).reshape(data.shape)
+        done[key] = scale, quantized_constant(editor, layer, data, integers, scale, 0, weights.bits)
+    layer.update_arg(WEIGHT, done[key][1])
+    if edges is not None and integer_bias and bias is not None:
+        bias_scale = scale.reshape(-1) * edges[0].scale
+        integers = (bias.double() / bias_scale).round().to(torch.int32)
+        layer.update_arg(BIAS, quantized_constant(editor, layer, bias, integers, bias_scale, 0, 32))
+
+
+def quantized_constant(
+    editor: Editor, user: Node, exact: Tensor, integers: Tensor, scale: Tensor, zero_point: int, bits: int
+) -> Node:
+    with editor.graph.inserting_before(user):
+        result = TensorType(tuple(exact.shape), torch.float32)
+        node = editor.call(ops.DEQUANTIZE_CONSTANT, (integers, scale, zero_point, bits), {}, user, result)
+    node.meta["exact"] = exact
+    return node
+
+
+def _fitted_scale(data: Tensor, counts: list[int], weights: Weights) -> Tensor:
+    blocks, _ = ops.in_blocks(data, counts)
+    within = list(range(1, blocks.ndim, 2))
+    low, high = blocks.amin(within), blocks.amax(within)
+    if weights.bits == 8:
+        return torch.maximum(-low, high) / 127
+    # Clipping by half a step costs no more than rounding does, and makes every step finer.
+    limit = 2 ** (weights.bits - 1)
+    return torch.maximum(-low / (limit + 0.5), high / (limit - 0.5))
+
+
+def _given_scale(layer: Node, data: Tensor, counts: list[int], weights: Weights) -> Tensor | None:
+    """The scale that the user's quantizer chose, if this layer's weights can keep it."""
+    given = origin_of(layer).weight_scale
+    wanted = torch.Size(counts).numel()
+    if given is None or wanted % given.numel():
+        return None
+    blocks, per_block = ops.in_blocks(data, counts)
+    times, limit = wanted // given.numel(), 2 ** (weights.bits - 1)
+    for scale in (given.repeat_interleave(times), given.reshape(-1).repeat(times)):
+        steps = blocks / scale.reshape(per_block)
+        whole = steps.round()
+        if (steps - whole).abs().max() < 0.01 and -limit <= whole.min() and whole.max() < limit:
+            return scale.reshape(counts)
+    return None

@@ -1,0 +1,88 @@
+"""Finds backends through the `lowerdeck.backends` entry point. Nothing here imports torch."""
+
+import difflib
+import functools
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from lowerdeck.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from lowerdeck.target import Target
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Something that has to be installed, and the command that installs it."""
+
+    name: str
+    install: str
+    is_present: Callable[[], object]
+
+
+def python_package(module: str, extra: str | None = None) -> Requirement:
+    command = f'pip install ".[{extra}]"' if extra else "pip install ."
+    return Requirement(module, f"{command} (in Lowerdeck's checkout)", lambda: importlib.util.find_spec(module))
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a backend's package exports. Heavy parts are named as "module:attribute"."""
+
+    name: str
+    targets: Mapping[str, str]  # each target's name, and a line about it
+    # Called with a target's name, and its options by keyword.
+    target_class: str
+    requirements: Sequence[Requirement] = ()
+    # `lowerdeck.runners.Runner`s by name, and `lowerdeck.runners.HostLibrary`s by delegate id.
+    runners: Mapping[str, str] = field(default_factory=dict)
+    host_libraries: Mapping[str, str] = field(default_factory=dict)
+    # The module whose `FLOWS` the conformance suite runs.
+    flows: str | None = None
+
+    @property
+    def missing(self) -> list[Requirement]:
+        return [requirement for requirement in self.requirements if not requirement.is_present()]
+
+
+@functools.cache
+def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
+    found, broken = {}, {}
+    for entry in sorted(entry_points(group="lowerdeck.backends"), key=lambda entry: entry.name):
+        try:
+            found[entry.name] = entry.load()
+        except Exception as error:
+            broken[entry.name] = first_line(error)
+    return found, broken
+
+
+def backends() -> list[Backend]:
+    return list(_discover()[0].values())
+
+
+def broken_backends() -> dict[str, str]:
+    """The backends that failed to import, with why. One of them must not take the others down."""
+    return _discover()[1]
+
+
+def backend_of(target: str) -> Backend:
+    known = {name: backend for backend in backends() for name in backend.targets}
+    if target not in known:
+        close = difflib.get_close_matches(target, known, n=1)
+        hint = f"did you mean {close[0]}? " if close else ""
+        raise InputError(f"unknown target {target!r}; {hint}the targets are {', '.join(known)}")
+    if missing := known[target].missing:
+        raise InputError(f"{target} needs {missing[0].name}: {missing[0].install}")
+    return known[target]
+
+
+def target_class(name: str) -> Any:
+    return pkgutil.resolve_name(backend_of(name).target_class)
+
+
+def make_target(name: str, **options: Any) -> "Target":
+    return target_class(name)(name, **options)

@@ -1,0 +1,135 @@
+"""What lowering did. `docs/reports.md` describes the format."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+VERSION = 1
+# JSON has no infinity, so an exact match is written as this many decibels.
+_EXACT_DB = 300.0
+
+
+@dataclass
+class PartitionSummary:
+    method: str
+    delegate: str
+    ops: dict[str, int]
+    inputs: int
+    outputs: int
+    bytes: int
+
+
+@dataclass
+class Fallback:
+    """One of the model's ops that runs, wholly or in part, on the host."""
+
+    op: str
+    reason: str
+    source: str
+    module: str
+    method: str
+
+
+@dataclass
+class Substitution:
+    """A layer that got another precision than the target's first choice."""
+
+    op: str
+    precision: str
+    reason: str
+    source: str
+    module: str
+    method: str
+
+
+@dataclass
+class OutputCheck:
+    problem: str | None
+    snr_db: float | None
+    reference_snr_db: float | None
+
+
+@dataclass
+class LayerLoss:
+    op: str
+    module: str
+    source: str
+    snr_db: float
+
+
+@dataclass
+class Check:
+    """The verification of one method."""
+
+    method: str
+    outputs: list[OutputCheck]
+    worst_layers: list[LayerLoss]
+
+
+@dataclass
+class Report:
+    target: str
+    options: dict[str, Any]
+    executor: str
+    bytes: int
+    partitions: list[PartitionSummary]
+    fallbacks: list[Fallback]
+    substitutions: list[Substitution]
+    kernels: list[str]
+    seconds: dict[str, float]
+    cost: dict[str, int]
+    warnings: list[str] = field(default_factory=list)
+    verification: list[Check] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {
+                key: math.copysign(_EXACT_DB, v) if isinstance(v, float) and math.isinf(v) else v
+                for key, v in items
+            }
+
+        return {"version": VERSION, **dataclasses.asdict(self, dict_factory=finite)}
+
+    def __str__(self) -> str:
+        delegated = sum(sum(partition.ops.values()) for partition in self.partitions)
+        lines = [
+            f"target      {self.target}",
+            f"program     {self.bytes:,} bytes, in {sum(self.seconds.values()):.2f} s",
+            f"partitions  {len(self.partitions)}, with {delegated} ops",
+            f"host ops    {len(self.fallbacks)}",
+            *_grouped([(f"{f.op}: {f.reason}", f.source) for f in self.fallbacks]),
+            f"kernels     {', '.join(self.kernels) or 'none'}",
+            f"executor    {self.executor}",
+        ]
+        if self.substitutions:
+            lines.append(f"precision   differs from the target's in {len(self.substitutions)} layers")
+            lines += _grouped([(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions])
+        if self.cost:
+            lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
+        for check in self.verification or ():
+            for index, output in enumerate(check.outputs):
+                lines.append(f"verify      {check.method} output {index}: {_verdict(output)}")
+            lines += [
+                f"  {layer.snr_db:5.1f} dB in {layer.module or 'the model'}, {layer.op} ({layer.source})"
+                for layer in check.worst_layers
+            ]
+        return "\n".join([*lines, *(f"warning     {warning}" for warning in self.warnings)])
+
+
+def _grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
+    sources: dict[str, list[str]] = {}
+    for text, source in entries:
+        sources.setdefault(text, []).append(source)
+    lines = [f"  {len(places)} x {text} ({places[0]})" for text, places in sources.items()]
+    return lines[:most] + [f"  and {len(lines) - most} more kinds; see the JSON report"] * (len(lines) > most)
+
+
+def _verdict(output: OutputCheck) -> str:
+    if output.problem:
+        return f"WRONG: {output.problem}"
+    if output.snr_db is None or math.isinf(output.snr_db):
+        return "matches PyTorch"
+    if output.reference_snr_db is None:
+        return f"matches PyTorch to {output.snr_db:.1f} dB"
+    return f"{output.snr_db:.1f} dB against float (quantized reference: {output.reference_snr_db:.1f} dB)"

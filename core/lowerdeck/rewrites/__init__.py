@@ -1,0 +1,13 @@
+"""The rewrites that all backends share."""
+
+from lowerdeck.rewrites import (  # noqa: F401
+    arithmetic,
+    convolution,
+    movement,
+    pooling,
+    recurrent,
+    selection,
+)
+from lowerdeck.rewrites.table import REWRITES, Rewrite, Rewrites
+
+__all__ = ["REWRITES", "Rewrite", "Rewrites"]

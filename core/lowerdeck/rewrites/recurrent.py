@@ -1,0 +1,58 @@
+"""Recurrent layers, unrolled. The input projection of all steps is one matrix product."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lowerdeck.errors import require
+from lowerdeck.ir.nodes import aten
+from lowerdeck.rewrites.table import REWRITES
+
+
+def _step(op: Any, given: Tensor, recalled: Tensor, state: list[Tensor]) -> list[Tensor]:
+    if op is aten.lstm.input:
+        entry, forget, candidate, exit_ = (given + recalled).chunk(4, -1)
+        cell = forget.sigmoid() * state[1] + entry.sigmoid() * candidate.tanh()
+        return [exit_.sigmoid() * cell.tanh(), cell]
+    if op is aten.gru.input:
+        split = 2 * given.shape[-1] // 3
+        reset, update = (given[:, :split] + recalled[:, :split]).sigmoid().chunk(2, -1)
+        candidate = (given[:, split:] + reset * recalled[:, split:]).tanh()
+        return [candidate + update * (state[0] - candidate)]
+    return [(given + recalled).tanh() if op is aten.rnn_tanh.input else (given + recalled).relu()]
+
+
+def _run(op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool) -> tuple[Tensor, list[Tensor]]:
+    input_weight, state_weight, input_bias, state_bias, *projection = weights
+    steps = F.linear(x, input_weight, input_bias).unbind(0)
+    outputs = []
+    for given in steps[::-1] if reverse else steps:
+        state = _step(op, given, F.linear(state[0], state_weight, state_bias), state)
+        if projection:
+            state[0] = F.linear(state[0], *projection)
+        outputs.append(state[0])
+    return torch.stack(outputs[::-1] if reverse else outputs), state
+
+
+@REWRITES.add(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, fragile=True)
+def recurrent_unrolled(op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any) -> list[Tensor]:
+    has_bias, layers, dropout, training, bidirectional, batch_first = options
+    require(not (training and dropout), "it drops out at random")
+    x = x.transpose(0, 1) if batch_first else x
+    require(isinstance(x.shape[0], int), "its number of steps is dynamic")
+    initial = initial if op is aten.lstm.input else [initial]
+    directions = 1 + bidirectional
+    count = len(params) // (layers * directions)
+    finals = []
+    for layer in range(layers):
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            weights: list[Any] = list(params[index * count : (index + 1) * count])
+            weights[2:2] = [] if has_bias else [None, None]
+            output, state = _run(op, x, [s[index] for s in initial], weights, index % directions == 1)
+            outputs.append(output)
+            finals.append(state)
+        x = torch.cat(outputs, -1)
+    return [x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))]

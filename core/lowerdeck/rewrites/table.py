@@ -1,0 +1,60 @@
+"""Rewrites say one op in terms of others. Legalization tries them when a target refuses an op."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lowerdeck.ir.tracer import Function
+
+F = TypeVar("F", bound=Function)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`function` takes the canonical op's arguments, after the op itself if it asks for `op`."""
+
+    ops: tuple[Any, ...]
+    function: Function
+    # Its intermediate values lose much when rounded to 8 bits, so float is tried first.
+    fragile: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @functools.cached_property
+    def _takes_op(self) -> bool:
+        return next(iter(inspect.signature(self.function).parameters)) == "op"
+
+    def bound_to(self, op: Any) -> Function:
+        if not self._takes_op:
+            return self.function
+        return functools.update_wrapper(functools.partial(self.function, op), self.function)
+
+
+class Rewrites:
+    """An ordered set of rewrites. Sets add up, and the earlier one is tried first."""
+
+    def __init__(self, *rewrites: Rewrite) -> None:
+        self._rewrites = list(rewrites)
+
+    def add(self, *ops: Any, fragile: bool = False) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self._rewrites.append(Rewrite(ops, function, fragile))
+            return function
+
+        return register
+
+    def of(self, op: Any) -> list[Rewrite]:
+        return [rewrite for rewrite in self._rewrites if op in rewrite.ops]
+
+    def __iter__(self) -> Iterator[Rewrite]:
+        return iter(self._rewrites)
+
+    def __add__(self, other: "Rewrites") -> "Rewrites":
+        return Rewrites(*self, *other)
+
+
+REWRITES = Rewrites()

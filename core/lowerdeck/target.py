@@ -1,0 +1,100 @@
+"""What a backend tells the core about one of its targets."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from torch.fx import Node
+
+from lowerdeck import runtime
+from lowerdeck.ir.editor import Editor
+from lowerdeck.quantize.schemes import Scheme
+from lowerdeck.rewrites import REWRITES, Rewrites
+from lowerdeck.rules import Op, Rules, Value
+
+
+@dataclass
+class Partition:
+    """Ops that become one delegate call, which takes `inputs` and returns `outputs` in order."""
+
+    method: str
+    ops: list[Op]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+@dataclass
+class Delegate:
+    """A compiled partition, as the runtime's backend of that id reads it."""
+
+    backend_id: str
+    blob: bytes
+    compile_specs: Mapping[str, bytes] = field(default_factory=dict)
+    named_data: Mapping[str, bytes] = field(default_factory=dict)
+    cost: Mapping[str, int] = field(default_factory=dict)
+
+
+class Builder(Protocol):
+    """What rules write into. One that is only asked about an op is never finished."""
+
+    def finish(self, partition: Partition) -> Delegate:
+        """Compile, or raise `Refusal` with the vendor's message."""
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """Subclasses add their options as fields."""
+
+    name: str
+
+    rules: ClassVar[Rules]
+    rewrites: ClassVar[Rewrites] = REWRITES
+    # What `run` really executes the program on.
+    executor: ClassVar[str] = "executorch-runtime"
+    # Whether `lower` proves the program by running it once, which suits a fast executor.
+    trial_run: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def schemes(self) -> tuple[Scheme, ...]:
+        """The ways to compute an op, best first. Each op gets the first that its rule accepts."""
+
+    @property
+    def named_schemes(self) -> tuple[Scheme, ...]:
+        """The schemes that users can ask for by name, with `precision=`."""
+        return self.schemes
+
+    def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        return self.schemes
+
+    @abstractmethod
+    def builder(self) -> Builder: ...
+
+    def check(self, op: Op) -> None:
+        """Raise `Refusal` unless the op is supported."""
+        op.emit(self.builder())
+
+    def prepare(self, editor: Editor) -> None:  # noqa: B027
+        """The backend's own passes on the canonical graph, before any op is placed."""
+
+    def optimize(self, editor: Editor) -> None:  # noqa: B027
+        """The backend's own passes on the laid-out graph. New nodes are placed afterwards."""
+
+    def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
+        """The reason to leave a whole partition on the host, if there is one."""
+        return None
+
+    def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
+        return dict(sum((Counter(delegate.cost) for delegate in delegates), Counter()))
+
+    def load(self, pte: bytes, delegates: Sequence[Delegate]) -> runtime.Executor:
+        """Make the emitted program runnable on this machine."""
+        return runtime.StockExecutor(pte)
+
+    def options(self) -> dict[str, Any]:
+        """The options, for the report."""
+        plain = (str, int, float, bool, type(None))
+        given = {key: value for key, value in vars(self).items() if key != "name"}
+        return {key: v if isinstance(v, plain) else str(v) for key, v in given.items()}
