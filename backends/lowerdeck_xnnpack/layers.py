@@ -41,7 +41,9 @@ def clamp_of(op: Op) -> tuple[float, float] | None:
     return float(low), float(high)
 
 
-def _weights(op: Op, out: Builder, arrange: Callable[[torch.Tensor], torch.Tensor], axis: int = 0) -> dict[str, Tensor | None]:
+def _weights(
+    op: Op, out: Builder, arrange: Callable[[torch.Tensor], torch.Tensor], axis: int = 0
+) -> dict[str, Tensor | None]:
     """The filter, with its output channels on `axis` once arranged, and the bias."""
     require(op.weight.data is not None, "XNNPACK needs constant weights")
     data, encoding = arrange(op.weight.data), op.weight.encoding
@@ -54,9 +56,16 @@ def _weights(op: Op, out: Builder, arrange: Callable[[torch.Tensor], torch.Tenso
     return {"filter_id": out.constant(op, data, encoding), "bias_id": bias}
 
 
-def _padding(top: int, left: int, bottom: int | None = None, right: int | None = None) -> dict[str, int]:
+def _padding(
+    top: int, left: int, bottom: int | None = None, right: int | None = None
+) -> dict[str, int]:
     bottom, right = (top if bottom is None else bottom), (left if right is None else right)
-    return {"padding_top": top, "padding_right": right, "padding_bottom": bottom, "padding_left": left}
+    return {
+        "padding_top": top,
+        "padding_right": right,
+        "padding_bottom": bottom,
+        "padding_left": left,
+    }
 
 
 def _pair(name: str, values: Any) -> dict[str, int]:
@@ -72,9 +81,19 @@ def convolution(op: Op, out: Builder) -> None:
         within_stride = all(a < s for a, s in zip(op.output_padding, op.stride, strict=True))
         require(within_stride, "XNNPACK's output padding must be less than the stride")
         kind = "ConvTranspose2d"
-        weights = _weights(op, out, lambda w: w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1))
+        weights = _weights(
+            op, out, lambda w: w.unflatten(0, (groups, -1)).permute(0, 2, 3, 4, 1).flatten(0, 1)
+        )
+        if op.scheme.half:
+            # Its fp16 kernel is packed from fp32 weights only.
+            weights = {
+                k: w and dataclasses.replace(w, dtype=torch.float32) for k, w in weights.items()
+            }
     elif inputs == 1 and groups > 1:
-        kind, weights = "DepthwiseConv2d", _weights(op, out, lambda w: w.permute(1, 2, 3, 0), axis=3)
+        kind, weights = (
+            "DepthwiseConv2d",
+            _weights(op, out, lambda w: w.permute(1, 2, 3, 0), axis=3),
+        )
     else:
         kind, weights = "Conv2d", _weights(op, out, lambda w: w.permute(0, 2, 3, 1))
     out.add(
@@ -118,7 +137,16 @@ def softmax(op: Op, out: Builder) -> None:
     out.unary("Softmax", out.read(op, op.input), out.write(op))
 
 
-def _pool(out: Builder, kind: str, source: Tensor, result: Tensor, kernel: Any, stride: Any, gaps: Any, padding: dict[str, int]) -> Tensor:
+def _pool(
+    out: Builder,
+    kind: str,
+    source: Tensor,
+    result: Tensor,
+    kernel: Any,
+    stride: Any,
+    gaps: Any,
+    padding: dict[str, int],
+) -> Tensor:
     require(math.prod(kernel) > 1, "XNNPACK's pooling window must be larger than 1x1")
     window = _pair("pooling", kernel) | _pair("stride", stride) | _pair("dilation", gaps)
     return out.unary(kind, source, result, **window, **padding)
@@ -132,7 +160,9 @@ def max_pool(op: Op, out: Builder) -> None:
         window = (op.kernel_size, op.stride, op.padding, op.dilation)
         ends = list(map(end_padding, op.input.shape[1:3], op.output.shape[1:3], *window))
     source, padding = out.read(op, op.input), _padding(*op.padding, *ends)
-    _pool(out, "MaxPooling2d", source, out.write(op), op.kernel_size, op.stride, op.dilation, padding)
+    _pool(
+        out, "MaxPooling2d", source, out.write(op), op.kernel_size, op.stride, op.dilation, padding
+    )
 
 
 @rules.add(aten.avg_pool2d.default, channels_last=True)
@@ -140,7 +170,16 @@ def avg_pool(op: Op, out: Builder) -> None:
     require_float(op)
     require(not op.count_include_pad or not any(op.padding), "XNNPACK does not count the padding")
     source = out.read(op, op.input)
-    _pool(out, "AvgPooling2d", source, out.write(op), op.kernel_size, op.stride, (0, 0), _padding(*op.padding))
+    _pool(
+        out,
+        "AvgPooling2d",
+        source,
+        out.write(op),
+        op.kernel_size,
+        op.stride,
+        (0, 0),
+        _padding(*op.padding),
+    )
 
 
 def _gathered(op: Op, out: Builder) -> Tensor:
@@ -152,7 +191,12 @@ def _gathered(op: Op, out: Builder) -> Tensor:
     order = [*others[:first], *dims, *others[first:]]
     if order != sorted(order):
         source = out.transpose(source, order)
-    parts = (source.shape[:first], source.shape[first : first + len(dims)], (), source.shape[first + len(dims) :])
+    parts = (
+        source.shape[:first],
+        source.shape[first : first + len(dims)],
+        (),
+        source.shape[first + len(dims) :],
+    )
     return out.reshape(source, [math.prod(part) for part in parts])
 
 
@@ -174,7 +218,16 @@ def amax(op: Op, out: Builder) -> None:
     source = _gathered(op, out)
     before, size, _, after = source.shape
     require(isinstance(size, int), "XNNPACK cannot take the maximum over a dynamic size")
-    result = _pool(out, "MaxPooling2d", source, like(source, [before, 1, 1, after]), (size, 1), (1, 1), (1, 1), _padding(0, 0))
+    result = _pool(
+        out,
+        "MaxPooling2d",
+        source,
+        like(source, [before, 1, 1, after]),
+        (size, 1),
+        (1, 1),
+        (1, 1),
+        _padding(0, 0),
+    )
     out.alias(op, out.reshape(result, op.output.shape))
 
 
@@ -184,4 +237,6 @@ def bilinear(op: Op, out: Builder) -> None:
     require(fixed, "XNNPACK resizes to a fixed size only")
     flags = _ALIGN_CORNERS if op.align_corners else 0
     source = out.read(op, op.input)
-    out.unary("StaticResizeBilinear2D", source, out.write(op), flags=flags, **_pair("new", op.output_size))
+    out.unary(
+        "StaticResizeBilinear2D", source, out.write(op), flags=flags, **_pair("new", op.output_size)
+    )

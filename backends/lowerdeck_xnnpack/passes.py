@@ -41,5 +41,7 @@ def expand_as_product(x: Tensor, shape: list[int]) -> Tensor:
 def cat_in_fives(tensors: list[Tensor], dim: int) -> Tensor:
     require(len(tensors) > 5, "few enough already")
     while len(tensors) > 1:
-        tensors = [torch.cat(tensors[start : start + 5], dim) for start in range(0, len(tensors), 5)]
+        tensors = [
+            torch.cat(tensors[start : start + 5], dim) for start in range(0, len(tensors), 5)
+        ]
     return tensors[0]

@@ -106,7 +106,12 @@ def divide(op: Op, out: Builder) -> None:
 @rules.add(*_FLOAT_BINARY)
 def float_binary(op: Op, out: Builder) -> None:
     require_float(op)
-    _binary(op, out, _FLOAT_BINARY[op.target], "weight" if op.target is aten._prelu_kernel.default else "other")
+    _binary(
+        op,
+        out,
+        _FLOAT_BINARY[op.target],
+        "weight" if op.target is aten._prelu_kernel.default else "other",
+    )
 
 
 @rules.add(aten._to_copy.default)
@@ -151,7 +156,9 @@ def slice_(op: Op, out: Builder) -> None:
     # A size of zero takes the whole dimension.
     sizes = [size if isinstance(size, int) else 0 for size in op.output.shape]
     source = out.read(op, op.input)
-    out.unary("StaticSlice", source, out.write(op), num_dims=len(sizes), offsets=offsets, sizes=sizes)
+    out.unary(
+        "StaticSlice", source, out.write(op), num_dims=len(sizes), offsets=offsets, sizes=sizes
+    )
 
 
 @rules.add(aten.cat.default, shares_scale=True)

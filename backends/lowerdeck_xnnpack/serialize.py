@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
-from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
+    serialize_xnnpack_binary,
+)
 
 from lowerdeck.errors import require
 from lowerdeck.ir.shapes import example_size
@@ -48,10 +50,16 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     nodes = []
     for call in _live(calls, outputs):
         fields = {
-            name: ids.setdefault(v, len(ids)) if isinstance(v, Tensor) else _NO_ID if v is None else v
+            name: ids.setdefault(v, len(ids))
+            if isinstance(v, Tensor)
+            else _NO_ID
+            if v is None
+            else v
             for name, v in call.fields.items()
         }
-        bounds = call.clamp and schema.OutputMinMax(*(b if math.isfinite(b) else f"{b:+}" for b in call.clamp))
+        bounds = call.clamp and schema.OutputMinMax(
+            *(b if math.isfinite(b) else f"{b:+}" for b in call.clamp)
+        )
         nodes.append(schema.XNode(getattr(schema, f"XNN{call.kind}")(**fields), len(nodes), bounds))
     constants = _Constants()
     values = []
@@ -62,7 +70,9 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
         "0", nodes, values, len(externals), list(range(len(inputs))),
         list(range(len(inputs), len(externals))), constants.entries,
     )  # fmt: skip
-    return Delegate("XnnpackBackend", serialize_xnnpack_binary(graph, bytearray()), named_data=constants.named)
+    return Delegate(
+        "XnnpackBackend", serialize_xnnpack_binary(graph, bytearray()), named_data=constants.named
+    )
 
 
 def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:
@@ -109,8 +119,14 @@ def _value(tensor: Tensor, index: int, flags: int, constants: _Constants) -> Any
     else:
         kind = _Type.xnn_datatype_qcint8 if encoding.bits == 8 else _Type.xnn_datatype_qcint32
         axis = encoding.scale.shape.index(encoding.scale.numel())
-        quantization = schema.PerChannelQuant([], axis, constants.add(encoding.scale), encoding.scale.numel())
+        quantization = schema.PerChannelQuant(
+            [], axis, constants.add(encoding.scale), encoding.scale.numel()
+        )
     dims = [example_size(size) for size in tensor.shape]
     stored = 0 if data is None else constants.add(data)
-    value = schema.XNNTensorValue(kind, len(dims), dims, stored, index if flags else _NO_ID, flags, index)
-    return schema.XValue(schema.XNNQuantizedTensorValue(value, quantization) if quantization else value)
+    value = schema.XNNTensorValue(
+        kind, len(dims), dims, stored, index if flags else _NO_ID, flags, index
+    )
+    return schema.XValue(
+        schema.XNNQuantizedTensorValue(value, quantization) if quantization else value
+    )

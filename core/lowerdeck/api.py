@@ -7,13 +7,14 @@ from typing import Any, get_args
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck import exir, frontend, registry, runtime, trial
+from lowerdeck import exir, frontend, registry, trial
 from lowerdeck.errors import ExecutionError, InputError, LoweringError
 from lowerdeck.host import Host
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.lowered import Lowered, LoweredMethod
 from lowerdeck.pipeline import Pipeline, Stages, working_copy
 from lowerdeck.quantize.calibration import Calibration, Method
+from lowerdeck.runners import Runner
 from lowerdeck.selection import as_selectors, select
 from lowerdeck.signature import example_inputs as stored_example
 from lowerdeck.signature import flatten_inputs
@@ -33,12 +34,14 @@ def lower(
     calibration_method: Method = "histogram",
     keep_on_host: Any = None,
     precision: Mapping[Any, str] | None = None,
+    runner: str | Runner | None = None,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
     For several methods, `model` maps their names to modules or programs, and `example_inputs`,
     `example_kwargs`, `dynamic_shapes` and `calibration` map the same names to their values.
     `keep_on_host` lists, and `precision` is keyed by, modules, module types, module paths or ops.
+    With `runner`, the host keeps to that runner's kernels.
     """
     target = registry.make_target(target) if isinstance(target, str) else target
     if not isinstance(target, Target):
@@ -54,18 +57,24 @@ def lower(
             name: frontend.export(each, inputs.get(name), keywords.get(name), shapes.get(name))
             for name, each in models.items()
         }
-        examples = {name: _example(p, inputs.get(name), keywords.get(name)) for name, p in sources.items()}
+        examples = {
+            name: _example(p, inputs.get(name), keywords.get(name)) for name, p in sources.items()
+        }
     with stage("canonicalize"):
         for source in sources.values():
-            frontend.check_lowerable(source)
+            frontend.check_lowerable(source, None if target.dynamic_shapes else target.name)
         programs = {name: working_copy(source) for name, source in sources.items()}
         frontend.check_separate_state(programs)
         _apply_choices(programs, list(models.values()), target, keep_on_host, precision or {})
-    host, methods = Host(runtime.stock_kernels()), {}
+    runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
+    host, methods = Host(runner.kernels() if runner else target.host_kernels()), {}
     for name, program in programs.items():
         data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
         pipeline = Pipeline(name, program, target, host, data, stage)
         methods[name] = LoweredMethod(sources[name], examples[name], pipeline, pipeline.plan())
+    target.accept(
+        target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
+    )
     return _proven(target, methods, stage)
 
 
@@ -91,7 +100,11 @@ def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] 
 
 
 def _apply_choices(
-    programs: Mapping[str, ExportedProgram], models: list[Any], target: Target, keep_on_host: Any, precision: Mapping[Any, str]
+    programs: Mapping[str, ExportedProgram],
+    models: list[Any],
+    target: Target,
+    keep_on_host: Any,
+    precision: Mapping[Any, str],
 ) -> None:
     for selector in as_selectors(keep_on_host):
         for origin in select(selector, programs.values(), models, "keep_on_host"):
@@ -116,7 +129,7 @@ def _proven(target: Target, methods: dict[str, LoweredMethod], stage: Stages) ->
     if not target.trial_run or _trial_failure(lowered, methods, stage) is None:
         return lowered
     for method in methods.values():
-        prove = functools.partial(trial.prove_delegate, method.plan.editor, target)
+        prove = functools.partial(trial.prove_delegate, method.plan.editor)
         method.plan = method.pipeline.plan(prove)
     lowered = _emitted(target, methods, stage)
     if failure := _trial_failure(lowered, methods, stage):

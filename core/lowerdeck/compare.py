@@ -46,7 +46,9 @@ def _is_inexact(value: Any) -> bool:
 
 def form_problem(actual: Any, expected: Any) -> str | None:
     if not isinstance(expected, Tensor):
-        alike = actual == expected or (isinstance(expected, float) and math.isclose(actual, expected, rel_tol=1e-3))
+        alike = actual == expected or (
+            isinstance(expected, float) and math.isclose(actual, expected, rel_tol=1e-3)
+        )
         return None if alike else f"is {actual!r}, but PyTorch gives {expected!r}"
     if not isinstance(actual, Tensor):
         return f"is {actual!r}, but PyTorch gives a tensor"
@@ -62,7 +64,9 @@ def judge_float(actual: Any, expected: Any, needed_db: float) -> Verdict:
         return Verdict(problem)
     if not _is_inexact(expected):
         wrong = int((actual != expected).sum())
-        return Verdict(f"differs from PyTorch in {wrong} of {expected.numel()} values" if wrong else None)
+        return Verdict(
+            f"differs from PyTorch in {wrong} of {expected.numel()} values" if wrong else None
+        )
     ratio = snr_db(actual, expected)
     problem = f"matches PyTorch to {ratio:.1f} dB, and needs {needed_db:.0f} dB"
     return Verdict(None if ratio >= needed_db else problem, ratio)
@@ -78,7 +82,11 @@ def judge_quantized(
     if not _is_inexact(expected):
         wrong = int(((actual != expected) & (actual != references[0])).sum())
         allowed = max(int((reference != expected).sum()) for reference in references)
-        return Verdict(f"differs from float and from the quantized reference in {wrong} values" if wrong > allowed else None)
+        return Verdict(
+            f"differs from float and from the quantized reference in {wrong} values"
+            if wrong > allowed
+            else None
+        )
     ratio, bar = snr_db(actual, expected), min(snr_db(r, expected) for r in references)
     if math.isfinite(bar) or bar > 0:
         right = ratio >= min(bar - QUANTIZED_SLACK_DB, float_db)
@@ -86,7 +94,13 @@ def judge_quantized(
         # Integers cannot hold the float model's infinities or NaNs, so compare the rest.
         finite = expected.isfinite() & references[0].isfinite()
         if not finite.all():
-            return judge_quantized(actual[finite], expected[finite], [r[finite].nan_to_num() for r in references], step, float_db)
+            return judge_quantized(
+                actual[finite],
+                expected[finite],
+                [r[finite].nan_to_num() for r in references],
+                step,
+                float_db,
+            )
         right = False
     if not right and step is not None:
         right = bool(((actual - references[0]).abs() <= step * 1.001).all())

@@ -20,7 +20,9 @@ class Rejected(Exception):
         self.ops = ops
 
 
-def compile_partition(editor: Editor, target: Target, partition: Partition, prove: Prove | None = None) -> Delegate:
+def compile_partition(
+    editor: Editor, target: Target, partition: Partition, prove: Prove | None = None
+) -> Delegate:
     try:
         return _build(target, partition, prove)
     except Refusal as refusal:

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -15,7 +16,13 @@ from lowerdeck import constants, exir, host, placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
-from lowerdeck.ir.program import inputs_with_specs, is_channels_last, placeholders, results, with_graph
+from lowerdeck.ir.program import (
+    inputs_with_specs,
+    is_channels_last,
+    placeholders,
+    results,
+    with_graph,
+)
 from lowerdeck.ir.shapes import TensorType, make_fake, type_of
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
 from lowerdeck.partition import Step
@@ -39,17 +46,23 @@ class Emitter:
         self._source, self._lower_body = source, lower_body
         self._values: dict[Node, Any] = dict(source.constants)
         graph = Graph()
-        kept = [pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants]
+        kept = [
+            pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants
+        ]
         copies = [self._copy_input(graph, node) for node, _ in kept]
         specs = [dataclasses.replace(s, arg=dataclasses.replace(s.arg)) for _, s in kept]
         self._output = graph.output(())
-        program = with_graph(source.program, graph, specs, source.program.graph_signature.output_specs)
+        program = with_graph(
+            source.program, graph, specs, source.program.graph_signature.output_specs
+        )
         for copy, spec in zip(copies, specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
                 # Without this mark, the runtime starts a mutable buffer as garbage.
                 copy.meta["et_init_buffer"] = True
                 data = constants.stored_tensor(source.program, spec)
-                (program.constants if spec.persistent is False else program.state_dict)[spec.target] = data.contiguous()
+                (program.constants if spec.persistent is False else program.state_dict)[
+                    spec.target
+                ] = deepcopy(data).contiguous()
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
         for (node, _), copy in zip(kept, copies, strict=True):
@@ -64,7 +77,9 @@ class Emitter:
             copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, value.dtype, strides)
         return copy
 
-    def build(self, steps: Sequence[Step], delegates: Mapping[int, Delegate], describe: Describe) -> ExportedProgram:
+    def build(
+        self, steps: Sequence[Step], delegates: Mapping[int, Delegate], describe: Describe
+    ) -> ExportedProgram:
         """`delegates` holds each partition's result under its position in `steps`."""
         with self._editor.graph.inserting_before(self._output):
             for position, step in enumerate(steps):

@@ -4,16 +4,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import executorch.exir.passes.dim_order_ops_registry  # noqa: F401
+import executorch.exir.passes.dim_order_ops_registry
 import executorch.kernels.quantized  # noqa: F401  (registers kernels and their out variants)
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, schema
 from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate as CALL_DELEGATE
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from executorch.exir.operator.convert import to_out_variant
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from executorch.exir.tensor import get_scalar_type
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
@@ -52,7 +51,9 @@ def lowered_module(
     for key, data in named_data.items():
         store.add_named_data(key, data, _DATA_ALIGNMENT)
     specs = [CompileSpec(key, value) for key, value in compile_specs.items()]
-    module = LoweredBackendModule(program, backend_id, blob, specs, store.get_named_data_store_output())
+    module = LoweredBackendModule(
+        program, backend_id, blob, specs, store.get_named_data_store_output()
+    )
     module.meta = {"debug_handle_map": {}}
     return module
 
@@ -79,15 +80,20 @@ def deserialize(pte: bytes) -> Any:
     return deserialize_pte_binary(pte)
 
 
+def reserialize(file: Any) -> bytes:
+    """The inverse of `deserialize`."""
+    return bytes(serialize_pte_binary(file))
+
+
 def kernel_name(op: Any) -> str | None:
     """The name of the kernel that would run `op`, if the op has an out variant."""
     try:
         return _out_variant_name(op) if isinstance(op, torch._ops.OpOverload) else None
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, AssertionError, AttributeError):
         return None
 
 
 @functools.cache
 def _out_variant_name(op: Any) -> str:
-    variant = to_out_variant(op)[0]._schema
+    variant = aten_to_edge(op).to_out_variant()._schema
     return f"{variant.name}.{variant.overload_name}"

@@ -13,6 +13,7 @@ from lowerdeck.errors import InputError, first_line
 from lowerdeck.ir.nodes import is_tensor, parameters, shape_of
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.shapes import settled
 from lowerdeck.signature import size_range
 
 TRAINING_ADVICE = "call model.eval() before lowering or exporting it"
@@ -31,22 +32,34 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
             raise InputError("dynamic_shapes applies to a module; this program is already exported")
         return model
     if not isinstance(model, torch.nn.Module):
-        raise InputError(f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}")
+        raise InputError(
+            f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
+        )
     if inputs is None and keywords is None:
         raise InputError("a module needs example inputs")
     args, kwargs = split_arguments(() if inputs is None else inputs)
     try:
-        return torch.export.export(model, args, kwargs | dict(keywords or {}), dynamic_shapes=dynamic_shapes)
+        return torch.export.export(
+            model, args, kwargs | dict(keywords or {}), dynamic_shapes=dynamic_shapes
+        )
     except Exception as error:
         raise InputError(f"the model does not export: {first_line(error)}") from error
 
 
-def check_lowerable(program: ExportedProgram) -> None:
+def check_lowerable(program: ExportedProgram, static_target: str | None) -> None:
+    """`static_target` names the target, if it takes no dynamic shapes."""
     for node in program.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and _is_training(node):
-            raise InputError(f"the model is in training mode, as {origin_of(node)} shows: {TRAINING_ADVICE}")
+            raise InputError(
+                f"the model is in training mode, as {origin_of(node)} shows: {TRAINING_ADVICE}"
+            )
     for node in filter(is_tensor, user_inputs(program)):
         for dim, size in enumerate(shape_of(node)):
+            if static_target and not isinstance(settled(size), int):
+                raise InputError(
+                    f"{static_target} takes no dynamic shapes, and dimension {dim} of input "
+                    f"{node.name} is dynamic: export the model with fixed sizes"
+                )
             if isinstance(size, torch.SymInt) and size_range(size)[1] == int_oo:
                 raise InputError(
                     f"dimension {dim} of input {node.name} has no upper bound, which memory "
@@ -54,7 +67,9 @@ def check_lowerable(program: ExportedProgram) -> None:
                 )
     for spec in program.graph_signature.input_specs:
         if spec.kind not in (*constants.CONSTANT_KINDS, InputKind.USER_INPUT):
-            raise InputError(f"the program has a {spec.kind.name.lower()} input, which a .pte cannot hold")
+            raise InputError(
+                f"the program has a {spec.kind.name.lower()} input, which a .pte cannot hold"
+            )
         if spec.kind != InputKind.USER_INPUT and not constants.stored_tensor(program, spec).is_cpu:
             raise InputError(f"{spec.target} is not on the CPU: call model.cpu() first")
 
@@ -65,8 +80,13 @@ def check_separate_state(programs: Mapping[str, ExportedProgram]) -> None:
     for method, program in programs.items():
         written = constants.mutated_targets(program)
         for spec in program.graph_signature.input_specs:
-            if spec.kind == InputKind.BUFFER and (data := constants.stored_tensor(program, spec)).numel():
-                users.setdefault(data.data_ptr(), []).append((method, str(spec.target), spec.target in written))
+            if (
+                spec.kind == InputKind.BUFFER
+                and (data := constants.stored_tensor(program, spec)).numel()
+            ):
+                users.setdefault(data.data_ptr(), []).append(
+                    (method, str(spec.target), spec.target in written)
+                )
     for uses in users.values():
         methods = sorted({method for method, _, _ in uses})
         if len(methods) > 1 and any(writes for _, _, writes in uses):
@@ -81,4 +101,6 @@ def _is_training(node: torch.fx.Node) -> bool:
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     if given.get("training") or given.get("use_input_stats"):
         return given.get("running_mean") is not None
-    return bool(given.get("train") and (given.get("p") or given.get("dropout"))) or bool(given.get("dropout_p"))
+    return bool(given.get("train") and (given.get("p") or given.get("dropout"))) or bool(
+        given.get("dropout_p")
+    )

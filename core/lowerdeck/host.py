@@ -154,7 +154,10 @@ def dequantize_constant(data: Tensor, scale: Tensor, zero_point: int, bits: int)
     if scale.numel() == 1:
         return dequantize(data, Encoding(data.dtype, scale.item(), zero_point))
     info = torch.iinfo(data.dtype)
-    if scale.numel() in scale.shape and scale.numel() == data.shape[axis := scale.shape.index(scale.numel())]:
+    if (
+        scale.numel() in scale.shape
+        and scale.numel() == data.shape[axis := scale.shape.index(scale.numel())]
+    ):
         options = (scale.reshape(-1), torch.zeros(scale.numel(), dtype=torch.int64), axis)
         per_channel = _decomposed.dequantize_per_channel.default
         return emit(per_channel, unfolded(data), *options, info.min, info.max, data.dtype)

@@ -17,7 +17,11 @@ def expose_input_layouts(editor: Editor) -> None:
     """Spell out the permute that a channels-last input stands for, so that it can cancel."""
     for node in user_inputs(editor.program):
         readers = [user for user in node.users if user.target is not aten.sym_size.int]
-        if readers and len(getattr(node.meta.get("val"), "shape", ())) == 4 and is_channels_last(node.meta["val"]):
+        if (
+            readers
+            and len(getattr(node.meta.get("val"), "shape", ())) == 4
+            and is_channels_last(node.meta["val"])
+        ):
             first = min(readers)
             with editor.graph.inserting_before(first):
                 stored = editor.call(ops.AS_STORED, (node,), {}, first)
@@ -32,7 +36,12 @@ def lay_out(editor: Editor, rules: Rules) -> None:
     for node in [n for n in editor.graph.nodes if placement.on_target(n)]:
         rule, user = rules[node.target], sole_user(node)
         is_clamp = user is not None and user.target is aten.clamp.default
-        if user and is_clamp and rule.fuses_clamp and user.meta.get("scheme") == placement.scheme_of(node):
+        if (
+            user
+            and is_clamp
+            and rule.fuses_clamp
+            and user.meta.get("scheme") == placement.scheme_of(node)
+        ):
             placement.fuse(user, into=node)
         if rule.channels_last:
             _turn(editor, node)

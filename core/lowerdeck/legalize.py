@@ -77,7 +77,9 @@ class Legalizer:
 
     def _place(self, node: Node, trail: _Trail) -> None:
         origin = origin_of(node)
-        reason = KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
+        reason = (
+            KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
+        )
         schemes = self.schemes(node)
         for scheme in schemes:
             careful = scheme.activations is not None and any(s.is_float for s in schemes)

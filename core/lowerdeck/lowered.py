@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from lowerdeck import exir, files, placement
+from lowerdeck import execution, exir, files, placement
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, op_name
@@ -64,13 +65,21 @@ class LoweredMethod:
 class Lowered:
     """An ExecuTorch program, with the means to run, check and save it."""
 
-    def __init__(self, target: Target, methods: dict[str, LoweredMethod], buffer: bytes, seconds: dict[str, float]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        methods: dict[str, LoweredMethod],
+        buffer: bytes,
+        seconds: dict[str, float],
+    ) -> None:
         self._target, self._methods, self._seconds = target, methods, seconds
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
         self.buffer = buffer
+        self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the .pte. If that fails, a file that was already there stays as it was."""
+        """Write the .pte, and any artifacts beside it. A failure leaves an existing .pte as it was."""
+        execution.save_artifacts(execution.artifacts_folder(Path(path)), self.artifacts)
         files.write_whole(path, self.buffer)
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
@@ -78,7 +87,9 @@ class Lowered:
         chosen = self._methods[choose_method(list(self._methods), method)]
         return chosen.run(self._executor, flatten_inputs(chosen.source, inputs, keyword_inputs))
 
-    def verify(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Check]:
+    def verify(
+        self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any
+    ) -> list[Check]:
         """Check the program against PyTorch, on these inputs or else on each method's examples."""
         start, given = time.perf_counter(), bool(inputs or keyword_inputs)
         names = [choose_method(list(self._methods), method)] if given or method else self._methods
@@ -87,7 +98,9 @@ class Lowered:
             each = self._methods[name]
             flat = flatten_inputs(each.source, inputs, keyword_inputs) if given else each.example
             if flat is None:
-                raise InputError("the exported program holds no example inputs, so verify needs some")
+                raise InputError(
+                    "the exported program holds no example inputs, so verify needs some"
+                )
             run = functools.partial(each.run, executor)
             verifier = Verifier(name, each.source, each.plan.editor.program, run)
             checks.append(verifier.check(flat, vary_sizes=not given))
@@ -100,7 +113,10 @@ class Lowered:
         for index, output in enumerate(check.outputs):
             if output.problem:
                 raise VerificationError(f"output {index} of {check.method} {output.problem}")
-            if output.reference_snr_db is not None and output.reference_snr_db < POOR_QUANTIZATION_DB:
+            if (
+                output.reference_snr_db is not None
+                and output.reference_snr_db < POOR_QUANTIZATION_DB
+            ):
                 worst = check.worst_layers[:1]
                 advice = "".join(f"; {x.module or x.op} ({x.source}) loses most" for x in worst)
                 warning = (
@@ -112,7 +128,7 @@ class Lowered:
                 warnings.warn(warning, stacklevel=3)
 
     def _load(self) -> Executor:
-        return self._target.load(self.buffer, self._delegates)
+        return execution.load(self.buffer, [d.backend_id for d in self._delegates], self.artifacts)
 
     @functools.cached_property
     def _executor(self) -> Executor:
@@ -154,7 +170,11 @@ def _partitions(plan: Plan) -> list[PartitionSummary]:
         assert isinstance(part, Partition)
         counts = dict(Counter(op_name(op.target) for op in part.ops))
         size = len(delegate.blob) + sum(map(len, delegate.named_data.values()))
-        summaries.append(PartitionSummary(part.method, delegate.backend_id, counts, len(part.inputs), len(part.outputs), size))
+        summaries.append(
+            PartitionSummary(
+                part.method, delegate.backend_id, counts, len(part.inputs), len(part.outputs), size
+            )
+        )
     return summaries
 
 
@@ -162,7 +182,11 @@ def _fallbacks(method: str, plan: Plan) -> list[Fallback]:
     """Conversions at a partition's edges are not the model's ops, so they are not listed."""
     reasons = {}
     for step in plan.steps:
-        if isinstance(step, Node) and placement.is_op(step) and step.target not in placement.CONVERSIONS:
+        if (
+            isinstance(step, Node)
+            and placement.is_op(step)
+            and step.target not in placement.CONVERSIONS
+        ):
             reasons.setdefault(origin_of(step), placement.host_reason(step))
     return [Fallback(o.op, reason, o.source, o.module, method) for o, reason in reasons.items()]
 

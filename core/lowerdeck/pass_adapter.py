@@ -41,19 +41,29 @@ def takes_module(each: Any) -> bool:
     name, annotation = _first_parameter(each)
     if "ExportedProgram" in annotation:
         return False
-    return isinstance(each, PassBase | FxPassManager) or "Module" in annotation or name in _MODULE_PARAMETERS
+    return (
+        isinstance(each, PassBase | FxPassManager)
+        or "Module" in annotation
+        or name in _MODULE_PARAMETERS
+    )
 
 
 def apply_pass(each: Any, program: Program) -> bool:
     """Returns whether the program changed."""
     annotation = _first_parameter(each)[1]
-    if isinstance(program, GraphModule) and "ExportedProgram" in annotation and "Module" not in annotation:
+    if (
+        isinstance(program, GraphModule)
+        and "ExportedProgram" in annotation
+        and "Module" not in annotation
+    ):
         raise TypeError("it needs an ExportedProgram, and was given a bare GraphModule")
     before = _fingerprint(program)
     returned = each(module_of(program) if takes_module(each) else program)
     result, claimed = program if returned is None else returned, False
     if hasattr(returned, "modified"):
-        result = getattr(returned, "exported_program", None) or getattr(returned, "graph_module", returned)
+        result = getattr(returned, "exported_program", None) or getattr(
+            returned, "graph_module", returned
+        )
         # A retracing pass says that it changed the graph whether it did or not.
         claimed = returned.modified and module_of(result) is module_of(program)
     if not isinstance(result, ExportedProgram | GraphModule):
@@ -82,10 +92,14 @@ def _fingerprint(program: Program) -> list[Any]:
                     lambda a, at=position: ("node", at.get(a)) if isinstance(a, Node) else repr(a),
                     (node.args, node.kwargs),
                 )
-                prints.append((node.op, node.op != "placeholder" and node.target, frozen(arguments)))
+                prints.append(
+                    (node.op, node.op != "placeholder" and node.target, frozen(arguments))
+                )
     if isinstance(program, ExportedProgram):
         stored = program.state_dict | program.constants
-        prints.append({name: (id(data), getattr(data, "_version", 0)) for name, data in stored.items()})
+        prints.append(
+            {name: (id(data), getattr(data, "_version", 0)) for name, data in stored.items()}
+        )
     return prints
 
 
@@ -96,14 +110,22 @@ def is_for_edge_ops(each: Any, program: Program) -> bool:
         return False
     each = each.func if isinstance(each, functools.partial) else each
     classes = [] if inspect.isroutine(each) else type(each).__mro__
-    own = [c for c in classes if not c.__module__.startswith(("torch.", "executorch.exir.pass_base"))]
-    values = [each, *getattr(each, "__dict__", {}).values(), *(v for c in own for v in vars(c).values())]
+    own = [
+        c for c in classes if not c.__module__.startswith(("torch.", "executorch.exir.pass_base"))
+    ]
+    values = [
+        each,
+        *getattr(each, "__dict__", {}).values(),
+        *(v for c in own for v in vars(c).values()),
+    ]
     named = set()
     for function in filter(inspect.isfunction, [getattr(v, "__func__", v) for v in values]):
         seen = inspect.getclosurevars(function)
         values += [*seen.globals.values(), *seen.nonlocals.values()]
         named |= _attribute_pairs(function.__code__)
-    held = {type(item).__name__ for v in values for item in (v if isinstance(v, _COLLECTIONS) else [v])}
+    held = {
+        type(item).__name__ for v in values for item in (v if isinstance(v, _COLLECTIONS) else [v])
+    }
     uses_edge = ("edge", "aten") in named or "EdgeOpOverload" in held
     return uses_edge and ("ops", "aten") not in named and "OpOverload" not in held
 
@@ -111,5 +133,7 @@ def is_for_edge_ops(each: Any, program: Program) -> bool:
 def _attribute_pairs(code: CodeType) -> set[tuple[str, str]]:
     """Each `a.b` that the code spells out."""
     loads = [i.argval if i.opname.startswith("LOAD_") else None for i in dis.get_instructions(code)]
-    pairs = {(a, b) for a, b in itertools.pairwise(loads) if isinstance(a, str) and isinstance(b, str)}
+    pairs = {
+        (a, b) for a, b in itertools.pairwise(loads) if isinstance(a, str) and isinstance(b, str)
+    }
     return pairs.union(*map(_attribute_pairs, filter(inspect.iscode, code.co_consts)))

@@ -37,7 +37,9 @@ class Numerics:
             return f"there are {len(actual)} outputs, and were {len(self._expected)}"
         for index, (new, old) in enumerate(zip(actual, self._expected, strict=True)):
             half = isinstance(old, torch.Tensor) and old.dtype.itemsize < 4
-            if problem := compare.judge_float(new, old, compare.FP16_DB if half else compare.FP32_DB).problem:
+            if problem := compare.judge_float(
+                new, old, compare.FP16_DB if half else compare.FP32_DB
+            ).problem:
                 return f"output {index} {problem}"
         return None
 
@@ -49,4 +51,6 @@ class Numerics:
                 run, flat = Evaluator(program), pytree.tree_leaves(self._inputs)
                 # A second call shows a wrong write to a buffer.
                 return run(flat) + (run(flat) if program.graph_signature.buffers else [])
-            return pytree.tree_leaves(copy.deepcopy(program)(*pytree.tree_map(private_copy, self._inputs)))
+            return pytree.tree_leaves(
+                copy.deepcopy(program)(*pytree.tree_map(private_copy, self._inputs))
+            )

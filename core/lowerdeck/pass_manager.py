@@ -17,7 +17,14 @@ from torch.fx import GraphModule
 
 from lowerdeck import pass_checks
 from lowerdeck.errors import InputError, PassError, first_line
-from lowerdeck.pass_adapter import Program, apply_pass, is_for_edge_ops, module_of, name_of, takes_module
+from lowerdeck.pass_adapter import (
+    Program,
+    apply_pass,
+    is_for_edge_ops,
+    module_of,
+    name_of,
+    takes_module,
+)
 
 Pass = Callable[[Any], Any]
 # (before, after) as passes, their classes or their names; or torch.fx's predicate on two passes.
@@ -86,14 +93,20 @@ class PassManager:
 
     def add_pass(self, new: Pass) -> None:
         if not callable(new) or isinstance(new, type):
-            raise InputError(f"a pass must be a function or an instance that can be called, not {new!r}")
+            raise InputError(
+                f"a pass must be a function or an instance that can be called, not {new!r}"
+            )
         self.passes.append(new)
 
     def add_constraint(self, constraint: Any, after: Any = None) -> None:
         """Takes a `Constraint`, or the two halves of a (before, after) pair."""
         constraint = constraint if after is None else (constraint, after)
-        if not callable(constraint) and not (isinstance(constraint, tuple | list) and len(constraint) == 2):
-            raise InputError(f"a constraint must be a (before, after) pair or a predicate, not {constraint!r}")
+        if not callable(constraint) and not (
+            isinstance(constraint, tuple | list) and len(constraint) == 2
+        ):
+            raise InputError(
+                f"a constraint must be a (before, after) pair or a predicate, not {constraint!r}"
+            )
         self.constraints.append(constraint)
 
     def add_check(self, check: Pass) -> None:
@@ -104,9 +117,13 @@ class PassManager:
 
     def __call__(self, program: Program) -> PassManagerResult:
         if not isinstance(program, ExportedProgram | GraphModule):
-            raise InputError(f"passes run on an ExportedProgram or a GraphModule, not {type(program).__name__}")
+            raise InputError(
+                f"passes run on an ExportedProgram or a GraphModule, not {type(program).__name__}"
+            )
         passes, records = self._ordered(), list[PassRecord]()
-        numerics = pass_checks.Numerics(program, self.example_inputs) if self.check_numerics else None
+        numerics = (
+            pass_checks.Numerics(program, self.example_inputs) if self.check_numerics else None
+        )
         self._dump(program, 0, "input")
         for step in range(self.steps):
             for each in passes:
@@ -117,10 +134,20 @@ class PassManager:
             self._check(program, [record.name for record in records])
         return PassManagerResult(program, any(record.modified for record in records), records)
 
-    def _run(self, each: Pass, program: Program, step: int, done: list[PassRecord], numerics: pass_checks.Numerics | None) -> PassRecord:
+    def _run(
+        self,
+        each: Pass,
+        program: Program,
+        step: int,
+        done: list[PassRecord],
+        numerics: pass_checks.Numerics | None,
+    ) -> PassRecord:
         name, earlier = name_of(each), [record.name for record in done]
         if step == 0 and is_for_edge_ops(each, program):
-            warnings.warn(f"pass {name!r} is written for edge ops, and does nothing on this program's ATen ops", stacklevel=3)
+            warnings.warn(
+                f"pass {name!r} is written for edge ops, and does nothing on this program's ATen ops",
+                stacklevel=3,
+            )
         before, start = len(program.graph.nodes), time.perf_counter()
         try:
             modified = apply_pass(each, program)
@@ -130,7 +157,9 @@ class PassManager:
                 pass_checks.check_structure(program)
             difference = numerics and numerics.difference(program)
         except Exception as error:
-            raise PassError(f"pass {name!r} failed {_after(earlier)}: {first_line(error)}") from error
+            raise PassError(
+                f"pass {name!r} failed {_after(earlier)}: {first_line(error)}"
+            ) from error
         if difference:
             raise PassError(f"pass {name!r} changed the result {_after(earlier)}: {difference}")
         if self.check_structure:
@@ -143,11 +172,13 @@ class PassManager:
                 if check(module_of(program) if takes_module(check) else program) is False:
                     raise AssertionError("it returned False")
             except Exception as error:
-                raise PassError(f"check {name_of(check)!r} failed {_after(ran)}: {first_line(error)}") from error
+                raise PassError(
+                    f"check {name_of(check)!r} failed {_after(ran)}: {first_line(error)}"
+                ) from error
 
     def _ordered(self) -> list[Pass]:
         """The order given, changed only as far as the constraints demand."""
-        sorter = graphlib.TopologicalSorter[int]({index: () for index in range(len(self.passes))})
+        sorter = graphlib.TopologicalSorter[int](dict.fromkeys(range(len(self.passes)), ()))
         for (i, first), (j, second) in itertools.permutations(enumerate(self.passes), 2):
             if any(_must_precede(constraint, first, second) for constraint in self.constraints):
                 sorter.add(j, i)
@@ -177,7 +208,9 @@ def _must_precede(constraint: Constraint, first: Pass, second: Pass) -> bool:
     if callable(constraint):
         return not constraint(second, first)
     return all(
-        wanted == each or wanted == name_of(each) or (isinstance(wanted, type) and isinstance(each, wanted))
+        wanted == each
+        or wanted == name_of(each)
+        or (isinstance(wanted, type) and isinstance(each, wanted))
         for wanted, each in zip(constraint, (first, second), strict=True)
     )
 

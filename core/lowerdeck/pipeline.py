@@ -70,7 +70,15 @@ class Plan:
 
 
 class Pipeline:
-    def __init__(self, method: str, program: ExportedProgram, target: Target, host: Host, calibration: Calibration, stages: Stages) -> None:
+    def __init__(
+        self,
+        method: str,
+        program: ExportedProgram,
+        target: Target,
+        host: Host,
+        calibration: Calibration,
+        stages: Stages,
+    ) -> None:
         """`program` is a `working_copy`, which becomes the canonical graph."""
         self.method, self.target, self.calibration = method, target, calibration
         self._host, self._stages = host, stages
@@ -88,7 +96,9 @@ class Pipeline:
                 for op, reason in rejected.ops:
                     self._excluded.setdefault(op.origin.name, {}).setdefault(op.scheme, reason)
                 if known == sum(map(len, self._excluded.values())):
-                    raise LoweringError(f"{rejected.ops[0][0].origin}: {rejected}", "compile") from None
+                    raise LoweringError(
+                        f"{rejected.ops[0][0].origin}: {rejected}", "compile"
+                    ) from None
 
     def _attempt(self, prove: Prove | None) -> Plan:
         target, stage = self.target, self._stages
@@ -107,7 +117,9 @@ class Pipeline:
             steps = schedule(editor, target, self.method)
         with stage("compile"):
             partitions = {i: step for i, step in enumerate(steps) if isinstance(step, Partition)}
-            delegates = {i: compile_partition(editor, target, p, prove) for i, p in partitions.items()}
+            delegates = {
+                i: compile_partition(editor, target, p, prove) for i, p in partitions.items()
+            }
         return Plan(editor, steps, delegates)
 
     def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:

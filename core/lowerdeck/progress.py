@@ -30,5 +30,7 @@ def track(items: Iterable[T], description: str) -> Iterator[T]:
     console = _console.get() or Console(stderr=True)
     columns = (TextColumn(description), BarColumn(), MofNCompleteColumn())
     hidden = _console.get() is None and not console.is_terminal
-    with Progress(*columns, console=console, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
+    with Progress(
+        *columns, console=console, disable=hidden, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
         yield from bar.track(items)

@@ -1,5 +1,6 @@
 """Reads what any .pte needs and takes, whoever wrote it."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,20 @@ class TensorInfo:
     dtype: torch.dtype
     dynamic: bool
     channels_last: bool
+
+    def takes(self, value: torch.Tensor) -> bool:
+        if value.dtype != self.dtype or value.ndim != len(self.shape):
+            return False
+        fits = operator.le if self.dynamic else operator.eq
+        return all(map(fits, value.shape, self.shape))
+
+    def laid_out(self, value: torch.Tensor) -> torch.Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return value.detach().clone(memory_format=layout)
+
+    def __str__(self) -> str:
+        text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return f"at most {text}" if self.dynamic else text
 
 
 class Pte:
@@ -39,13 +54,39 @@ class Pte:
     def delegates(self) -> list[str]:
         return sorted({delegate.id for plan in self.plans.values() for delegate in plan.delegates})
 
+    @property
+    def named_data(self) -> dict[str, bytes]:
+        store = self.file.named_data
+        entries = store.pte_data.items() if store else ()
+        return {key: bytes(store.buffers[entry.buffer_index]) for key, entry in entries}
+
     def method_named(self, name: str | None) -> str:
         return choose_method(list(self.plans), name)
 
     def inputs(self, method: str) -> list[Any]:
         """A `TensorInfo` for each tensor input, and the value that any other was exported with."""
         plan = self.plans[method]
-        return [_describe(plan.values[index].val) for index in plan.inputs]
+        return [describe_value(plan.values[index].val) for index in plan.inputs]
+
+    def fitted_inputs(self, method: str, given: list[Any], source: str) -> list[Any]:
+        """Check tensors against a method's inputs, and lay them out in memory as it reads them."""
+        wanted = self.inputs(method)
+        infos = [info for info in wanted if isinstance(info, TensorInfo)]
+        tensors = [value for value in given if isinstance(value, torch.Tensor)]
+        if len(tensors) != len(infos):
+            raise InputError(
+                f"{method} takes {len(infos)} tensors ({', '.join(map(str, infos))}), "
+                f"but got {len(tensors)}" + (f" from {source}" if source else "")
+            )
+        for position, (info, value) in enumerate(zip(infos, tensors, strict=True)):
+            if not info.takes(value):
+                found = TensorInfo(tuple(value.shape), value.dtype, False, False)
+                what = "dtype" if value.dtype != info.dtype else "shape"
+                raise InputError(
+                    f"{source}: input {position} has the wrong {what}: it is {found}, and must be {info}"
+                )
+        laid_out = iter(map(TensorInfo.laid_out, infos, tensors))
+        return [next(laid_out) if isinstance(info, TensorInfo) else info for info in wanted]
 
 
 def choose_method(names: list[str], name: str | None) -> str:
@@ -55,11 +96,16 @@ def choose_method(names: list[str], name: str | None) -> str:
     return chosen
 
 
-def kernel_name(operator: Any) -> str:
-    return f"{operator.name}.{operator.overload}" if operator.overload else operator.name
+def kernel_name(op: Any) -> str:
+    return f"{op.name}.{op.overload}" if op.overload else op.name
 
 
-def _describe(value: Any) -> Any:
+def is_built_in(kernel: str) -> bool:
+    """Whether every ExecuTorch runtime has this kernel, with no kernel library linked."""
+    return kernel.startswith(("executorch_prim::", "aten::sym_", "aten::_local_scalar_dense"))
+
+
+def describe_value(value: Any) -> Any:
     if not isinstance(value, exir.schema.Tensor):
         return next(iter(vars(value).values()), None)
     order = list(value.dim_order)

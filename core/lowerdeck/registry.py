@@ -1,4 +1,4 @@
-"""Finds backends through the `lowerdeck.backends` entry point. Nothing here imports torch."""
+"""Finds backends and runners through entry points. Nothing here imports torch."""
 
 import difflib
 import functools
@@ -26,7 +26,9 @@ class Requirement:
 
 def python_package(module: str, extra: str | None = None) -> Requirement:
     command = f'pip install ".[{extra}]"' if extra else "pip install ."
-    return Requirement(module, f"{command} (in Lowerdeck's checkout)", lambda: importlib.util.find_spec(module))
+    return Requirement(
+        module, f"{command} (in Lowerdeck's checkout)", lambda: importlib.util.find_spec(module)
+    )
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ class Backend:
     # Called with a target's name, and its options by keyword.
     target_class: str
     requirements: Sequence[Requirement] = ()
-    # `lowerdeck.runners.Runner`s by name, and `lowerdeck.runners.HostLibrary`s by delegate id.
-    runners: Mapping[str, str] = field(default_factory=dict)
+    # By delegate id: what runs a program that the stock runtime cannot, as `execution.load` says.
+    loaders: Mapping[str, str] = field(default_factory=dict)
+    # By delegate id: the `lowerdeck.runners.HostLibrary` that the host runner links.
     host_libraries: Mapping[str, str] = field(default_factory=dict)
     # The module whose `FLOWS` the conformance suite runs.
     flows: str | None = None
@@ -49,10 +52,19 @@ class Backend:
         return [requirement for requirement in self.requirements if not requirement.is_present()]
 
 
+@dataclass(frozen=True)
+class RunnerEntry:
+    """What a runner's package exports, through the `lowerdeck.runners` entry point."""
+
+    name: str
+    runner_class: str  # a `lowerdeck.runners.Runner`, as "module:attribute"
+    requirements: Sequence[Requirement] = ()
+
+
 @functools.cache
-def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
+def _discover(group: str) -> tuple[dict[str, Any], dict[str, str]]:
     found, broken = {}, {}
-    for entry in sorted(entry_points(group="lowerdeck.backends"), key=lambda entry: entry.name):
+    for entry in sorted(entry_points(group=f"lowerdeck.{group}"), key=lambda entry: entry.name):
         try:
             found[entry.name] = entry.load()
         except Exception as error:
@@ -61,12 +73,16 @@ def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
 
 
 def backends() -> list[Backend]:
-    return list(_discover()[0].values())
+    return list(_discover("backends")[0].values())
 
 
-def broken_backends() -> dict[str, str]:
-    """The backends that failed to import, with why. One of them must not take the others down."""
-    return _discover()[1]
+def runners() -> list[RunnerEntry]:
+    return list(_discover("runners")[0].values())
+
+
+def broken_plugins() -> dict[str, str]:
+    """The plugins that failed to import, with why. One of them must not take the others down."""
+    return _discover("backends")[1] | _discover("runners")[1]
 
 
 def backend_of(target: str) -> Backend:
@@ -86,3 +102,20 @@ def target_class(name: str) -> Any:
 
 def make_target(name: str, **options: Any) -> "Target":
     return target_class(name)(name, **options)
+
+
+def runner_entry(name: str) -> RunnerEntry:
+    known = {entry.name: entry for entry in runners()}
+    if name not in known:
+        raise InputError(f"unknown runner {name!r}; the runners are {', '.join(known)}")
+    return known[name]
+
+
+def runner_class(name: str) -> Any:
+    return pkgutil.resolve_name(runner_entry(name).runner_class)
+
+
+def require_tools(runner: str) -> None:
+    for requirement in runner_entry(runner).requirements:
+        if not requirement.is_present():
+            raise InputError(f"the {runner} runner needs {requirement.name}: {requirement.install}")

@@ -103,8 +103,12 @@ class Report:
             f"executor    {self.executor}",
         ]
         if self.substitutions:
-            lines.append(f"precision   differs from the target's in {len(self.substitutions)} layers")
-            lines += _grouped([(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions])
+            lines.append(
+                f"precision   differs from the target's in {len(self.substitutions)} layers"
+            )
+            lines += _grouped(
+                [(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions]
+            )
         if self.cost:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():
@@ -122,7 +126,9 @@ def _grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
     for text, source in entries:
         sources.setdefault(text, []).append(source)
     lines = [f"  {len(places)} x {text} ({places[0]})" for text, places in sources.items()]
-    return lines[:most] + [f"  and {len(lines) - most} more kinds; see the JSON report"] * (len(lines) > most)
+    return lines[:most] + [f"  and {len(lines) - most} more kinds; see the JSON report"] * (
+        len(lines) > most
+    )
 
 
 def _verdict(output: OutputCheck) -> str:

@@ -12,7 +12,15 @@ from lowerdeck.errors import Refusal, require
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import (
-    arg, aten, dtype_of, is_float, is_tensor, map_nested, op_name, parameters, shape_of,
+    arg,
+    aten,
+    dtype_of,
+    is_float,
+    is_tensor,
+    map_nested,
+    op_name,
+    parameters,
+    shape_of,
 )
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.shapes import Size, is_static, settled
@@ -46,7 +54,11 @@ class Value:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return self.encoding.dtype if isinstance(self.encoding, Encoding | WeightEncoding) else self.dtype
+        return (
+            self.encoding.dtype
+            if isinstance(self.encoding, Encoding | WeightEncoding)
+            else self.dtype
+        )
 
 
 def value_of(editor: Editor, node: Node) -> Value:
@@ -112,7 +124,9 @@ class Op:
     `Value`s, and dynamic numbers are SymInts.
     """
 
-    def __init__(self, editor: Editor, node: Node, rule: Rule, planned: Scheme | None = None) -> None:
+    def __init__(
+        self, editor: Editor, node: Node, rule: Rule, planned: Scheme | None = None
+    ) -> None:
         """With `planned`, the op is shown as it will be once laid out and quantized that way."""
         self.node, self.rule, self.target = node, rule, ops.plain_op(node.target)
         self.origin: Origin = origin_of(node)

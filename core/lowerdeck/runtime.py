@@ -66,7 +66,9 @@ def native_errors(phase: str) -> Iterator[None]:
         except RuntimeError as error:
             log.seek(0)
             lines = log.read().decode(errors="replace").splitlines()
-            told = [_LOG_PREFIX.sub("", line) for line in lines if not any(w in line for w in _HARMLESS)]
+            told = [
+                _LOG_PREFIX.sub("", line) for line in lines if not any(w in line for w in _HARMLESS)
+            ]
             raise ExecutionError("; ".join([*told[:2], str(error)]), phase) from error
         finally:
             os.dup2(saved, 2)

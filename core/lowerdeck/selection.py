@@ -23,7 +23,9 @@ def as_selectors(given: Any) -> list[Any]:
     return [] if given is None else [given] if single else list(given)
 
 
-def select(selector: Any, programs: Iterable[ExportedProgram], models: Sequence[Any], option: str) -> list[Origin]:
+def select(
+    selector: Any, programs: Iterable[ExportedProgram], models: Sequence[Any], option: str
+) -> list[Origin]:
     matches = _matcher(selector, models, option)
     nodes = (node for program in programs for node in program.graph.nodes)
     found = [n.meta["origin"] for n in nodes if "origin" in n.meta and matches(n.meta["origin"])]
@@ -41,7 +43,9 @@ def _matcher(selector: Any, models: Sequence[Any], option: str) -> Callable[[Ori
     ]
     if isinstance(selector, torch.nn.Module):
         if not modules:
-            raise InputError(f"{option}: an exported program has no module objects; give a path or a type")
+            raise InputError(
+                f"{option}: an exported program has no module objects; give a path or a type"
+            )
         return _inside({path for path, module in modules if module is selector}, set())
     if isinstance(selector, type):
         paths = {path for path, module in modules if isinstance(module, selector)}
@@ -57,7 +61,10 @@ def _matcher(selector: Any, models: Sequence[Any], option: str) -> Callable[[Ori
 def _inside(paths: set[str], kinds: set[str]) -> Callable[[Origin], bool]:
     prefixes = tuple(f"{path}." for path in paths)
     return lambda origin: any(
-        path in paths or path.startswith(prefixes) or kind in kinds or kind.rpartition(".")[2] in kinds
+        path in paths
+        or path.startswith(prefixes)
+        or kind in kinds
+        or kind.rpartition(".")[2] in kinds
         for path, kind in origin.modules
     )
 

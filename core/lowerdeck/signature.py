@@ -13,7 +13,9 @@ from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_size, settled
 
 
-def flatten_inputs(program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def flatten_inputs(
+    program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
     """The model's arguments, nested or already flat, as the checked list that the graph takes."""
     spec = program.call_spec.in_spec
     names = spec.child(1).context
@@ -41,7 +43,9 @@ def zero_inputs(program: ExportedProgram) -> list[Any]:
     return [
         torch.zeros([example_size(size) for size in value.shape], dtype=value.dtype)
         if isinstance(value, torch.Tensor)
-        else example_size(value) if isinstance(value, torch.SymInt) else value
+        else example_size(value)
+        if isinstance(value, torch.SymInt)
+        else value
         for value in values
     ]
 
@@ -66,10 +70,13 @@ def _check(name: str, expected: Any, value: Any, sizes: dict[Any, int]) -> None:
     )
     if not fits:
         wanted = ", ".join(
-            str(size) if isinstance(size, int) else "{}..{}".format(*size_range(size)) for size in shape
+            str(size) if isinstance(size, int) else "{}..{}".format(*size_range(size))
+            for size in shape
         )
         tied = "" if all(isinstance(s, int) for s in shape) else ", with tied sizes equal"
-        raise InputError(f"input {name} has shape {list(value.shape)}, but must be [{wanted}]{tied}")
+        raise InputError(
+            f"input {name} has shape {list(value.shape)}, but must be [{wanted}]{tied}"
+        )
 
 
 def _fits(size: Any, given: int, sizes: dict[Any, int]) -> bool:
@@ -77,4 +84,6 @@ def _fits(size: Any, given: int, sizes: dict[Any, int]) -> bool:
         return size == given
     low, high = size_range(size)
     # Export records a lower bound of 2 for a size that may be 1.
-    return (low if low > 2 else 1) <= given <= high and sizes.setdefault(size.node.expr, given) == given
+    return (low if low > 2 else 1) <= given <= high and sizes.setdefault(
+        size.node.expr, given
+    ) == given

@@ -29,6 +29,8 @@ def real_subgraph(source: Editor, partition: Partition) -> ExportedProgram:
     for index, value in enumerate(partition.outputs):
         if isinstance(value.encoding, Encoding):
             with graph.inserting_before(graph.output_node()), tracer.recording(returned[index]):
-                returned[index] = tracer.unwrap(host.quantize(Traced(returned[index]), value.encoding))
+                returned[index] = tracer.unwrap(
+                    host.quantize(Traced(returned[index]), value.encoding)
+                )
     graph.output_node().args = (tuple(returned),)
     return editor.finish()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -34,6 +34,8 @@ class Delegate:
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
     named_data: Mapping[str, bytes] = field(default_factory=dict)
     cost: Mapping[str, int] = field(default_factory=dict)
+    # Files to save beside the .pte, by relative path. Name them by content, to keep them apart.
+    artifacts: Mapping[str, bytes] = field(default_factory=dict)
 
 
 class Builder(Protocol):
@@ -55,6 +57,8 @@ class Target(ABC):
     executor: ClassVar[str] = "executorch-runtime"
     # Whether `lower` proves the program by running it once, which suits a fast executor.
     trial_run: ClassVar[bool] = False
+    # Whether it takes programs with bounded dynamic shapes.
+    dynamic_shapes: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -89,9 +93,12 @@ class Target(ABC):
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         return dict(sum((Counter(delegate.cost) for delegate in delegates), Counter()))
 
-    def load(self, pte: bytes, delegates: Sequence[Delegate]) -> runtime.Executor:
-        """Make the emitted program runnable on this machine."""
-        return runtime.StockExecutor(pte)
+    def accept(self, cost: Mapping[str, int]) -> None:  # noqa: B027
+        """Raise `LoweringError` if the whole program is over one of the user's budgets."""
+
+    def host_kernels(self) -> Collection[str]:
+        """The kernels that the processor beside the target has, unless a runner says otherwise."""
+        return runtime.stock_kernels()
 
     def options(self) -> dict[str, Any]:
         """The options, for the report."""

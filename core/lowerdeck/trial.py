@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from lowerdeck import exir, placement, runtime
+from lowerdeck import execution, exir, placement, runtime
 from lowerdeck.errors import ExecutionError, Refusal, UnsupportedError
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
@@ -20,7 +20,7 @@ from lowerdeck.ir.shapes import TensorType, example_size, make_fake
 from lowerdeck.partition import schedule
 from lowerdeck.pipeline import Pipeline, Plan
 from lowerdeck.quantize.encodings import encoding_of
-from lowerdeck.target import Delegate, Partition, Target
+from lowerdeck.target import Delegate, Partition
 
 
 def lone_delegate_program(editor: Editor, partition: Partition, delegate: Delegate) -> bytes:
@@ -31,7 +31,11 @@ def lone_delegate_program(editor: Editor, partition: Partition, delegate: Delega
     )
     root, graph = torch.nn.Module(), Graph()
     root.delegate = exir.lowered_module(
-        exir.ShapeStub(outputs), delegate.backend_id, delegate.blob, delegate.compile_specs, delegate.named_data
+        exir.ShapeStub(outputs),
+        delegate.backend_id,
+        delegate.blob,
+        delegate.compile_specs,
+        delegate.named_data,
     )
     operands = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
     call = graph.call_function(exir.CALL_DELEGATE, (graph.get_attr("delegate"), *operands))
@@ -43,10 +47,14 @@ def lone_delegate_program(editor: Editor, partition: Partition, delegate: Delega
     return exir.serialize({"forward": flat_program(editor.program, graph, root)})
 
 
-def prove_delegate(editor: Editor, target: Target, partition: Partition, delegate: Delegate) -> None:
-    inputs = [torch.ones([example_size(n) for n in v.shape], dtype=v.stored_dtype) for v in partition.inputs]
+def prove_delegate(editor: Editor, partition: Partition, delegate: Delegate) -> None:
+    inputs = [
+        torch.ones([example_size(n) for n in v.shape], dtype=v.stored_dtype)
+        for v in partition.inputs
+    ]
     try:
-        target.load(lone_delegate_program(editor, partition, delegate), [delegate]).run("forward", inputs)
+        pte = lone_delegate_program(editor, partition, delegate)
+        execution.load(pte, [delegate.backend_id], delegate.artifacts).run("forward", inputs)
     except ExecutionError as error:
         raise Refusal(f"the runtime rejects it: {error}") from None
 
@@ -60,16 +68,28 @@ def blame_host_op(pipeline: Pipeline, plan: Plan, inputs: Sequence[Any]) -> None
     ]
     wanted = {source for node in suspects for source in tensor_inputs(node)}
     values: dict[Node, Any] = {}
-    Evaluator(plan.editor.program, lambda n, v: values.update({n: v} if n in wanted else {}))(inputs)
+    Evaluator(plan.editor.program, lambda n, v: values.update({n: v} if n in wanted else {}))(
+        inputs
+    )
     for node in suspects:
-        operands = [s for s in tensor_inputs(node) if s not in plan.editor.constants and s.target not in placement.ATTACHED]
+        operands = [
+            s
+            for s in tensor_inputs(node)
+            if s not in plan.editor.constants and s.target not in placement.ATTACHED
+        ]
         try:
-            alone = Editor(extract(plan.editor, operands, [node] if is_tensor(node) else list(node.users)))
-            pte = exir.serialize({"forward": pipeline.emit(Plan(alone, schedule(alone, pipeline.target, ""), {}))})
+            alone = Editor(
+                extract(plan.editor, operands, [node] if is_tensor(node) else list(node.users))
+            )
+            pte = exir.serialize(
+                {"forward": pipeline.emit(Plan(alone, schedule(alone, pipeline.target, ""), {}))}
+            )
         except Refusal:
             continue  # It needs a dynamic size that none of its operands has.
         try:
-            runtime.StockExecutor(pte).run("forward", [values[source].contiguous() for source in operands])
+            runtime.StockExecutor(pte).run(
+                "forward", [values[source].contiguous() for source in operands]
+            )
         except ExecutionError as error:
             raise UnsupportedError(
                 f"{origin_of(node)} can run neither on {pipeline.target.name} nor on its host: "

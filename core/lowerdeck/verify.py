@@ -38,7 +38,9 @@ class _Outputs:
 class Verifier:
     """`source` is the user's program, `final` the graph that was emitted, and `run` the result."""
 
-    def __init__(self, method: str, source: ExportedProgram, final: ExportedProgram, run: Run) -> None:
+    def __init__(
+        self, method: str, source: ExportedProgram, final: ExportedProgram, run: Run
+    ) -> None:
         self._method, self._source, self._final, self._run = method, source, final, run
         nodes = list(final.graph.nodes)
         came_quantized = pt2e.came_quantized(source)
@@ -47,7 +49,8 @@ class Verifier:
         references = [final, source] if came_quantized else [final] if rounds else []
         self._references = [Evaluator(program) for program in references]
         half = any(
-            (placement.on_target(n) and placement.scheme_of(n).half) or (is_float(n) and dtype_of(n).itemsize < 4)
+            (placement.on_target(n) and placement.scheme_of(n).half)
+            or (is_float(n) and dtype_of(n).itemsize < 4)
             for n in nodes
         )
         self._needed_db = compare.FP16_DB if half else compare.FP32_DB
@@ -58,7 +61,10 @@ class Verifier:
         cases = [inputs] * (2 if constants.mutated_targets(self._final) else 1)
         cases += self._smaller(inputs) if vary_sizes else []
         verdicts = [self._judge(case) for case in cases]
-        worst = [min(each, key=lambda v: (v.problem is None, v.snr_db or 0)) for each in zip(*verdicts, strict=True)]
+        worst = [
+            min(each, key=lambda v: (v.problem is None, v.snr_db or 0))
+            for each in zip(*verdicts, strict=True)
+        ]
         losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN] if self._references else []
         return Check(
             self._method,
@@ -70,24 +76,35 @@ class Verifier:
         try:
             expected = self._float(inputs)
         except Exception as error:
-            raise InputError(f"PyTorch cannot run the model on these inputs: {first_line(error)}") from error
+            raise InputError(
+                f"PyTorch cannot run the model on these inputs: {first_line(error)}"
+            ) from error
         return _Outputs(self._run(inputs), expected, [run(inputs) for run in self._references])
 
     def _judge(self, inputs: Sequence[Any]) -> list[compare.Verdict]:
         runs = [self._outputs(inputs)]
         verdicts = self._verdicts(runs)
         failed = [x for x, v in zip(runs[0].expected, verdicts, strict=True) if v.problem]
-        if self._references and failed and not any(map(compare.form_problem, runs[0].actual, runs[0].expected)):
+        if (
+            self._references
+            and failed
+            and not any(map(compare.form_problem, runs[0].actual, runs[0].expected))
+        ):
             count = min(_ENOUGH_VALUES // max(min(x.numel() for x in failed), 1), _MOST_RUNS)
             runs += [self._outputs(case) for case in _jittered(inputs, count)]
             pooled = self._verdicts(runs)
-            verdicts = [new if old.problem else old for old, new in zip(verdicts, pooled, strict=True)]
+            verdicts = [
+                new if old.problem else old for old, new in zip(verdicts, pooled, strict=True)
+            ]
         return verdicts
 
     def _verdicts(self, runs: list[_Outputs]) -> list[compare.Verdict]:
         actual, expected = _pooled([r.actual for r in runs]), _pooled([r.expected for r in runs])
         if not self._references:
-            return [compare.judge_float(a, e, self._needed_db) for a, e in zip(actual, expected, strict=True)]
+            return [
+                compare.judge_float(a, e, self._needed_db)
+                for a, e in zip(actual, expected, strict=True)
+            ]
         references = [_pooled(each) for each in zip(*(r.references for r in runs), strict=True)]
         return [
             compare.judge_quantized(a, e, others, step, self._needed_db)
@@ -102,7 +119,9 @@ class Verifier:
                 if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                     length = int(size.node.expr.subs(_lesser_sizes(size)))
                     changed |= length < example_size(size)
-                    smaller[position] = smaller[position].narrow(dim, 0, min(length, example_size(size)))
+                    smaller[position] = smaller[position].narrow(
+                        dim, 0, min(length, example_size(size))
+                    )
         try:
             return [smaller] if changed and Evaluator(self._source)(smaller) else []
         except (RuntimeError, IndexError, AssertionError):
@@ -113,13 +132,21 @@ def _lesser_sizes(size: torch.SymInt) -> dict[Any, int]:
     environment = size.node.shape_env
     assert environment is not None
     return {
-        symbol: max(int(environment.var_to_range[symbol].lower), int(environment.backed_var_to_val[symbol]) // 2, 2)
+        symbol: max(
+            int(environment.var_to_range[symbol].lower),
+            int(environment.backed_var_to_val[symbol]) // 2,
+            2,
+        )
         for symbol in size.node.expr.free_symbols
     }
 
 
 def _step(result: Any) -> float | None:
-    grid = encoding_of(arg(result)) if isinstance(result, Node) and result.target is ops.DEQUANTIZE else None
+    grid = (
+        encoding_of(arg(result))
+        if isinstance(result, Node) and result.target is ops.DEQUANTIZE
+        else None
+    )
     return grid.scale if grid else None
 
 
@@ -127,7 +154,9 @@ def _pooled(runs: Sequence[list[Any]]) -> list[Any]:
     if len(runs) == 1:
         return runs[0]
     columns = zip(*runs, strict=True)
-    return [torch.cat([x.reshape(-1) for x in c]) if isinstance(c[0], Tensor) else c[0] for c in columns]
+    return [
+        torch.cat([x.reshape(-1) for x in c]) if isinstance(c[0], Tensor) else c[0] for c in columns
+    ]
 
 
 def _jittered(inputs: Sequence[Any], count: int) -> Iterator[list[Any]]:

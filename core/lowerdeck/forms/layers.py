@@ -56,7 +56,9 @@ def convolution(
             return emit(aten.convolution.default, *args)
         sizes = [
             (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1
-            for size, kernel, step, pad, gap in zip(x.shape[2:], weight.shape[2:], *options, strict=True)
+            for size, kernel, step, pad, gap in zip(
+                x.shape[2:], weight.shape[2:], *options, strict=True
+            )
         ]
         result = TensorType((x.shape[0], weight.shape[0], *sizes), x.dtype)
         return emit_typed(result, aten.convolution.default, *args)
@@ -67,7 +69,9 @@ def convolution(
 
 @form(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 @form(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
-def conv(x: Tensor, w: Tensor, b: Any, stride: Ints, padding: Any, gaps: Ints, groups: int) -> Tensor:
+def conv(
+    x: Tensor, w: Tensor, b: Any, stride: Ints, padding: Any, gaps: Ints, groups: int
+) -> Tensor:
     if padding == "same":
         kernel = zip(w.shape[2:], per_axis(gaps, w.ndim - 2), strict=True)
         totals = [gap * (size - 1) for size, gap in kernel]
@@ -124,7 +128,15 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1)
 
 @form(aten.batch_norm.default)
 def batch_norm(
-    x: Tensor, w: Any, b: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float, *_: Any
+    x: Tensor,
+    w: Any,
+    b: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
 ) -> Tensor:
     if training:
         axes = [0, *range(2, x.ndim)]
@@ -135,7 +147,15 @@ def batch_norm(
 
 @form(aten.instance_norm.default)
 def instance_norm(
-    x: Tensor, w: Any, b: Any, mean: Any, var: Any, own_stats: bool, momentum: float, eps: float, *_: Any
+    x: Tensor,
+    w: Any,
+    b: Any,
+    mean: Any,
+    var: Any,
+    own_stats: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
 ) -> Tensor:
     if own_stats:
         return torch.group_norm(x, x.shape[1], w, b, eps)
@@ -147,12 +167,12 @@ FIRST_OUTPUT_FORMS.update(
         aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *rest: (
             batch_norm(x, w, b, mean, var, False, *rest)
         ),
-        aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: (
-            batch_norm(x, w, b, None, None, *rest)
+        aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: batch_norm(
+            x, w, b, None, None, *rest
         ),
         aten.native_layer_norm.default: torch.layer_norm,
-        aten.native_group_norm.default: lambda x, w, b, n, c, area, groups, eps: (
-            torch.group_norm(x, groups, w, b, eps)
+        aten.native_group_norm.default: lambda x, w, b, n, c, area, groups, eps: torch.group_norm(
+            x, groups, w, b, eps
         ),
         aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
         aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
@@ -165,14 +185,18 @@ def _window(spatial: int, kernel: Ints, stride: Ints, *others: Ints) -> list[lis
 
 
 @form_each(*MAX_POOLS.values())
-def max_pool(op: Any, x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool) -> Tensor:
+def max_pool(
+    op: Any, x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool
+) -> Tensor:
     spatial = 2 if op is MAX_POOLS[2] else 3
     window = _window(spatial, kernel, stride, pad, gaps)
     return batched(lambda x: _pool(op, x, window, ceil), x, spatial)
 
 
 @form_each(*AVERAGE_POOLS.values())
-def avg_pool(op: Any, x: Tensor, kernel: Ints, stride: Ints, pad: Ints, ceil: bool, *rest: Any) -> Tensor:
+def avg_pool(
+    op: Any, x: Tensor, kernel: Ints, stride: Ints, pad: Ints, ceil: bool, *rest: Any
+) -> Tensor:
     spatial = 2 if op is AVERAGE_POOLS[2] else 3
     window = _window(spatial, kernel, stride, pad)
     return batched(lambda x: _pool(op, x, window, ceil, *rest), x, spatial)
@@ -186,7 +210,12 @@ def _pool(op: Any, x: Tensor, window: list[list[int]], ceil: bool, *rest: Any) -
         spans = zip(sizes, kernel, stride, pad, gaps, strict=True)
         floored = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in spans]
         ceil = floored != list(result_of(op, x, *window, True, *rest).shape[2:])
-    if not ceil and not any(window[2]) and all(n == 1 for n in window[0] + window[1]) and not any(rest[1:]):
+    if (
+        not ceil
+        and not any(window[2])
+        and all(n == 1 for n in window[0] + window[1])
+        and not any(rest[1:])
+    ):
         return x
     return emit(op, x, *window, ceil, *rest)
 
@@ -233,7 +262,9 @@ def adaptive_windows(size: int, count: int) -> Tensor:
     """The positions in each window; a short window repeats its last one."""
     steps = torch.arange(count)
     first, last = steps * size // count, ((steps + 1) * size - 1) // count
-    return torch.minimum(first[:, None] + torch.arange(int((last - first).max()) + 1), last[:, None])
+    return torch.minimum(
+        first[:, None] + torch.arange(int((last - first).max()) + 1), last[:, None]
+    )
 
 
 RESIZES = [

@@ -209,7 +209,9 @@ def without_grad_mode(enabled: bool, body: torch.fx.GraphModule, *args: Any) -> 
 
 
 @form(torch.ops.higher_order.wrap_with_autocast)
-def without_autocast(device: str, dtype: Any, enabled: bool, cache: Any, body: Any, *args: Any) -> Any:
+def without_autocast(
+    device: str, dtype: Any, enabled: bool, cache: Any, body: Any, *args: Any
+) -> Any:
     require(not enabled or device != "cpu", "autocast regions are not supported")
     return body(*args)
 

@@ -35,12 +35,16 @@ class Editor:
         }
         self._holders = {id(data): node for node, data in self.constants.items()}
         self._scalars: dict[Any, Node] = {}
-        self.dynamic: bool = like.dynamic if like else any(
-            isinstance(value, torch.types.py_sym_types)
-            or (isinstance(value, torch.Tensor) and not is_static(value.shape))
-            for node in self.graph.nodes
-            if node not in self.constants
-            for value in leaves(node.meta.get("val"))
+        self.dynamic: bool = (
+            like.dynamic
+            if like
+            else any(
+                isinstance(value, torch.types.py_sym_types)
+                or (isinstance(value, torch.Tensor) and not is_static(value.shape))
+                for node in self.graph.nodes
+                if node not in self.constants
+                for value in leaves(node.meta.get("val"))
+            )
         )
 
     def constant(self, data: torch.Tensor) -> Node:
@@ -69,7 +73,9 @@ class Editor:
         Tensors among the arguments become constants. `result` saves inferring the node's type.
         """
         if result is None:
-            values = map_nested(lambda v: v.meta["val"] if isinstance(v, Node) else v, (args, kwargs))
+            values = map_nested(
+                lambda v: v.meta["val"] if isinstance(v, Node) else v, (args, kwargs)
+            )
             result = infer(self.fake_mode, op, *values)
         args, kwargs = map_nested(self.operand, (tuple(args), kwargs))
         node = self.graph.create_node("call_function", op, args, kwargs, name=_stem(op))

@@ -73,6 +73,20 @@ def is_composite(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._can_decompose()
 
 
+@functools.cache
+def functional_twin(op: Any) -> OpOverload | None:
+    """`add` for `add_`: the op that returns what this one writes to its first operand."""
+    name = op.overloadpacket.__name__
+    written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    twin = find_op(op.namespace, name[:-1], op._overloadname) if name.endswith("_") else None
+    if twin is None or len(written) != 1:
+        return None
+    same = [str(a.type) for a in twin._schema.arguments] == [
+        str(a.type) for a in op._schema.arguments
+    ]
+    return twin if same else None
+
+
 def is_random(op: Any) -> bool:
     return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
 

@@ -38,7 +38,9 @@ def _fake_quantize_rows(x: Tensor) -> Tensor:
 
 def in_blocks(data: Tensor, counts: Any) -> tuple[Tensor, list[int]]:
     """`data` with each dimension split in (block, position), and a per-block shape to match."""
-    split = [n for size, count in zip(data.shape, counts, strict=True) for n in (count, size // count)]
+    split = [
+        n for size, count in zip(data.shape, counts, strict=True) for n in (count, size // count)
+    ]
     return data.reshape(split), [n for count in counts for n in (count, 1)]
 
 

@@ -10,7 +10,10 @@ from torch.fx import Graph, Node
 from lowerdeck.ir.nodes import op_name
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
 
 
 @dataclass(eq=False)

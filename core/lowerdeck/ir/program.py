@@ -57,14 +57,18 @@ def with_graph(
     return twin
 
 
-def flat_program(like: ExportedProgram, graph: Graph, root: GraphModule | None = None) -> ExportedProgram:
+def flat_program(
+    like: ExportedProgram, graph: Graph, root: GraphModule | None = None
+) -> ExportedProgram:
     """A program in which all of the graph's placeholders and results are the user's."""
     inputs = [InputSpec(InputKind.USER_INPUT, _argument(n), None) for n in placeholders(graph)]
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, _argument(n), None) for n in results(graph)]
     program = with_graph(like, graph, inputs, outputs, root)
     in_spec = pytree.tree_structure(((0,) * len(inputs), {}))
     out_spec = pytree.tree_structure((0,) * len(outputs))
-    program._module_call_graph = [ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec))]
+    program._module_call_graph = [
+        ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec))
+    ]
     program._example_inputs, program._guards_code = None, []
     return program
 

@@ -18,7 +18,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lowerdeck.errors import Refusal
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import is_composite, is_tensor, leaves, map_nested, op_name, spell_out
+from lowerdeck.ir.nodes import (
+    functional_twin,
+    is_composite,
+    is_tensor,
+    leaves,
+    map_nested,
+    op_name,
+    spell_out,
+)
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.shapes import TensorType, infer, is_static, settled
 
@@ -30,6 +38,7 @@ class Traced(torch.Tensor):
     """Stands for the value of a node. It is always contiguous: the graph has no strides."""
 
     node: Node
+    is_private = False  # no view and no caller shares it, so it may be written to
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -122,8 +131,26 @@ class Tracer:
 
     def dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op._schema.is_mutable:
+            return self._write(op, args, kwargs)
+        result = self._apply(op, *spell_out(op, args, kwargs))
+        if op.is_view:
+            for value in leaves((args[0], result)):
+                if isinstance(value, Traced):
+                    value.is_private = False
+        elif isinstance(result, Traced):
+            result = Traced(result.node)
+            result.is_private = True
+        return result
+
+    def _write(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """A tensor that nothing else can see just stands for another node from now on."""
+        twin, written = functional_twin(op), args[0]
+        if twin is None or not getattr(written, "is_private", False):
             raise _Mutation(f"{op} writes in place")
-        args, kwargs = spell_out(op, args, kwargs)
+        written.node = self.unwrap(self.dispatch(twin, args, kwargs).to(written.dtype))
+        return written
+
+    def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         form = self.forms.get(op) or (op.decompose if is_composite(op) else None)
         if form is None:
             return self.record(op, args, kwargs)

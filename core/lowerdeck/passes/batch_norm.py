@@ -17,8 +17,22 @@ _Affine = tuple[Tensor | None, Tensor | None]
 _READ = {
     getattr(packet, overload)
     for packet in (
-        *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.linear, aten.addmm, aten.mm),
-        *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, aten.permute, aten.t),
+        *(
+            aten.conv1d,
+            aten.conv2d,
+            aten.conv3d,
+            aten.convolution,
+            aten.linear,
+            aten.addmm,
+            aten.mm,
+        ),
+        *(
+            aten.conv_transpose1d,
+            aten.conv_transpose2d,
+            aten.conv_transpose3d,
+            aten.permute,
+            aten.t,
+        ),
         *(aten.batch_norm, aten._native_batch_norm_legit_no_training),
     )
     for overload in packet.overloads()

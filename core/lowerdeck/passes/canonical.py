@@ -14,7 +14,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowerdeck.forms import FIRST_OUTPUT_FORMS, FORMS, KEPT
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import MOVEMENT, arg, aten, find_op, is_composite, only_first_output_used, spell_out
+from lowerdeck.ir.nodes import (
+    MOVEMENT,
+    arg,
+    aten,
+    find_op,
+    is_composite,
+    only_first_output_used,
+    spell_out,
+)
 from lowerdeck.ir.program import results
 from lowerdeck.ir.tracer import Function, Tracer
 from lowerdeck.passes.cleanup import merge_duplicates

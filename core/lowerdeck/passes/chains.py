@@ -123,12 +123,18 @@ def _shortest(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
     return [*_permute_last(runs, source, sizes), (_RESHAPE, result)]
 
 
-def _permute_first(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]) -> list[_Step]:
+def _permute_first(
+    runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
+) -> list[_Step]:
     strides = [math.prod(source[axis + 1 :]) for axis in range(len(source))]
     order = []
     for size, stride in runs:
         inside = [a for a, n in enumerate(source) if n > 1 and stride <= strides[a] < stride * size]
-        if not inside or math.prod(source[a] for a in inside) != size or strides[inside[-1]] != stride:
+        if (
+            not inside
+            or math.prod(source[a] for a in inside) != size
+            or strides[inside[-1]] != stride
+        ):
             return []
         order += inside
     units = iter(axis for axis, size in enumerate(source) if size == 1)
@@ -139,7 +145,9 @@ def _permute_first(runs: Sequence[_Run], source: Sequence[int], result: Sequence
     return [(_PERMUTE, full), (_RESHAPE, result)]
 
 
-def _permute_last(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]) -> list[_Step]:
+def _permute_last(
+    runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
+) -> list[_Step]:
     dims = _split(runs, result)
     if dims is None or any(len(dim) > 1 for dim in dims):
         return []

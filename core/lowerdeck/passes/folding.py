@@ -48,7 +48,9 @@ def fold_node(editor: Editor, node: Node) -> bool:
         (node.args, node.kwargs),
     )
     result = op(*args, **kwargs)
-    if isinstance(result, list | tuple) and any(u.target is not operator.getitem for u in node.users):
+    if isinstance(result, list | tuple) and any(
+        u.target is not operator.getitem for u in node.users
+    ):
         return False
     editor.replace(node, map_nested(editor.operand, result))
     return True

@@ -9,7 +9,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from lowerdeck.ir.nodes import aten, dtype_of, find_op, is_composite, is_tensor
+from lowerdeck.ir.nodes import aten, dtype_of, functional_twin, is_composite, is_tensor
 from lowerdeck.ir.program import adopt, copy_program, sync_signature
 
 # Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
@@ -46,7 +46,7 @@ def _unobserved_writes(graph: Graph) -> list[tuple[Node, OpOverload]] | None:
     for node in graph.nodes:
         shared = {node}
         if _writes(node):
-            target, functional = node.args[0], _functional(node.target)
+            target, functional = node.args[0], functional_twin(node.target)
             if functional is None or not isinstance(target, Node):
                 return None
             if not _keeps_dtype(node):
@@ -54,14 +54,18 @@ def _unobserved_writes(graph: Graph) -> list[tuple[Node, OpOverload]] | None:
             # Export marks a tensor literal by detaching its private copy in place.
             if node.target is aten.detach_.default:
                 shared |= storages[target]
-            elif any(s.op == "placeholder" or last_read[s] > position[node] for s in storages[target]):
+            elif any(
+                s.op == "placeholder" or last_read[s] > position[node] for s in storages[target]
+            ):
                 return None
             swaps.append((node, functional))
         elif _may_alias(node.target):
             shared = shared.union(*(storages[source] for source in node.all_input_nodes))
         storages[node] = shared
         for storage in shared:
-            last_read[storage] = max([last_read.get(storage, 0), *map(position.__getitem__, node.users)])
+            last_read[storage] = max(
+                [last_read.get(storage, 0), *map(position.__getitem__, node.users)]
+            )
     return swaps
 
 
@@ -71,17 +75,6 @@ def _keeps_dtype(node: Node) -> bool:
         return True
     others = [dtype_of(source) for source in node.all_input_nodes if is_tensor(source)]
     return all(torch.promote_types(dtype_of(node), other) == dtype_of(node) for other in others)
-
-
-@functools.cache
-def _functional(op: Any) -> OpOverload | None:
-    name = op.overloadpacket.__name__
-    written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    twin = find_op(op.namespace, name[:-1], op._overloadname) if name.endswith("_") else None
-    if twin is None or len(written) != 1:
-        return None
-    same = [str(a.type) for a in twin._schema.arguments] == [str(a.type) for a in op._schema.arguments]
-    return twin if same else None
 
 
 @functools.cache

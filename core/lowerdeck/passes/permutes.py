@@ -204,7 +204,9 @@ class _Region:
         """A lower-rank operand gets its full rank first, so that it broadcasts as it did."""
         editor, shape = self.editor, self._full_shape(source)
         if source in editor.constants:
-            return editor.constant(editor.constants[source].reshape(shape).permute(*order).contiguous())
+            return editor.constant(
+                editor.constants[source].reshape(shape).permute(*order).contiguous()
+            )
         if self._is_permute(source):
             return editor.permute(arg(source), _sizes(arg(source, 1), order), like)
         if rank_of(source) < self.rank:

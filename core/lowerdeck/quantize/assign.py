@@ -24,7 +24,9 @@ _Slot = tuple[Node, Activations]
 
 def quantized_operands(editor: Editor, node: Node) -> list[Node]:
     """The float tensors that an integer op reads, its weight and bias aside."""
-    return [arg(node)] if has_weights(editor, node) else list(filter(is_float, node.all_input_nodes))
+    return (
+        [arg(node)] if has_weights(editor, node) else list(filter(is_float, node.all_input_nodes))
+    )
 
 
 class Assignment:
@@ -93,7 +95,9 @@ class Assignment:
         wanted = dict.fromkeys(node for members in groups.values() for node in members)
         wanted |= dict.fromkeys(scores for node in wanted for scores in feeders.get(node, ()))
         seen = calibration.statistics(self._editor, wanted, feeders)
-        returned = {self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)}
+        returned = {
+            self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)
+        }
         for root, members in groups.items():
             levels = 2 ** torch.iinfo(root[1].dtype).bits - 1
             ranges = []

@@ -64,7 +64,9 @@ class Statistics:
         return Range(low, high, self._masked)
 
 
-def _least_error_range(counts: np.ndarray, low: float, high: float, levels: int) -> tuple[float, float]:
+def _least_error_range(
+    counts: np.ndarray, low: float, high: float, levels: int
+) -> tuple[float, float]:
     """The range with the least squared error from clipping and rounding together.
 
     torchao's own search walks the bins one at a time in Python, and costs more than lowering.
@@ -92,7 +94,13 @@ def _least_error_range(counts: np.ndarray, low: float, high: float, levels: int)
 class Calibration:
     """One method's calibration data. What it has seen survives when lowering starts again."""
 
-    def __init__(self, program: ExportedProgram, example: list[Any] | None, batches: Iterable[Any] | None, method: Method) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        example: list[Any] | None,
+        batches: Iterable[Any] | None,
+        method: Method,
+    ) -> None:
         if isinstance(batches, Tensor):
             raise InputError("calibration must be an iterable of input tuples, not one tensor")
         self._program, self._batches, self._method = program, batches, method
@@ -113,10 +121,14 @@ class Calibration:
                 found[node].observe(editor.constants[root])
                 continue
             if key_of(root) not in self._statistics:
-                fresh[root] = self._statistics[key_of(root)] = Statistics(self._method, node in mask_carriers)
+                fresh[root] = self._statistics[key_of(root)] = Statistics(
+                    self._method, node in mask_carriers
+                )
             found[node] = self._statistics[key_of(root)]
         if fresh:
-            run = Evaluator(editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None)
+            run = Evaluator(
+                editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
+            )
             for inputs in self._stream():
                 run(inputs)
         return found
@@ -132,7 +144,9 @@ class Calibration:
         self.count, self.kept = 0, []
         for batch in progress.track(self._batches, "calibrating"):
             self.count += 1
-            inputs = checked_batch(self._program, batch, getattr(batch, "label", f"batch {self.count}"))
+            inputs = checked_batch(
+                self._program, batch, getattr(batch, "label", f"batch {self.count}")
+            )
             if len(self.kept) < _KEPT_BATCHES:
                 self.kept.append([private_copy(value) for value in inputs])
             yield inputs
@@ -144,7 +158,9 @@ class Calibration:
         if example is None:
             raise InputError("a quantized target needs calibration data or example inputs")
         if self.warning is None:
-            self.warning = "no calibration data was given, so ranges come from the example inputs alone"
+            self.warning = (
+                "no calibration data was given, so ranges come from the example inputs alone"
+            )
             warnings.warn(self.warning, stacklevel=2)
         return example
 

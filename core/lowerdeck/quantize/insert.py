@@ -44,7 +44,11 @@ class _Inserter:
                 self._keep_given(node)
             elif placement.is_op(node) and in_integers(node):
                 self._feed_integers(node)
-            elif node.op == "output" or placement.is_op(node) or (is_size(node) and node.target is not torch.ops.aten.sym_size.int):
+            elif (
+                node.op == "output"
+                or placement.is_op(node)
+                or (is_size(node) and node.target is not torch.ops.aten.sym_size.int)
+            ):
                 self._feed_floats(node)
         for node in self._assignment.ops:
             encoding, last = self._assignment.output(node), placement.last_fused(node)
@@ -61,9 +65,17 @@ class _Inserter:
         """A quantize that the model came with, in the integer type that its readers take."""
         given = encoding_of(node)
         assert given is not None
-        wanted = [self._assignment.operand(u, node) for u in node.users if in_integers(u) and placement.is_op(u)]
+        wanted = [
+            self._assignment.operand(u, node)
+            for u in node.users
+            if in_integers(u) and placement.is_op(u)
+        ]
         for encoding in [self._grids.get(arg(node)), *wanted]:
-            if encoding and encoding.dtype.itemsize == given.dtype.itemsize and encoding == given.as_dtype(encoding.dtype):
+            if (
+                encoding
+                and encoding.dtype.itemsize == given.dtype.itemsize
+                and encoding == given.as_dtype(encoding.dtype)
+            ):
                 given = encoding
                 break
         node.args = (arg(node), given.scale, given.zero_point, given.dtype)
@@ -91,7 +103,9 @@ class _Inserter:
         if scheme and scheme.dynamic:
             with editor.graph.inserting_before(node):
                 result = type_of(arg(node).meta["val"])
-                node.update_arg(0, editor.call(ops.FAKE_QUANTIZE_ROWS, (arg(node),), {}, node, result))
+                node.update_arg(
+                    0, editor.call(ops.FAKE_QUANTIZE_ROWS, (arg(node),), {}, node, result)
+                )
 
     def _weights_on_host(self, node: Node) -> Weights | None:
         """A layer on the host computes in float, but its weights stay as small as they would be."""
@@ -103,7 +117,9 @@ class _Inserter:
     def _as(self, source: Node, encoding: Encoding | None, user: Node) -> Node:
         """`source` on the given grid, or in float."""
         editor = self._editor
-        if source.target is ops.FAKE_QUANTIZE and self._grids[source] == self._grids.get(arg(source)):
+        if source.target is ops.FAKE_QUANTIZE and self._grids[source] == self._grids.get(
+            arg(source)
+        ):
             source = arg(source)
         if self._grids.get(source) == encoding:
             return source
@@ -112,7 +128,9 @@ class _Inserter:
                 exact = editor.constants[source]
                 scale = torch.full([1] * exact.ndim, encoding.scale)
                 bits = torch.iinfo(encoding.dtype).bits
-                node = quantized_constant(editor, user, exact, encoding.quantize(exact), scale, encoding.zero_point, bits)
+                node = quantized_constant(
+                    editor, user, exact, encoding.quantize(exact), scale, encoding.zero_point, bits
+                )
                 node.meta["is_operand"] = True
             else:
                 with editor.graph.inserting_before(user):
@@ -121,7 +139,9 @@ class _Inserter:
         return self._converted[source, encoding]
 
     def _conversion(self, source: Node, encoding: Encoding | None, like: Node) -> Node:
-        args: Any = (source, encoding.scale, encoding.zero_point, encoding.dtype) if encoding else (source,)
+        args: Any = (
+            (source, encoding.scale, encoding.zero_point, encoding.dtype) if encoding else (source,)
+        )
         op = ops.FAKE_QUANTIZE if encoding else ops.DEQUANTIZE
         return self._editor.call(op, args, {}, like, type_of(source.meta["val"]))
 

@@ -34,10 +34,12 @@ def keep_cheap_ops_float(legalizer: Legalizer) -> None:
     for node in graph.nodes:
         if node in constants or not is_float(node):
             continue
-        if node.target is ops.FAKE_QUANTIZE or (in_integers(node) and ops.plain_op(node.target) in _HEAVY):
+        if node.target is ops.FAKE_QUANTIZE or (
+            in_integers(node) and ops.plain_op(node.target) in _HEAVY
+        ):
             source[node] = _Source.INTEGER
         elif in_integers(node):
-            source[node] = max((source.get(s, _Source.INTEGER) for s in node.all_input_nodes))
+            source[node] = max(source.get(s, _Source.INTEGER) for s in node.all_input_nodes)
         else:
             source[node] = _Source.MODEL_INPUT if node.op == "placeholder" else _Source.FLOAT
     for node in reversed(graph.nodes):

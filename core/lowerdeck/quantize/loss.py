@@ -45,14 +45,18 @@ class _FloatRun(Evaluator):
             rough = call(rough, *member.args[1:])
             exact = exact if call is ops.FAKE_QUANTIZE else call(exact, *member.args[1:])
         real, origin = exact > MASKED_BELOW, origin_of(node)
-        self.losses[origin] = min(snr_db(rough[real], exact[real]), self.losses.get(origin, float("inf")))
+        self.losses[origin] = min(
+            snr_db(rough[real], exact[real]), self.losses.get(origin, float("inf"))
+        )
 
     def _rounded(self, source: Any) -> Any:
         if not isinstance(source, Node):
             return source
         if source.target is ops.DEQUANTIZE_CONSTANT:
             held = self._constants
-            return ops.DEQUANTIZE_CONSTANT(held[arg(source)], held[arg(source, 1)], *source.args[2:])
+            return ops.DEQUANTIZE_CONSTANT(
+                held[arg(source)], held[arg(source, 1)], *source.args[2:]
+            )
         if source.target is ops.FAKE_QUANTIZE_ROWS:
             return ops.FAKE_QUANTIZE_ROWS(self.env[source])
         grid = encoding_of(source)

@@ -58,7 +58,11 @@ def _fold_constant(editor: Editor, node: Node) -> None:
             reader = sole_user(user) if len(user.all_input_nodes) == 1 else None
             # A bias is dequantized too, after its weight.
             for layer in filter(None, (user, reader)):
-                if layer.op == "call_function" and args[0].ndim > 1 and origin_of(layer).weight_scale is None:
+                if (
+                    layer.op == "call_function"
+                    and args[0].ndim > 1
+                    and origin_of(layer).weight_scale is None
+                ):
                     origin_of(layer).weight_scale = torch.as_tensor(scale).float().reshape(-1)
     editor.replace(node, editor.constant(node.target(*args, **kwargs)))  # type: ignore[operator]
 
@@ -96,7 +100,9 @@ def _replace_pair(editor: Editor, node: Node, encoding: Encoding, low: int, high
         if low > info.min + 1 or high < info.max:
             source = _limits(editor, node, encoding, low, high)
         args = (source, encoding.scale, encoding.zero_point, encoding.dtype)
-        editor.replace(node, editor.call(ops.FAKE_QUANTIZE, args, {}, node, type_of(source.meta["val"])))
+        editor.replace(
+            node, editor.call(ops.FAKE_QUANTIZE, args, {}, node, type_of(source.meta["val"]))
+        )
 
 
 def _is_dynamic_pair(node: Node) -> bool:
@@ -111,14 +117,20 @@ def respect_float_ops(editor: Editor) -> None:
             editor.replace(node, arg(node))
     rounded: set[Node] = set()
     for node in reversed(editor.graph.nodes):
-        if node.target is ops.FAKE_QUANTIZE or (node.users and all(_leads_to(u, rounded) for u in node.users)):
+        if node.target is ops.FAKE_QUANTIZE or (
+            node.users and all(_leads_to(u, rounded) for u in node.users)
+        ):
             rounded.add(node)
     verdicts: dict[Any, bool] = {}
     for node in editor.graph.nodes:
         if node.op == "call_function" and is_float(node) and node.target is not ops.FAKE_QUANTIZE:
             origin = origin_of(node)
             weighted = has_weights(editor, node)
-            quantized = origin.weight_scale is not None if weighted else node in rounded or encoding_of(node) is not None
+            quantized = (
+                origin.weight_scale is not None
+                if weighted
+                else node in rounded or encoding_of(node) is not None
+            )
             verdicts[origin] = verdicts.get(origin, False) or quantized
     for origin, quantized in verdicts.items():
         if not quantized and origin.precision is None:
@@ -127,7 +139,12 @@ def respect_float_ops(editor: Editor) -> None:
 
 def _leads_to(user: Node, rounded: set[Node]) -> bool:
     """Whether `user` quantizes the value, at once or after a clamp or a change of shape."""
-    passes_on = user.target in (ops.FAKE_QUANTIZE, aten.clamp.default, aten.reshape.default, aten.permute.default)
+    passes_on = user.target in (
+        ops.FAKE_QUANTIZE,
+        aten.clamp.default,
+        aten.reshape.default,
+        aten.permute.default,
+    )
     return passes_on and user in rounded
 
 

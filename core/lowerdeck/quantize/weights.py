@@ -58,7 +58,9 @@ def quantize_layer(
     if edges is not None and integer_bias:
         floor = torch.full(counts, _SMALLEST_RESCALE * edges[1].scale / edges[0].scale)
         if bias is not None:
-            needed = bias.abs().reshape(floor.numel(), -1).amax(1) / (edges[0].scale * _LARGEST_BIAS)
+            needed = bias.abs().reshape(floor.numel(), -1).amax(1) / (
+                edges[0].scale * _LARGEST_BIAS
+            )
             floor = floor.maximum(needed.reshape(counts))
         scale = scale.maximum(floor)
     scale = scale.clamp(min=torch.finfo(weights.scale_dtype).tiny).to(weights.scale_dtype).float()
@@ -78,11 +80,19 @@ def quantize_layer(
 
 
 def quantized_constant(
-    editor: Editor, user: Node, exact: Tensor, integers: Tensor, scale: Tensor, zero_point: int, bits: int
+    editor: Editor,
+    user: Node,
+    exact: Tensor,
+    integers: Tensor,
+    scale: Tensor,
+    zero_point: int,
+    bits: int,
 ) -> Node:
     with editor.graph.inserting_before(user):
         result = TensorType(tuple(exact.shape), torch.float32)
-        node = editor.call(ops.DEQUANTIZE_CONSTANT, (integers, scale, zero_point, bits), {}, user, result)
+        node = editor.call(
+            ops.DEQUANTIZE_CONSTANT, (integers, scale, zero_point, bits), {}, user, result
+        )
     node.meta["exact"] = exact
     return node
 

@@ -17,7 +17,9 @@ _MAX_MULTIPLIED_POWER = 8
 def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     wide = x.float() if x.dtype.itemsize < 4 else x
     centered = wide - wide.mean(dims, keepdim=True)
-    return (centered * torch.rsqrt((centered * centered).mean(dims, keepdim=True) + eps)).to(x.dtype)
+    return (centered * torch.rsqrt((centered * centered).mean(dims, keepdim=True) + eps)).to(
+        x.dtype
+    )
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -27,19 +29,25 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 @REWRITES.add(aten.batch_norm.default)
-def batch_norm_as_arithmetic(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *options: Any) -> Tensor:
+def batch_norm_as_arithmetic(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *options: Any
+) -> Tensor:
     scale = _affine(torch.rsqrt(var + options[2]), weight, None)
     shift = -mean * scale if bias is None else bias - mean * scale
     return _affine(x, scale.to(x.dtype), shift.to(x.dtype), x.ndim - 2)
 
 
 @REWRITES.add(aten.layer_norm.default, fragile=True)
-def layer_norm_as_arithmetic(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any) -> Tensor:
+def layer_norm_as_arithmetic(
+    x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any
+) -> Tensor:
     return _affine(_standardized(x, list(range(-len(shape), 0)), eps), weight, bias)
 
 
 @REWRITES.add(aten.group_norm.default, fragile=True)
-def group_norm_as_arithmetic(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Tensor:
+def group_norm_as_arithmetic(
+    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any
+) -> Tensor:
     if groups == x.shape[1] and x.ndim > 2:
         normal = _standardized(x, list(range(2, x.ndim)), eps)
     else:
@@ -109,7 +117,9 @@ def elu_with_scales(x: Tensor, alpha: float, scale: float, input_scale: float) -
 
 @REWRITES.add(aten.pow.Tensor_Scalar, fragile=True)
 def power_as_products(x: Tensor, exponent: Any) -> Tensor:
-    require(isinstance(exponent, int | float) and abs(exponent) <= _MAX_MULTIPLIED_POWER, "too large")
+    require(
+        isinstance(exponent, int | float) and abs(exponent) <= _MAX_MULTIPLIED_POWER, "too large"
+    )
     require(exponent * 2 == int(exponent * 2), "not a whole or half power")
     if exponent == -0.5:
         return x.rsqrt()

@@ -67,7 +67,9 @@ def _as_plain_axis(x: Tensor, dim: int, conv: Conv, axis: int) -> Tensor:
     """Prepare one axis so that a flipped kernel at stride 1 does the transposed convolution."""
     stride, padding = conv.stride[axis], conv.padding[axis]
     reach = conv.dilation[axis] * (conv.weight.shape[2 + axis] - 1) - padding
-    return pad_axis(spread(x, dim, stride), dim, reach, reach + conv.output_padding[axis] - stride + 1)
+    return pad_axis(
+        spread(x, dim, stride), dim, reach, reach + conv.output_padding[axis] - stride + 1
+    )
 
 
 @REWRITES.add(aten.convolution.default)
@@ -91,12 +93,16 @@ def conv3d_as_conv2d(x: Tensor, conv: Conv) -> Tensor:
     planes = x.flatten(3).permute(0, 2, 3, 1)
     if conv.transposed:
         planes, step = _as_plain_axis(planes, 1, conv, 0), 1
-        weight = weight.flip(2).unflatten(0, (conv.groups, -1)).permute(0, 3, 1, 2, 4, 5).flatten(0, 2)
+        weight = (
+            weight.flip(2).unflatten(0, (conv.groups, -1)).permute(0, 3, 1, 2, 4, 5).flatten(0, 2)
+        )
     else:
         planes, step = pad_axis(planes, 1, conv.padding[0], conv.padding[0]), conv.stride[0]
         weight = weight.transpose(1, 2).flatten(1, 2)
     depth = (planes.shape[1] - gap * (taps - 1) - 1) // step + 1
-    windows = [planes[:, tap * gap : tap * gap + (depth - 1) * step + 1 : step] for tap in range(taps)]
+    windows = [
+        planes[:, tap * gap : tap * gap + (depth - 1) * step + 1 : step] for tap in range(taps)
+    ]
     if conv.groups > 1:
         windows = [window.reshape(-1, conv.groups, channels // conv.groups) for window in windows]
     stacked = torch.cat(windows, -1).reshape(batch * depth, height, width, taps * channels)
@@ -138,7 +144,9 @@ def groups_as_block_diagonal(x: Tensor, conv: Conv) -> Tensor:
     dense = conv.weight.new_zeros(rows, columns * conv.groups, *kernel)
     height = rows // conv.groups
     for group, block in enumerate(conv.weight.chunk(conv.groups)):
-        dense[group * height : (group + 1) * height, group * columns : (group + 1) * columns] = block
+        dense[group * height : (group + 1) * height, group * columns : (group + 1) * columns] = (
+            block
+        )
     return replace(conv, weight=dense, groups=1)(x)
 
 

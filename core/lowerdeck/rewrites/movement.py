@@ -125,10 +125,14 @@ def unfold_as_gather(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @REWRITES.add(aten.im2col.default)
-def im2col_as_slices(x: Tensor, kernel: list[int], gaps: list[int], pad: list[int], stride: list[int]) -> Tensor:
+def im2col_as_slices(
+    x: Tensor, kernel: list[int], gaps: list[int], pad: list[int], stride: list[int]
+) -> Tensor:
     require(math.prod(kernel) <= _MAX_PIECES, "its window is too large")
     x = torch.constant_pad_nd(x, [pad[1], pad[1], pad[0], pad[0]], 0)
-    rows, columns = (size - gap * (k - 1) for size, gap, k in zip(x.shape[-2:], gaps, kernel, strict=True))
+    rows, columns = (
+        size - gap * (k - 1) for size, gap, k in zip(x.shape[-2:], gaps, kernel, strict=True)
+    )
     taps = [
         x[..., i : i + rows : stride[0], j : j + columns : stride[1]].flatten(-2)
         for i in range(0, kernel[0] * gaps[0], gaps[0])
@@ -138,10 +142,15 @@ def im2col_as_slices(x: Tensor, kernel: list[int], gaps: list[int], pad: list[in
 
 
 @REWRITES.add(aten.slice_scatter.default)
-def slice_scatter_as_cat(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
+def slice_scatter_as_cat(
+    x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: int
+) -> Tensor:
     require(step == 1 and is_static([x.shape[dim], start or 0, end or 0]), "not a fixed range")
     picked = range(x.shape[dim])[start:end]
-    head, tail = x.narrow(dim, 0, picked.start), aten.slice.Tensor(x, dim, picked.start + len(picked))
+    head, tail = (
+        x.narrow(dim, 0, picked.start),
+        aten.slice.Tensor(x, dim, picked.start + len(picked)),
+    )
     return torch.cat([head, source.to(x.dtype), tail], dim)
 
 

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from lowerdeck.errors import require
-from lowerdeck.forms.layers import ADAPTIVE_AVERAGES, AVERAGE_POOLS, MAX_POOLS, RESIZES, adaptive_windows
+from lowerdeck.forms.layers import (
+    ADAPTIVE_AVERAGES,
+    AVERAGE_POOLS,
+    MAX_POOLS,
+    RESIZES,
+    adaptive_windows,
+)
 from lowerdeck.forms.movement import pad_list
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import is_static
@@ -29,7 +35,9 @@ def end_padding(size: int, count: int, kernel: int, stride: int, pad: int, gap: 
     return max((count - 1) * stride + gap * (kernel - 1) + 1 - size - pad, 0)
 
 
-def _in_two_steps(x: Tensor, planes: Callable[[Tensor], Tensor], depth: Callable[[Tensor], Tensor]) -> Tensor:
+def _in_two_steps(
+    x: Tensor, planes: Callable[[Tensor], Tensor], depth: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Pool height and width with depth as batch, then depth with the plane as width."""
     batch, channels, deep, height, width = x.shape
     x = x.flatten(2).transpose(1, 2).reshape(batch * deep, height, width, channels)
@@ -40,7 +48,9 @@ def _in_two_steps(x: Tensor, planes: Callable[[Tensor], Tensor], depth: Callable
 
 
 @REWRITES.add(MAX_POOLS[3])
-def max_pool3d_as_2d(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool) -> Tensor:
+def max_pool3d_as_2d(
+    x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool
+) -> Tensor:
     return _in_two_steps(
         x,
         lambda y: MAX_POOLS[2](y, kernel[1:], stride[1:], pad[1:], gaps[1:], ceil),
@@ -50,9 +60,17 @@ def max_pool3d_as_2d(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Int
 
 @REWRITES.add(AVERAGE_POOLS[3])
 def avg_pool3d_as_2d(
-    x: Tensor, kernel: Ints, stride: Ints, pad: Ints, ceil: bool, count_pad: bool, divisor: int | None
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints,
+    pad: Ints,
+    ceil: bool,
+    count_pad: bool,
+    divisor: int | None,
 ) -> Tensor:
-    def pool(kernel: Ints, stride: Ints, pad: Ints, divisor: int | None) -> Callable[[Tensor], Tensor]:
+    def pool(
+        kernel: Ints, stride: Ints, pad: Ints, divisor: int | None
+    ) -> Callable[[Tensor], Tensor]:
         return lambda y: AVERAGE_POOLS[2](y, kernel, stride, pad, ceil, count_pad, divisor)
 
     return _in_two_steps(
@@ -63,13 +81,17 @@ def avg_pool3d_as_2d(
 
 
 @REWRITES.add(AVERAGE_POOLS[2])
-def avg_pool_over_explicit_zeros(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *options: Any) -> Tensor:
+def avg_pool_over_explicit_zeros(
+    x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *options: Any
+) -> Tensor:
     """Average whole windows of a padded image, then correct each for PyTorch's divisor."""
     ceil, count_pad, divisor = options
     require(any(pad) or ceil or divisor, "already a plain average")
     if count_pad and not ceil:
         padded = torch.constant_pad_nd(x, pad_list([(p, p) for p in pad]), 0)
-        return AVERAGE_POOLS[2](padded, kernel, stride) * (math.prod(kernel) / divisor if divisor else 1)
+        return AVERAGE_POOLS[2](padded, kernel, stride) * (
+            math.prod(kernel) / divisor if divisor else 1
+        )
     ones = torch.ones(1, 1, *_image_size(x))
     wanted = AVERAGE_POOLS[2](ones, kernel, stride, pad, *options)
     axes = zip(ones.shape[2:], wanted.shape[2:], kernel, stride, pad, strict=True)
@@ -81,7 +103,9 @@ def avg_pool_over_explicit_zeros(x: Tensor, kernel: Ints, stride: Ints, pad: Int
 
 
 @REWRITES.add(AVERAGE_POOLS[2])
-def avg_pool_as_convolution(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *options: Any) -> Tensor:
+def avg_pool_as_convolution(
+    x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *options: Any
+) -> Tensor:
     ceil, count_pad, divisor = options
     require(not ceil and (count_pad or divisor or not any(pad)), "its windows differ in size")
     require(isinstance(x.shape[1], int) and x.is_floating_point(), "no fixed float channels")
@@ -90,7 +114,9 @@ def avg_pool_as_convolution(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *o
 
 
 @REWRITES.add(MAX_POOLS[2])
-def max_pool_as_slices(x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool) -> Tensor:
+def max_pool_as_slices(
+    x: Tensor, kernel: Ints, stride: Ints, pad: Ints, gaps: Ints, ceil: bool
+) -> Tensor:
     """Gather each tap, with positions in the padding replaced by another tap of their window."""
     counts = result_of(MAX_POOLS[2], x, kernel, stride, pad, gaps, ceil).shape[2:]
     for axis, size in enumerate(_image_size(x)):
@@ -128,11 +154,18 @@ def _axis_matrices(op: Any, x: Tensor, sizes: Any, *options: Any) -> list[tuple[
     for axis, size in enumerate(_image_size(x)):
         require(sizes is None or isinstance(sizes[axis], int), "its output size is dynamic")
         shape = [size if other == axis else 2 for other in range(x.ndim - 2)]
-        probe = torch.eye(size).reshape(1, size, *(size if o == axis else 1 for o in range(len(shape))))
+        probe = torch.eye(size).reshape(
+            1, size, *(size if o == axis else 1 for o in range(len(shape)))
+        )
         own_sizes = sizes and [sizes[o] if o == axis else 2 for o in range(len(shape))]
         own_scales = scales and [scales[o] if o == axis else 1.0 for o in range(len(shape))]
         resized = op(probe.expand(1, size, *shape).contiguous(), own_sizes, *corners, own_scales)
-        matrices.append((2 + axis, resized[0].movedim(1 + axis, 0).reshape(-1, size, 2 ** (len(shape) - 1))[..., 0]))
+        matrices.append(
+            (
+                2 + axis,
+                resized[0].movedim(1 + axis, 0).reshape(-1, size, 2 ** (len(shape) - 1))[..., 0],
+            )
+        )
     return matrices[::-1]
 
 
@@ -153,10 +186,14 @@ def resize_as_matmul(op: Any, x: Tensor, *options: Any) -> Tensor:
 
 @REWRITES.add(aten.max_pool3d_with_indices.default)
 def max_pool3d_with_indices_as_2d(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    kernel, stride, pad, gaps = (list(v) * (3 // len(v)) for v in (options[0], options[1] or options[0], *options[2:4]))
+    kernel, stride, pad, gaps = (
+        list(v) * (3 // len(v)) for v in (options[0], options[1] or options[0], *options[2:4])
+    )
     pool, ceil = aten.max_pool2d_with_indices.default, options[4]
     *outer, depth, height, width = x.shape
-    planes, within = pool(x.reshape(-1, depth, height, width), kernel[1:], stride[1:], pad[1:], gaps[1:], ceil)
+    planes, within = pool(
+        x.reshape(-1, depth, height, width), kernel[1:], stride[1:], pad[1:], gaps[1:], ceil
+    )
     rows = planes.flatten(2).unsqueeze(1)
     values, where = pool(rows, [kernel[0], 1], [stride[0], 1], [pad[0], 0], [gaps[0], 1], ceil)
     offsets = torch.arange(depth).reshape(-1, 1, 1) * (height * width)
@@ -172,7 +209,9 @@ def adaptive_max_with_indices_as_gather(x: Tensor, sizes: Ints) -> tuple[Tensor,
     members = torch.zeros(1, 1, dtype=torch.int64)
     for size, count in zip(x.shape[-spatial:], sizes, strict=True):
         windows = adaptive_windows(size, count)
-        members = (members[:, None, :, None] * size + windows[None, :, None, :]).flatten(2).flatten(0, 1)
+        members = (
+            (members[:, None, :, None] * size + windows[None, :, None, :]).flatten(2).flatten(0, 1)
+        )
     windows = x.flatten(-spatial).index_select(-1, members.flatten()).unflatten(-1, members.shape)
     values, chosen = windows.max(-1)
     chosen = chosen + torch.arange(len(members)) * members.shape[1]

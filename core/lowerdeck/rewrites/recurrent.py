@@ -24,7 +24,9 @@ def _step(op: Any, given: Tensor, recalled: Tensor, state: list[Tensor]) -> list
     return [(given + recalled).tanh() if op is aten.rnn_tanh.input else (given + recalled).relu()]
 
 
-def _run(op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool) -> tuple[Tensor, list[Tensor]]:
+def _run(
+    op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool
+) -> tuple[Tensor, list[Tensor]]:
     input_weight, state_weight, input_bias, state_bias, *projection = weights
     steps = F.linear(x, input_weight, input_bias).unbind(0)
     outputs = []
@@ -36,8 +38,12 @@ def _run(op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: b
     return torch.stack(outputs[::-1] if reverse else outputs), state
 
 
-@REWRITES.add(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, fragile=True)
-def recurrent_unrolled(op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any) -> list[Tensor]:
+@REWRITES.add(
+    aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, fragile=True
+)
+def recurrent_unrolled(
+    op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any
+) -> list[Tensor]:
     has_bias, layers, dropout, training, bidirectional, batch_first = options
     require(not (training and dropout), "it drops out at random")
     x = x.transpose(0, 1) if batch_first else x
@@ -51,7 +57,9 @@ def recurrent_unrolled(op: Any, x: Tensor, initial: Any, params: list[Tensor], *
         for index in range(layer * directions, (layer + 1) * directions):
             weights: list[Any] = list(params[index * count : (index + 1) * count])
             weights[2:2] = [] if has_bias else [None, None]
-            output, state = _run(op, x, [s[index] for s in initial], weights, index % directions == 1)
+            output, state = _run(
+                op, x, [s[index] for s in initial], weights, index % directions == 1
+            )
             outputs.append(output)
             finals.append(state)
         x = torch.cat(outputs, -1)

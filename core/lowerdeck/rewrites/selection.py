@@ -41,7 +41,9 @@ def sort_by_top_k(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
 
 
 @REWRITES.add(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-def embedding_bag_as_masked_sum(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Any]:
+def embedding_bag_as_masked_sum(
+    table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+) -> list[Any]:
     """Only the first output is given: the others serve the backward pass."""
     _, mode, _, sample_weights, has_last_offset, padding_index = options
     positions = torch.arange(indices.shape[0])

@@ -1,0 +1,13 @@
+"""XNNPACK's flows in the conformance suite. None has an expected failure."""
+
+from lowerdeck.compare import FP16_DB
+from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+
+FLOWS = [
+    TargetFlow(name="xnnpack-fp32"),
+    TargetFlow(name="xnnpack-fp16", tolerance_db=FP16_DB),
+    *(
+        TargetFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB)
+        for name in ("xnnpack-int8", "xnnpack-dynamic-int8", "xnnpack-8da4w")
+    ),
+]

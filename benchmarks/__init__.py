@@ -1,0 +1,1 @@
+"""Stock ExecuTorch and Lowerdeck side by side. Run it with `scripts/bench`."""

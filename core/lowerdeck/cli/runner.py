@@ -1,0 +1,54 @@
+"""`lowerdeck runner`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowerdeck import progress, registry
+from lowerdeck.cli import options
+from lowerdeck.cli.run import Artifacts, read_program
+from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.errors import InputError
+
+app = typer.Typer(
+    help="Build executables that run a .pte.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def build(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="PROGRAM [RUNNER OPTIONS]", help="Any .pte.")
+    ],
+    runner: Annotated[str, typer.Option(help="`lowerdeck doctor` lists the runners.")] = "host",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The folder to build in. Default: PROGRAM-RUNNER."),
+    ] = None,
+    artifacts: Artifacts = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Build a runner with the kernels and delegates that a program needs, and no others."""
+    with session(verbose) as out:
+        registry.require_tools(runner)
+        runner_class = registry.runner_class(runner)
+        settings, rest = options.parse(runner_class, runner, arguments)
+        path = Path(options.only_argument(rest, "program"))
+        pte, saved = read_program(path, artifacts)
+        folder = output or path.with_name(f"{path.stem}-{runner}")
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"cannot build in {folder}: it is not a folder")
+        progress.announce("build")
+        manifest = runner_class(**settings).build(pte, saved, folder)
+        manifest.save(folder)
+        if as_json:
+            out.json(manifest.to_dict())
+            return
+        out.text(folder / manifest.executable)
+        for label in ("delegates", "libraries", "kernels"):
+            if names := getattr(manifest, label):
+                out.text(f"{label:11}{', '.join(names)}")
+        for label, size in manifest.sizes.items():
+            out.text(f"{label:11}{size:,} bytes")

@@ -1,0 +1,65 @@
+"""Keeps stdout for results, and turns errors into one line and an exit status."""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Annotated, Any, TextIO
+
+import typer
+from rich.console import Console
+
+from lowerdeck import progress
+from lowerdeck.errors import InputError, LowerdeckError
+
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show vendor output and tracebacks.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FAILED, BAD_INPUT = 1, 2
+
+
+class Output:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def text(self, text: object) -> None:
+        print(text, file=self._stream, flush=True)
+
+    def json(self, value: Any) -> None:
+        self.text(json.dumps(value, indent=2))
+
+
+@contextlib.contextmanager
+def session(verbose: bool = False) -> Iterator[Output]:
+    """Libraries and the user's model print what they like, so both descriptors are taken over."""
+    with (
+        open(os.dup(1), "w", errors="backslashreplace") as results,
+        open(os.dup(2), "w", errors="backslashreplace") as messages,
+        open(os.devnull, "w") as nowhere,
+    ):
+        chatter = messages if verbose else nowhere
+        _point(chatter, chatter)
+        if verbose:
+            os.environ["LOWERDECK_VERBOSE"] = "1"
+        try:
+            with warnings.catch_warnings(), progress.shown_on(Console(file=messages)):
+                yield Output(results)
+        except (LowerdeckError, OSError) as error:
+            if verbose:
+                Console(file=messages).print_exception()
+            print(f"error: {error}", file=messages)
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+        finally:
+            _point(results, messages)
+
+
+def _point(stdout: TextIO, stderr: TextIO) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).fflush(None)
+    os.dup2(stdout.fileno(), 1)
+    os.dup2(stderr.fileno(), 2)

@@ -1,0 +1,41 @@
+"""Chooses what runs a .pte on this machine, from the delegates that it calls."""
+
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from lowerdeck import files, registry, runtime
+from lowerdeck.errors import ExecutionError
+from lowerdeck.pte import Pte
+
+# Files that a backend needs beside the .pte to run it here, by their paths within one folder.
+Artifacts = Mapping[str, bytes]
+
+
+def load(pte: bytes, delegates: list[str], artifacts: Artifacts) -> runtime.Executor:
+    """A backend's loader takes a `Pte` and the artifacts. Without one, the stock runtime does."""
+    for backend in registry.backends():
+        for delegate in set(delegates) & set(backend.loaders):
+            if missing := backend.missing:
+                raise ExecutionError(
+                    f"{delegate} needs {missing[0].name}: {missing[0].install}", "load"
+                )
+            return pkgutil.resolve_name(backend.loaders[delegate])(Pte(pte), artifacts)
+    if unknown := sorted(set(delegates) - set(runtime.stock_delegates())):
+        raise ExecutionError(f"nothing installed can run the delegate {unknown[0]}", "load")
+    return runtime.StockExecutor(pte)
+
+
+def artifacts_folder(pte_path: Path) -> Path:
+    return pte_path.with_suffix(".artifacts")
+
+
+def save_artifacts(folder: Path, artifacts: Artifacts) -> None:
+    for name, data in artifacts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(folder / name, data)
+
+
+def read_artifacts(folder: Path) -> dict[str, bytes]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): files.read_bytes(path) for path in paths}

@@ -1,0 +1,146 @@
+"""A flow is a way to lower and run a case, with the tolerance that its results are held to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import lowerdeck
+from lowerdeck import compare, execution, registry, runtime
+from lowerdeck.errors import LoweringError
+from lowerdeck.exir import schema
+from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.pipeline import Stages
+from lowerdeck.pte import Pte, is_built_in, kernel_name
+from lowerdeck.suite.cases import Sample
+from lowerdeck.suite.results import ExpectedFailure
+from lowerdeck.target import Target
+
+# Enough to tell a quantized result from a wrong one. Lowerdeck's own flows are also verified
+# against their quantized reference, which is far stricter.
+QUANTIZED_DB = 10.0
+
+
+class MissingKernels(Exception):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(f"the runtime lacks {', '.join(names)}")
+
+
+@dataclass
+class Trial:
+    """What came of lowering and running one sample."""
+
+    outputs: list[Any]
+    partitions: int
+    host_ops: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flow(ABC):
+    name: str
+    # The least signal-to-noise ratio against eager PyTorch, for every float output.
+    tolerance_db: float = compare.FP32_DB
+    # Integer outputs and infinities may then differ from the float model's.
+    quantized: bool = False
+    expected_failures: Sequence[ExpectedFailure] = ()
+    timeout: float = 120.0
+
+    def load(self) -> str:
+        """Import what the flow needs, or raise. Returns the name of what executes its programs."""
+        return Target.executor
+
+    @abstractmethod
+    def run(self, sample: Sample) -> Trial:
+        """Lower and execute. Lowerdeck's errors and `MissingKernels` decide the outcome."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetFlow(Flow):
+    """One of Lowerdeck's targets. By default it is the one with the flow's name."""
+
+    target: Callable[[], Target] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # more arguments for `lowerdeck.lower`
+
+    def _target(self) -> Target:
+        return self.target() if self.target else registry.make_target(self.name)
+
+    def load(self) -> str:
+        return self._target().executor
+
+    def lower(self, sample: Sample) -> "lowerdeck.Lowered":
+        target = self._target()
+        shapes = sample.dynamic_shapes if target.dynamic_shapes else None
+        return lowerdeck.lower(
+            sample.model,
+            sample.inputs,
+            target,
+            dynamic_shapes=shapes,
+            calibration=[sample.inputs],
+            **self.options,
+        )
+
+    def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
+        lowered.verify()
+        return lowered.run(*sample.inputs)
+
+    def run(self, sample: Sample) -> Trial:
+        lowered = self.lower(sample)
+        host_ops = [fallback.op for fallback in lowered.report.fallbacks]
+        return Trial(self.execute(lowered, sample), len(lowered.report.partitions), host_ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionerFlow(Flow):
+    """A stock ExecuTorch flow. With no partitioner, everything runs on the portable kernels."""
+
+    partitioner: Callable[[], Any] | None = None
+    quantizer: Callable[[], Any] | None = None
+    delegate: str | None = None  # the id that the runtime must have registered
+
+    def load(self) -> str:
+        for factory in filter(None, (self.partitioner, self.quantizer)):
+            factory()
+        if self.delegate and self.delegate not in runtime.stock_delegates():
+            raise LoweringError(f"this build of the ExecuTorch runtime has no {self.delegate}")
+        return super().load()
+
+    def run(self, sample: Sample) -> Trial:
+        from executorch.exir import to_edge_transform_and_lower
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+        def export(model: torch.nn.Module) -> torch.export.ExportedProgram:
+            return torch.export.export(model, sample.inputs, dynamic_shapes=sample.dynamic_shapes)
+
+        stage = Stages()
+        with stage("export"):
+            program = export(sample.model)
+        if self.quantizer:
+            with stage("quantize"):
+                observed = prepare_pt2e(program.module(), self.quantizer())
+                observed(*pytree.tree_map(private_copy, sample.inputs))
+                program = export(convert_pt2e(observed))
+        with stage("lower"):
+            partitioners = [self.partitioner()] if self.partitioner else []
+            pte = Pte(
+                to_edge_transform_and_lower(program, partitioner=partitioners)
+                .to_executorch()
+                .buffer
+            )
+        if missing := sorted(set(pte.kernels) - runtime.stock_kernels()):
+            raise MissingKernels(missing)
+        inputs = pte.fitted_inputs("forward", pytree.tree_leaves(sample.inputs), "the case")
+        outputs = execution.load(pte.data, pte.delegates, {}).run("forward", inputs)
+        plan = pte.plans["forward"]
+        calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
+        names = [
+            kernel_name(plan.operators[c.op_index])
+            for c in calls
+            if isinstance(c, schema.KernelCall)
+        ]
+        host_ops = [n for n in names if not is_built_in(n) and "quantize_per_tensor" not in n]
+        # The runtime returns the inputs that a model writes to first.
+        returned = outputs[len(outputs) - len(program.graph_signature.user_outputs) :]
+        return Trial(returned, len(plan.delegates), host_ops)

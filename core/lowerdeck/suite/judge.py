@@ -1,0 +1,96 @@
+"""Runs one case on one flow, and says how it went. This is what a worker process does."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from lowerdeck import compare, errors
+from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.suite.cases import load_cases
+from lowerdeck.suite.discovery import find_flow
+from lowerdeck.suite.flows import Flow, MissingKernels
+from lowerdeck.suite.results import CaseResult, Outcome
+
+_STAGE_OUTCOMES = {"quantize": Outcome.QUANTIZE_FAILED, "compile": Outcome.COMPILE_FAILED}
+
+
+def prepare(flow_name: str, sources: tuple[str, ...]) -> str:
+    """The slow imports, which no case's time limit should include. Returns the flow's executor."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    load_cases(sources)
+    return find_flow(flow_name).load()
+
+
+def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
+    flow, sample = find_flow(flow_name), load_cases(sources)[case].sample()
+    with torch.no_grad():
+        model, inputs = copy.deepcopy(sample.model), pytree.tree_map(private_copy, sample.inputs)
+        expected = pytree.tree_leaves(model(*inputs))
+    try:
+        trial = flow.run(sample)
+    except Exception as error:
+        ours = isinstance(error, errors.LowerdeckError | MissingKernels)
+        return CaseResult(
+            flow.name, case, _outcome(error), str(error) if ours else errors.first_line(error)
+        )
+    problem, ratio = _compared(flow, trial.outputs, expected)
+    wholly = trial.partitions and not trial.host_ops
+    outcome = (
+        Outcome.MISMATCH if problem else Outcome.PASSED if wholly else Outcome.PASSED_WITH_HOST_OPS
+    )
+    return CaseResult(
+        flow.name, case, outcome, problem or "", trial.partitions, trial.host_ops, ratio
+    )
+
+
+def _outcome(error: Exception) -> Outcome:
+    match error:
+        case errors.UnsupportedError() | errors.InputError():
+            return Outcome.REFUSED
+        case errors.VerificationError():
+            return Outcome.MISMATCH
+        case MissingKernels():
+            return Outcome.MISSING_KERNEL
+        case errors.ExecutionError(phase=phase):
+            return Outcome.LOAD_FAILED if phase == "load" else Outcome.CRASH
+        case errors.LoweringError(stage=stage):
+            return _STAGE_OUTCOMES.get(stage, Outcome.LOWER_FAILED)
+    return Outcome.LOWER_FAILED
+
+
+def _compared(
+    flow: Flow, actual: Sequence[Any], expected: Sequence[Any]
+) -> tuple[str | None, float | None]:
+    """The first problem, and the lowest finite signal-to-noise ratio."""
+    if len(actual) != len(expected):
+        return f"there are {len(actual)} outputs, but PyTorch gives {len(expected)}", None
+    verdicts = [_verdict(flow, a, e) for a, e in zip(actual, expected, strict=True)]
+    problems = (f"output {index} {v.problem}" for index, v in enumerate(verdicts) if v.problem)
+    ratios = [
+        round(v.snr_db, 1) for v in verdicts if v.snr_db is not None and math.isfinite(v.snr_db)
+    ]
+    return next(problems, None), min(ratios, default=None)
+
+
+def _verdict(flow: Flow, actual: Any, expected: Any) -> compare.Verdict:
+    if compare.form_problem(actual, expected) or not isinstance(expected, torch.Tensor):
+        return compare.judge_float(actual, expected, flow.tolerance_db)
+    if not expected.is_floating_point() and flow.quantized:
+        # Rounding makes ties, so some indices and comparisons may differ; most must not.
+        wrong = int((actual != expected).sum())
+        too_many = wrong > max(1, expected.numel() // 4)
+        return compare.Verdict(
+            f"differs in {wrong} of {expected.numel()} values" if too_many else None
+        )
+    if flow.quantized:
+        actual, expected = actual[expected.isfinite()], expected[expected.isfinite()]
+    narrow = expected.is_floating_point() and expected.dtype.itemsize < 4
+    return compare.judge_float(
+        actual, expected, min(flow.tolerance_db, compare.FP16_DB) if narrow else flow.tolerance_db
+    )

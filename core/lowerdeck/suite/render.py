@@ -1,0 +1,123 @@
+"""Suite results as JSON, JUnit XML and a Markdown summary. Names and messages stay text."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+from lowerdeck import files
+from lowerdeck.suite.results import RESULTS_NAME, Outcome, Regression, Results, Status
+
+# GitHub drops a step summary over 1 MiB.
+_MOST_ROWS, _MOST_CHARACTERS = 200, 300
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|&~$!#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//|\w+:)|(?<=www)\."
+)
+
+
+def write_reports(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_whole(folder / RESULTS_NAME, json.dumps(results.to_dict(), indent=1).encode())
+    files.write_whole(folder / "junit.xml", junit(results))
+    files.write_whole(folder / "summary.md", markdown(results).encode())
+
+
+def _printable(text: str) -> str:
+    return _NOT_XML.sub("\ufffd", text)
+
+
+def _cell(value: object) -> str:
+    text = " ".join(_printable(str(value)).split())
+    text = text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", text)
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    if not rows:
+        return []
+    lines = ["| " + " | ".join(map(_cell, row)) + " |" for row in (header, *rows[:_MOST_ROWS])]
+    lines.insert(1, "|" + "---|" * len(header))
+    more = [f"\nAnd {len(rows) - _MOST_ROWS} more, in {RESULTS_NAME}."] * (len(rows) > _MOST_ROWS)
+    return [f"### {title}\n", *lines, *more, ""]
+
+
+def markdown(results: Results) -> str:
+    counts = results.counts()
+    seen = [o for o in Outcome if o.is_pass or any(o in each for each in counts.values())]
+    totals = [
+        (flow, results.executors.get(flow, ""), sum(each.values()), *(each.get(o, 0) for o in seen))
+        for flow, each in counts.items()
+    ]
+    by_status = {status: [r for r in results.cases if r.status is status] for status in Status}
+    shard = f", shard {results.shard}" if results.shard else ""
+    tally = ", ".join(
+        f"{len(found)} {status.replace('_', ' ')}" for status, found in by_status.items()
+    )
+    lines = [
+        f"## Conformance suite{_cell(shard)}: {'passed' if results.ok else 'FAILED'}\n",
+        f"{tally}\n",
+    ]
+    lines += _table("Outcomes", ("flow", "executor", "cases", *seen), totals)
+    lines += _table(
+        "Problems", ("flow", "problem"), [(p.flow, p.message) for p in results.problems]
+    )
+    lines += _table(
+        "Failures",
+        ("flow", "case", "outcome", "listed as", "message"),
+        [
+            (r.flow, r.case, r.outcome, r.expected or "", r.message)
+            for r in by_status[Status.FAILED]
+        ],
+    )
+    lines += _table(
+        "Unexpected passes",
+        ("flow", "case", "listed as", "reason"),
+        [
+            (r.flow, r.case, r.expected, r.expected_reason)
+            for r in by_status[Status.UNEXPECTED_PASS]
+        ],
+    )
+    lines += _table(
+        "Expected failures",
+        ("flow", "case", "outcome", "reason", "message"),
+        [
+            (r.flow, r.case, r.outcome, r.expected_reason, r.message)
+            for r in by_status[Status.EXPECTED_FAILURE]
+        ],
+    )
+    return "\n".join(lines)
+
+
+def regressions(found: Sequence[Regression]) -> str:
+    rows = [(each.flow, each.case, each.change) for each in found]
+    return "\n".join(_table("Regressions", ("flow", "case", "change"), rows)) or "No regressions."
+
+
+def junit(results: Results) -> bytes:
+    root = ElementTree.Element("testsuites", name="lowerdeck")
+    for flow in sorted({*results.counts(), *(problem.flow for problem in results.problems)}):
+        suite = _child(root, "testsuite", name=flow)
+        for problem in (p for p in results.problems if p.flow == flow):
+            _child(
+                _child(suite, "testcase", classname=flow, name="set-up"),
+                "error",
+                message=problem.message,
+            )
+        for result in (r for r in results.cases if r.flow == flow):
+            case = _child(
+                suite, "testcase", classname=flow, name=result.case, time=f"{result.seconds:.3f}"
+            )
+            if result.status is not Status.OK:
+                tag = "skipped" if result.status is Status.EXPECTED_FAILURE else "failure"
+                _child(case, tag, type=result.outcome, message=result.description)
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        suite.attrib.update({name: str(len(list(suite.iter(tag)))) for name, tag in tags.items()})
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+
+
+def _child(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:
+    return ElementTree.SubElement(
+        parent, tag, {k: _printable(str(v)) for k, v in attributes.items()}
+    )

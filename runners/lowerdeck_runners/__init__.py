@@ -1,0 +1,1 @@
+"""Runners: executables that run a .pte with no Python."""

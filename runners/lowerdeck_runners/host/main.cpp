@@ -1,0 +1,185 @@
+// Runs one method of a .pte on inputs from .npy files. Exits with 1 if that fails, 2 on bad input.
+#include <executorch/extension/module/module.h>
+#include <executorch/extension/tensor/tensor.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <map>
+#include <stdexcept>
+
+#include "npy.h"
+
+namespace {
+
+using executorch::aten::ScalarType;
+using executorch::runtime::EValue;
+using executorch::runtime::TensorInfo;
+namespace extension = executorch::extension;
+
+const char* const kUsage =
+    "usage: lowerdeck-runner PROGRAM.pte [INPUT.npy]... [--output FOLDER] [--method NAME] "
+    "[--repeat N]";
+
+const std::map<ScalarType, std::string> kTypes = {
+    {ScalarType::Bool, "b1"},  {ScalarType::Byte, "u1"},   {ScalarType::Char, "i1"},
+    {ScalarType::Short, "i2"}, {ScalarType::UInt16, "u2"}, {ScalarType::Int, "i4"},
+    {ScalarType::Long, "i8"},  {ScalarType::Half, "f2"},   {ScalarType::Float, "f4"},
+    {ScalarType::Double, "f8"},
+};
+
+struct BadInput : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Options {
+  std::vector<std::string> files;
+  std::map<std::string, std::string> flags = {
+      {"--output", ""}, {"--method", "forward"}, {"--repeat", "0"}};
+};
+
+Options parse(int count, char** words) {
+  Options options;
+  for (int at = 1; at < count; ++at) {
+    const std::string word = std::string(words[at]) == "-o" ? "--output" : words[at];
+    if (options.flags.count(word) && at + 1 < count) {
+      options.flags[word] = words[++at];
+    } else if (word.rfind('-', 0) == 0) {
+      throw BadInput(kUsage);
+    } else {
+      options.files.push_back(word);
+    }
+  }
+  const std::string& repeat = options.flags["--repeat"];
+  const bool is_count = !repeat.empty() && repeat.size() < 10 &&
+                        repeat.find_first_not_of("0123456789") == std::string::npos;
+  if (options.files.empty() || !is_count) throw BadInput(kUsage);
+  return options;
+}
+
+template <typename Sizes>
+std::string describe(const std::string& type, const Sizes& sizes) {
+  std::string text;
+  for (auto size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return type + "[" + text + "]";
+}
+
+const std::string& npy_type(ScalarType type) {
+  if (!kTypes.count(type)) throw std::runtime_error("a tensor has a dtype that .npy cannot hold");
+  return kTypes.at(type);
+}
+
+// Whether smaller sizes are allowed is for the runtime to say, when the input is set.
+extension::TensorPtr load_input(const std::string& path, const TensorInfo& info) {
+  Array array;
+  try {
+    array = read_npy(path);
+  } catch (const std::runtime_error& error) {
+    throw BadInput(error.what());
+  }
+  const auto bounds = info.sizes();
+  if (array.type != npy_type(info.scalar_type()) || array.shape.size() != bounds.size() ||
+      !std::equal(array.shape.begin(), array.shape.end(), bounds.begin(), std::less_equal<>())) {
+    throw BadInput(path + " is " + describe(array.type, array.shape) + ", but the program takes " +
+                   describe(npy_type(info.scalar_type()), bounds));
+  }
+  const std::vector<uint8_t> order(info.dim_order().begin(), info.dim_order().end());
+  auto stored = std::make_shared<Array>(transposed(array, {order.begin(), order.end()}));
+  return extension::make_tensor_ptr(array.shape, stored->data.data(), order, {}, info.scalar_type(),
+                                    executorch::aten::TensorShapeDynamism::DYNAMIC_BOUND,
+                                    [stored](void*) {});
+}
+
+template <typename Number>
+Array scalar(const char* type, Number value) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(&value);
+  return {type, {}, {bytes, bytes + sizeof value}};
+}
+
+Array to_array(const EValue& value) {
+  if (value.isInt()) return scalar("i8", value.toInt());
+  if (value.isDouble()) return scalar("f8", value.toDouble());
+  if (value.isBool()) return scalar("b1", value.toBool());
+  const auto& tensor = value.toTensor();
+  const auto* bytes = static_cast<const uint8_t*>(tensor.const_data_ptr());
+  Array stored{npy_type(tensor.scalar_type()), {}, {bytes, bytes + tensor.nbytes()}};
+  std::vector<size_t> logical(tensor.dim());
+  for (size_t axis = 0; axis < logical.size(); ++axis) {
+    stored.shape.push_back(tensor.size(tensor.dim_order()[axis]));
+    logical[tensor.dim_order()[axis]] = axis;
+  }
+  return transposed(stored, logical);
+}
+
+void report(const std::vector<EValue>& outputs, const std::filesystem::path& folder) {
+  if (!folder.empty()) std::filesystem::create_directories(folder);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (outputs[index].isNone()) continue;
+    const Array array = to_array(outputs[index]);
+    const std::string name = "output_" + std::to_string(index);
+    std::printf("%s %s\n", name.c_str(), describe(array.type, array.shape).c_str());
+    if (!folder.empty()) write_npy(folder / (name + ".npy"), array);
+  }
+}
+
+void run(Options options) {
+  const std::string &program = options.files[0], &name = options.flags["--method"];
+  extension::Module module(program);
+  if (module.load() != executorch::runtime::Error::Ok) {
+    throw BadInput("cannot read " + program + ": it is missing, truncated or not a .pte");
+  }
+  const auto meta = module.method_meta(name);
+  if (!meta.ok()) throw BadInput(program + " has no method " + name);
+  auto method = module.method(name);
+  if (!method.ok()) {
+    throw std::runtime_error(name + " does not load: was this runner built for another program?");
+  }
+
+  std::vector<EValue> inputs;
+  std::vector<extension::TensorPtr> tensors;
+  size_t wanted = 0;
+  for (size_t index = 0; index < meta->num_inputs(); ++index) {
+    // An input that is not a tensor was fixed at export, and the method holds its value.
+    inputs.push_back((*method)->get_input(index));
+    if (inputs.back().isTensor() && ++wanted < options.files.size()) {
+      tensors.push_back(load_input(options.files[wanted], *meta->input_tensor_meta(index)));
+      inputs.back() = *tensors.back();
+      if (module.set_input(name, inputs.back(), index) != executorch::runtime::Error::Ok) {
+        throw BadInput(options.files[wanted] + " has a shape that the program does not take");
+      }
+    }
+  }
+  if (wanted + 1 != options.files.size()) {
+    throw BadInput(name + " takes " + std::to_string(wanted) + " input files");
+  }
+
+  // The first run gives the outputs, and is the warm-up for the timed ones.
+  std::vector<double> times;
+  for (int round = 0; round <= std::stoi(options.flags["--repeat"]); ++round) {
+    const auto start = std::chrono::steady_clock::now();
+    const auto outputs = module.execute(name, inputs);
+    const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+    if (!outputs.ok()) {
+      throw std::runtime_error(name + " failed with error " + std::to_string(int(outputs.error())));
+    }
+    round == 0 ? report(*outputs, options.flags["--output"]) : times.push_back(took.count());
+  }
+  if (!times.empty()) {
+    std::sort(times.begin(), times.end());
+    std::printf("runs %zu median_ms %.4f min_ms %.4f max_ms %.4f\n", times.size(),
+                times[times.size() / 2], times.front(), times.back());
+  }
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  try {
+    run(parse(count, words));
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return dynamic_cast<const BadInput*>(&error) ? 2 : 1;
+  }
+}
