@@ -103,10 +103,7 @@ class HybridExecutor:
                 index for index in seen if last_use[index] >= end and not _is_fixed(plan, index)
             }
             body = [calls[at] for at in earlier]
-            body += [
-                _retargeted(call, lambda to, by=len(earlier) - start: to + by)
-                for call in calls[start:end]
-            ]
+            body += [_retargeted(call, (len(earlier) - start).__add__) for call in calls[start:end]]
             stages.append(self._segment(plan, body, sorted(seen & known), sorted(live | fixed)))
             known |= live
             if end < len(calls):
@@ -170,11 +167,8 @@ def _arguments(call: Any) -> list[int]:
 
 def _tensors(plan: Any, indices: Sequence[int]) -> list[int]:
     lists = (schema.TensorList, schema.OptionalTensorList)
-    flat = [
-        i
-        for index in indices
-        for i in (v.items if isinstance(v := plan.values[index].val, lists) else [index])
-    ]
+    values = [(index, plan.values[index].val) for index in indices]
+    flat = [i for index, v in values for i in (v.items if isinstance(v, lists) else [index])]
     return [i for i in flat if i >= 0 and isinstance(plan.values[i].val, schema.Tensor)]
 
 

@@ -164,3 +164,9 @@ def tan_as_quotient(x: Tensor) -> Tensor:
 @REWRITES.add(aten.log_sigmoid.default, fragile=True)
 def log_sigmoid_as_log1p(x: Tensor) -> Tensor:
     return x.clamp(max=0) - (-x.abs()).exp().log1p()
+
+
+@REWRITES.add(aten.round.decimals, fragile=True)
+def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
+    power = 10.0 ** abs(decimals)
+    return (x * power).round() / power if decimals >= 0 else (x / power).round() * power

@@ -29,9 +29,16 @@ def prepare(flow_name: str, sources: tuple[str, ...]) -> str:
 
 def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
     flow, sample = find_flow(flow_name), load_cases(sources)[case].sample()
-    with torch.no_grad():
-        model, inputs = copy.deepcopy(sample.model), pytree.tree_map(private_copy, sample.inputs)
-        expected = pytree.tree_leaves(model(*inputs))
+    model, inputs = copy.deepcopy(sample.model), pytree.tree_map(private_copy, sample.inputs)
+    try:
+        with torch.no_grad():
+            expected = pytree.tree_leaves(model(*inputs))
+    except RuntimeError as error:
+        # A dozen of the wheel's modules are like this. There is nothing to lower or to compare.
+        why = "PyTorch itself rejects the module"
+        result = CaseResult(flow.name, case, Outcome.REFUSED, errors.first_line(error))
+        result.expected, result.expected_reason = Outcome.REFUSED, why
+        return result
     try:
         trial = flow.run(sample)
     except Exception as error:
