@@ -1,0 +1,36 @@
+"""The QNN backend: context binaries for Qualcomm's Hexagon tensor processor (HTP)."""
+
+from typing import TYPE_CHECKING, Any
+
+from lowerdeck.registry import Backend, RunnerEntry
+from lowerdeck_qnn.sdk import BACKEND_ID, LIBRARIES
+
+if TYPE_CHECKING:
+    from lowerdeck_qnn.targets import QnnTarget
+
+__all__ = ["ANDROID_RUNNER", "BACKEND", "QnnTarget"]
+
+BACKEND = Backend(
+    name="qnn",
+    targets={
+        "qnn-fp16": "Qualcomm HTP, fp16 behind fp32 inputs and outputs",
+        "qnn-8a8w": "Qualcomm HTP, 8-bit activations and per-channel 8-bit weights",
+        "qnn-16a8w": "Qualcomm HTP, 16-bit activations and per-channel 8-bit weights",
+        "qnn-16a4w": "Qualcomm HTP, 16-bit activations and per-channel 4-bit weights",
+        "qnn-16a4w-block": "Qualcomm HTP, 16-bit activations and 4-bit block weights",
+    },
+    target_class="lowerdeck_qnn.targets:QnnTarget",
+    requirements=[LIBRARIES],
+    loaders={BACKEND_ID: "lowerdeck_qnn.emulator:Emulator"},
+    host_libraries={BACKEND_ID: "lowerdeck_qnn.runner:HOST_LIBRARY"},
+    flows="lowerdeck_qnn.flows",
+)
+ANDROID_RUNNER = RunnerEntry("android-qnn", "lowerdeck_qnn.android:AndroidBundle", [LIBRARIES])
+
+
+def __getattr__(name: str) -> Any:
+    if name == "QnnTarget":
+        from lowerdeck_qnn.targets import QnnTarget
+
+        return QnnTarget
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,167 @@
+"""Collects the tensors and ops of one QNN graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowerdeck.errors import require
+from lowerdeck.ir.shapes import is_static
+from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.rules import Op, Value
+from lowerdeck.target import Delegate, Partition
+from lowerdeck_qnn.graph import Call, Graph, Grid, Tensor
+
+MAX_RANK = 5
+_HALF_MAX = torch.finfo(torch.float16).max
+# The type that the HTP computes in, for each that a model may have.
+_COMPUTED_AS = {
+    "float32": "float16",
+    "float16": "float16",
+    "int64": "int32",
+    "int32": "int32",
+    "bool": "bool",
+}
+
+
+class Builder:
+    """Inside the graph floats are fp16 and integers are int32. Casts are added at its edges."""
+
+    def __init__(self, compile_graph: Callable[[Graph], Delegate]) -> None:
+        self.calls: list[Call] = []
+        self._compile = compile_graph
+        self._tensors: dict[Any, Tensor] = {}
+        self._converted: dict[tuple[Tensor, str], Tensor] = {}
+
+    def read(self, value: Value) -> Tensor:
+        """An operand, in the type that the HTP computes in."""
+        wanted = computed(value)
+        if value.data is not None:
+            return constant(value.data, wanted.grid)
+        source = self.stored(value)
+        return source if wanted.grid else self.convert(source, wanted.dtype)
+
+    def stored(self, value: Value) -> Tensor:
+        """An operand as it was produced, inside the graph or outside."""
+        if value.node not in self._tensors:
+            inner = computed(value)
+            self._tensors[value.node] = Tensor(inner.shape, _name(value.stored_dtype), inner.grid)
+        return self._tensors[value.node]
+
+    def define(self, op: Op, tensor: Tensor) -> None:
+        """Make `tensor` the op's output."""
+        self._tensors[op.output.node] = tensor
+
+    def add(self, kind: str, inputs: Sequence[Tensor], result: Tensor, **parameters: Any) -> Tensor:
+        """`kind` and `parameters` are QNN's. Lists become tensors of unsigned integers."""
+        for name, value in parameters.items():
+            if isinstance(value, list | tuple):
+                parameters[name] = np.array(value, np.uint32)
+        self.calls.append(Call(kind, list(inputs), [result], parameters))
+        return result
+
+    def emit(self, op: Op, kind: str, inputs: Sequence[Tensor], **parameters: Any) -> None:
+        """Add the QNN op that gives the op's output."""
+        self.finish_op(op, self.add(kind, inputs, computed(op.output), **parameters))
+
+    def finish_op(self, op: Op, result: Tensor) -> None:
+        """Apply the clamp that is fused into the op, and give the result the op's shape."""
+        self.define(op, self.reshape(self.clamp(result, *op.clamp), computed(op.output).shape))
+
+    def clamp(self, source: Tensor, low: float, high: float) -> Tensor:
+        """Adds nothing where the tensor's type saturates within the bounds anyway."""
+        least, most = limits(source)
+        slack = source.grid.scale / 2 if isinstance(source.grid, Grid) else 0
+        if low <= least + slack and high >= most - slack:
+            return source
+        result = source.shaped(source.shape)
+        if low == 0 and high >= most - slack:
+            return self.add("Relu", [source], result)
+        low, high = (float(min(max(bound, least), most)) for bound in (low, high))
+        return self.add("ReluMinMax", [source], result, min_value=low, max_value=high)
+
+    def reshape(self, source: Tensor, shape: Sequence[int]) -> Tensor:
+        if source.shape == tuple(shape):
+            return source
+        if source.data is not None:
+            return Tensor(tuple(shape), source.dtype, source.grid, source.data.reshape(shape))
+        return self.add("Reshape", [source], source.shaped(shape))
+
+    def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
+        result = source.shaped(source.shape[axis] for axis in order)
+        return self.add("Transpose", [source], result, perm=list(order))
+
+    def convert(self, source: Tensor, dtype: str) -> Tensor:
+        """The same numbers in a type that is not quantized."""
+        if source.dtype == dtype:
+            return source
+        if (source, dtype) not in self._converted:
+            kind = "Dequantize" if source.grid else "Cast"
+            self._converted[source, dtype] = self.add(kind, [source], Tensor(source.shape, dtype))
+        return self._converted[source, dtype]
+
+    def quantize(self, source: Tensor, like: Tensor) -> Tensor:
+        """The same numbers on the grid of `like`."""
+        if (source.dtype, source.grid) == (like.dtype, like.grid):
+            return source
+        return self.add(
+            "Convert" if source.grid else "Quantize", [source], like.shaped(source.shape)
+        )
+
+    def finish(self, partition: Partition) -> Delegate:
+        return self._compile(self.graph(partition))
+
+    def graph(self, partition: Partition) -> Graph:
+        inputs, outputs, last = [self.stored(value) for value in partition.inputs], [], -1
+        for value in partition.outputs:
+            tensor = self.convert(self._tensors[value.node], _name(value.stored_dtype))
+            # The runtime binds outputs in the order in which the graph's ops write them.
+            writers = (at for at, call in enumerate(self.calls) if tensor in call.outputs)
+            written = next(writers, -1)
+            if written <= last:
+                written = len(self.calls)
+                tensor = self.add("Reshape", [tensor], tensor.shaped(tensor.shape))
+            outputs.append(tensor)
+            last = written
+        return Graph(partition.method, self.calls, inputs, outputs)
+
+
+def computed(value: Value) -> Tensor:
+    """A new tensor of the type that the HTP holds a value in."""
+    require(is_static(value.shape), "the HTP needs fixed shapes")
+    require(value.rank <= MAX_RANK, f"the HTP stops at rank {MAX_RANK}")
+    require(all(value.shape), "the HTP takes no empty tensor")
+    require(_name(value.dtype) in _COMPUTED_AS, f"the HTP has no {value.dtype}")
+    shape, encoding = tuple(map(int, value.shape)) or (1,), value.encoding
+    if isinstance(encoding, Encoding):
+        return Tensor(shape, _name(encoding.dtype), Grid(encoding.scale, encoding.zero_point))
+    return Tensor(shape, _COMPUTED_AS[_name(value.dtype)])
+
+
+def constant(data: torch.Tensor, grid: Any = None) -> Tensor:
+    """Quantized data stays as it is, and anything else takes the type that the HTP computes in."""
+    if grid is None and data.is_floating_point():
+        largest = data.abs().max()
+        require(largest <= _HALF_MAX, "a constant is too large for fp16")
+        require(largest == 0 or largest > 1 / _HALF_MAX, "a constant is too small for fp16")
+        data = data.half()
+    elif grid is None and data.dtype == torch.int64:
+        require(torch.equal(data.int(), data), "a constant is too large for int32")
+        data = data.int()
+    array = np.atleast_1d(data.detach().numpy())
+    return Tensor(array.shape, array.dtype.name, grid, array)
+
+
+def limits(tensor: Tensor) -> tuple[float, float]:
+    """The lowest and the highest number that a tensor can hold."""
+    if tensor.dtype == "float16":
+        return -_HALF_MAX, _HALF_MAX
+    if tensor.dtype == "bool":
+        return 0, 1
+    info, grid = np.iinfo(tensor.dtype), tensor.grid if isinstance(tensor.grid, Grid) else Grid(1)
+    return (info.min - grid.zero_point) * grid.scale, (info.max - grid.zero_point) * grid.scale
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,217 @@
+"""QNN's rules for convolutions, matrix products, norms, pooling and reductions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lowerdeck.errors import require
+from lowerdeck.ir.nodes import aten
+from lowerdeck.quantize.encodings import WeightEncoding
+from lowerdeck.rewrites.pooling import end_padding
+from lowerdeck.rules import Op, Rules
+from lowerdeck_qnn.builder import Builder, computed, constant
+from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
+
+LAYER_RULES = rules = Rules()
+
+BLOCK_SCALE_STEPS = 16
+_REDUCTIONS = {
+    aten.mean.dim: "ReduceMean",
+    aten.sum.dim_IntList: "ReduceSum",
+    aten.amax.default: "ReduceMax",
+    aten.amin.default: "ReduceMin",
+}
+
+
+def require_float(op: Op) -> None:
+    require(op.input.dtype.is_floating_point, "the HTP computes it on floats only")
+
+
+def require_unquantized(op: Op) -> None:
+    require(op.scheme.activations is None, "the HTP computes it well in fp16 only")
+
+
+def _weights(op: Op, out: Builder, order: Sequence[int], axis: int) -> list[Tensor]:
+    """The weight, whose output channels are on `axis` once it is permuted, and the bias."""
+    require_float(op)
+    encoding = op.weight.encoding
+    if not isinstance(encoding, WeightEncoding):
+        require(not encoding, "the HTP needs constant weights to quantize a layer")
+        if op.weight.data is None:
+            weight = out.transpose(out.read(op.weight), order)
+        else:
+            weight = constant(op.weight.data.permute(*order))
+        return [weight, *([out.read(op.bias)] if op.bias else [])]
+    scales = encoding.scale.reshape(op.weight.shape[order[axis]], -1).numpy()
+    if op.scheme.weights and op.scheme.weights.granularity == "block":
+        unit = scales.max(1, keepdims=True) / BLOCK_SCALE_STEPS
+        grids = ChannelGrids(axis, unit[:, 0], 4, (scales / unit).round().astype(np.uint8))
+    else:
+        grids = ChannelGrids(axis, scales[:, 0], encoding.bits)
+    weight = constant(op.weight.data.permute(*order), grids)
+    if not op.bias:
+        return [weight]
+    bias, scales = op.bias.data, grids.scales * np.float32(op.input.encoding.scale)
+    if not op.bias.encoding:
+        steps = (bias.double() / torch.from_numpy(scales)).round()
+        require(steps.abs().max() < 2**30, "its bias is too large for its weights' scales")
+        bias = steps.int()
+    return [weight, constant(bias, ChannelGrids(0, scales, 32))]
+
+
+def _both_ends(padding: Sequence[int]) -> list[list[int]]:
+    return [[amount, amount] for amount in padding]
+
+
+@rules.add(aten.convolution.default, channels_last=True, fuses_clamp=True)
+def convolution(op: Op, out: Builder) -> None:
+    source, window = out.read(op.input), {"stride": op.stride, "pad_amount": _both_ends(op.padding)}
+    if op.scheme.weights and op.scheme.weights.granularity == "block":
+        require(
+            math.prod(op.weight.shape[2:]) == 1, "the HTP has block weights for 1x1 kernels only"
+        )
+    if op.transposed:
+        require(op.groups == 1, "the HTP's transposed convolution has no groups")
+        require(max(op.dilation) == 1, "the HTP's transposed convolution has no dilation")
+        covered = all(
+            extra <= pad for extra, pad in zip(op.output_padding, op.padding, strict=True)
+        )
+        require(covered, "the HTP leaves the bias out of output padding")
+        inputs = [source, *_weights(op, out, (2, 3, 0, 1), 3)]
+        out.emit(op, "TransposeConv2d", inputs, **window, output_padding=op.output_padding)
+        return
+    op.ignore("output_padding")
+    inputs = [source, *_weights(op, out, (2, 3, 1, 0), 3)]
+    if 1 < op.groups == source.shape[3] == op.output.shape[3]:
+        out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=op.dilation)
+    else:
+        out.emit(op, "Conv2d", inputs, **window, dilation=op.dilation, group=op.groups)
+
+
+@rules.add(aten.linear.default, fuses_clamp=True)
+def linear(op: Op, out: Builder) -> None:
+    source, result = out.read(op.input), computed(op.output)
+    rows = math.prod(source.shape[:-1])
+    inputs = [out.reshape(source, [rows, source.shape[-1]]), *_weights(op, out, (0, 1), 0)]
+    out.finish_op(op, out.add("FullyConnected", inputs, result.shaped([rows, result.shape[-1]])))
+
+
+@rules.add(aten.matmul.default)
+def matmul(op: Op, out: Builder) -> None:
+    require_float(op)
+    first, second = out.read(op.input), out.read(op.other)
+    if second.dtype == "uint16":
+        second = _symmetric(out, second)
+    out.emit(op, "MatMul", [first, second])
+
+
+def _symmetric(out: Builder, source: Tensor) -> Tensor:
+    """The HTP takes a 16-bit factor only with zero in the middle of its range."""
+    assert isinstance(source.grid, Grid)
+    scale, zero, middle = source.grid.scale, source.grid.zero_point, 2**15
+    if zero == middle:
+        return source
+    grid = Grid(scale * max(zero, 2 * middle - 1 - zero) / (middle - 1), middle)
+    if source.data is None:
+        return out.quantize(source, Tensor(source.shape, "uint16", grid))
+    steps = ((source.data.astype(np.float64) - zero) * (scale / grid.scale)).round() + middle
+    return Tensor(source.shape, "uint16", grid, steps.astype(np.uint16))
+
+
+@rules.add(aten.softmax.int, aten.log_softmax.int)
+def softmax(op: Op, out: Builder) -> None:
+    require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
+    kind = "Softmax" if op.target is aten.softmax.int else "LogSoftmax"
+    out.emit(op, kind, [out.read(op.input)], axis=op.dim)
+
+
+@rules.add(aten.layer_norm.default)
+def layer_norm(op: Op, out: Builder) -> None:
+    op.ignore("cudnn_enable")
+    source, size = out.read(op.input), math.prod(op.normalized_shape)
+    outer = source.shape[: -len(op.normalized_shape)] or (1,)
+    source = out.reshape(source, [*outer, size])
+    given = [value for value in (op.weight, op.bias) if value]
+    require(all(v.data is not None for v in given), "the HTP needs a constant weight and bias")
+    if op.weight:
+        gain = out.reshape(out.read(op.weight), [size])
+    else:
+        ones = np.ones(size, source.dtype) * (255 if source.grid else 1)
+        gain = Tensor((size,), source.dtype, source.grid and Grid(1 / 255), ones)
+    if gain.dtype == "uint16":
+        gain = _symmetric(out, gain)
+    inputs = [source, gain]
+    if op.bias:
+        inputs.append(out.reshape(out.read(op.bias), [size]))
+    result = computed(op.output).shaped(source.shape)
+    out.finish_op(
+        op, out.add("LayerNorm", inputs, result, epsilon=float(op.eps), axes=[len(outer)])
+    )
+
+
+def _window(op: Op) -> dict[str, Sequence[object]]:
+    """`ceil_mode` is more padding at the far ends."""
+    axes = (op.input.shape[1:3], op.output.shape[1:3], op.kernel_size, op.stride, op.padding)
+    ends = list(map(end_padding, *axes)) if op.ceil_mode else op.padding
+    padding = list(zip(op.padding, ends, strict=True))
+    return {"filter_size": op.kernel_size, "stride": op.stride, "pad_amount": padding}
+
+
+@rules.add(aten.max_pool2d.default, channels_last=True, shares_scale=True)
+def max_pool(op: Op, out: Builder) -> None:
+    require_float(op)
+    require(max(op.dilation) == 1, "the HTP's pooling has no dilation")
+    out.emit(op, "PoolMax2d", [out.read(op.input)], **_window(op))
+
+
+@rules.add(aten.avg_pool2d.default, channels_last=True)
+def avg_pool(op: Op, out: Builder) -> None:
+    require_float(op)
+    counted = op.count_include_pad and any(op.padding)
+    require(not (counted and op.ceil_mode), "the HTP counts either all of the padding or none")
+    out.emit(op, "PoolAvg2d", [out.read(op.input)], **_window(op), count_pad_for_edges=counted)
+
+
+@rules.add(aten.mean.dim, aten.sum.dim_IntList)
+@rules.add(aten.amax.default, aten.amin.default, shares_scale=True)
+def reduce(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("keepdim")
+    out.emit(op, _REDUCTIONS[op.target], [out.read(op.input)], axes=op.dim, keep_dims=True)
+
+
+@rules.add(aten.argmax.default, aten.argmin.default)
+def arg_extreme(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("keepdim")
+    kind = "Argmax" if op.target is aten.argmax.default else "Argmin"
+    out.emit(op, kind, [out.read(op.input)], axis=op.dim, keep_dims=True)
+
+
+@rules.add(aten.cumsum.default)
+def cumulative_sum(op: Op, out: Builder) -> None:
+    require_float(op)
+    source = out.read(op.input)
+    axis = op.dim % len(source.shape)
+    out.emit(op, "CumulativeSum", [source], axis=axis, exclusive=False, reverse=False)
+
+
+@rules.add(aten.upsample_bilinear2d.vec, channels_last=True, shares_scale=True)
+def bilinear(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("output_size")
+    corners = bool(op.align_corners)
+    source = out.read(op.input)
+    out.emit(op, "ResizeBilinear", [source], align_corners=corners, half_pixel_centers=not corners)
+
+
+@rules.add(aten.upsample_nearest2d.vec, channels_last=True, shares_scale=True)
+def nearest(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("output_size")
+    sizes = zip(op.output.shape[1:3], op.input.shape[1:3], strict=True)
+    require(all(new % old == 0 for new, old in sizes), "the HTP rounds positions differently")
+    source = out.read(op.input)
+    out.emit(op, "ResizeNearestNeighbor", [source], align_corners=False, half_pixel_centers=False)
