@@ -7,7 +7,9 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError
+from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
+from lowerdeck.passes.width_folding import fold_input_width
 from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.target import Target
@@ -63,6 +65,11 @@ class XnnpackTarget(Target):
         if self.schemes[0].dynamic and node.target not in (aten.linear.default, *_RECURRENT):
             return (FP32,)
         return self.schemes
+
+    def prepare(self, editor: Editor) -> None:
+        if self.schemes[0] is INT8:
+            # More pixels make the permute quicker still, but add products with zero weights.
+            fold_input_width(editor, pixels=2)
 
     def builder(self) -> Builder:
         return Builder()

@@ -1,11 +1,11 @@
 """The one place that touches ExecuTorch's private names."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import executorch.exir.passes.dim_order_ops_registry
-import executorch.kernels.quantized  # noqa: F401  (registers kernels and their out variants)
 import torch
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, schema
 from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -20,6 +20,11 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 __all__ = ["CALL_DELEGATE", "get_scalar_type", "schema"]
+
+# The order matters: with the quantized kernels loaded first, XNNPACK misreads the processor's
+# features and runs several times slower. They also bring their ops' out variants.
+importlib.import_module("executorch.extension.pybindings.portable_lib")
+importlib.import_module("executorch.kernels.quantized")
 
 TO_DIM_ORDER = torch.ops.dim_order_ops._to_dim_order_copy.default
 _DATA_ALIGNMENT = 16

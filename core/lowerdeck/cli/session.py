@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Annotated, Any, TextIO
@@ -50,7 +51,7 @@ def session(verbose: bool = False) -> Iterator[Output]:
                 yield Output(results)
         except (LowerdeckError, OSError) as error:
             if verbose:
-                Console(file=messages).print_exception()
+                traceback.print_exc(file=messages)
             print(f"error: {error}", file=messages)
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
         finally:

@@ -22,6 +22,8 @@ class Weights:
     granularity: Literal["tensor", "channel", "block"] = "channel"
     block_size: int = 32
     scale_dtype: torch.dtype = torch.float32
+    # If set, a block's scale is a whole number of these parts of its channel's largest.
+    scale_steps: int = 0
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,10 @@ def quantize_layer(
             floor = floor.maximum(needed.reshape(counts))
         scale = scale.maximum(floor)
     scale = scale.clamp(min=torch.finfo(weights.scale_dtype).tiny).to(weights.scale_dtype).float()
+    if weights.scale_steps:
+        unit = scale.amax(1, keepdim=True) / weights.scale_steps
+        unit = unit.clamp(min=torch.finfo(torch.float32).tiny)
+        scale = (scale / unit).round().clamp(1, weights.scale_steps) * unit
     key = (source, weights)
     if key not in done or not torch.equal(done[key][0], scale):
         limit = 2 ** (weights.bits - 1)

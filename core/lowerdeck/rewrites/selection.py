@@ -47,12 +47,9 @@ def embedding_bag_as_masked_sum(
     """Only the first output is given: the others serve the backward pass."""
     _, mode, _, sample_weights, has_last_offset, padding_index = options
     positions = torch.arange(indices.shape[0])
-    ends = offsets[1:]
-    if has_last_offset:
-        offsets = offsets[:-1]
-    else:
-        ends = torch.cat([ends, torch.full([1], indices.shape[0], dtype=offsets.dtype)])
-    members = (positions >= offsets[:, None]) & (positions < ends[:, None])
+    starts = offsets[:-1] if has_last_offset else offsets
+    ends = torch.cat([starts[1:], torch.full([1], indices.shape[0], dtype=offsets.dtype)])
+    members = (positions >= starts[:, None]) & (positions < ends[:, None])
     if padding_index >= 0:
         members = members & (indices != padding_index)
     rows = torch.embedding(table, indices)
@@ -62,4 +59,7 @@ def embedding_bag_as_masked_sum(
     shares = members.to(table.dtype)
     if mode == _MEAN:
         shares = shares / shares.sum(1, keepdim=True).clamp(min=1)
+    if has_last_offset and padding_index < 0:
+        # The last offset ought to be the end. If it is not, PyTorch stops only the sum there.
+        shares = shares * (positions < offsets[-1:])
     return [(shares if sample_weights is None else shares * sample_weights) @ rows]

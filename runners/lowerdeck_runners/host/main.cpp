@@ -11,6 +11,9 @@
 
 #include "npy.h"
 
+// Only deprecated calls give the value that a non-tensor input was exported with.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 namespace {
 
 using executorch::aten::ScalarType;
@@ -86,9 +89,10 @@ extension::TensorPtr load_input(const std::string& path, const TensorInfo& info)
   }
   const std::vector<uint8_t> order(info.dim_order().begin(), info.dim_order().end());
   auto stored = std::make_shared<Array>(transposed(array, {order.begin(), order.end()}));
-  return extension::make_tensor_ptr(array.shape, stored->data.data(), order, {}, info.scalar_type(),
-                                    executorch::aten::TensorShapeDynamism::DYNAMIC_BOUND,
-                                    [stored](void*) {});
+  return extension::for_blob(stored->data.data(), array.shape, info.scalar_type())
+      .dim_order(order)
+      .deleter([stored](void*) {})
+      .make_tensor_ptr();
 }
 
 template <typename Number>

@@ -48,12 +48,16 @@ def built_in() -> Iterable[Case]:
 
 @functools.cache
 def load_cases(sources: tuple[str, ...]) -> dict[str, Case]:
-    """Each source is "module:name", for some cases or a function that returns them."""
+    """Each source is "module:name", for some cases or a function that returns them.
+
+    Whole numbers after a further colon, such as ":0,100", are that function's arguments.
+    """
     cases: dict[str, Case] = {}
     for source in sources:
         try:
-            found = pkgutil.resolve_name(source)
-            found = list(found() if callable(found) else found)
+            module, name, *numbers = source.replace(",", ":").split(":")
+            found = pkgutil.resolve_name(f"{module}:{name}")
+            found = list(found(*map(int, numbers)) if callable(found) else found)
         except Exception as error:
             raise InputError(f"cannot load the cases {source}: {first_line(error)}") from error
         for case in found:
