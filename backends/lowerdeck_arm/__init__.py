@@ -1,0 +1,35 @@
+"""The Arm backend: TOSA graphs, and Ethos-U command streams compiled from them by Vela."""
+
+from typing import TYPE_CHECKING, Any
+
+from lowerdeck.registry import Backend, python_package
+
+if TYPE_CHECKING:
+    from lowerdeck_arm.targets import ArmTarget
+
+__all__ = ["BACKEND", "ArmTarget"]
+
+BACKEND = Backend(
+    name="arm",
+    targets={
+        "tosa-fp32": "TOSA 1.0, floating-point profile",
+        "tosa-int8": "TOSA 1.0, integer profile, with calibrated int8 activations and weights",
+        "ethos-u55": "Arm Ethos-U55 NPU, int8, compiled by Vela",
+        "ethos-u85": "Arm Ethos-U85 NPU, int8, compiled by Vela",
+    },
+    target_class="lowerdeck_arm.targets:ArmTarget",
+    requirements=[
+        python_package(module, "arm")
+        for module in ("tosa_serializer", "tosa_reference_model", "ethosu")
+    ],
+    loaders=dict.fromkeys(("EthosUBackend", "TOSABackend"), "lowerdeck_arm.runner:load"),
+    flows="lowerdeck_arm.flows",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ArmTarget":
+        from lowerdeck_arm.targets import ArmTarget
+
+        return ArmTarget
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

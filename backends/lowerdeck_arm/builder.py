@@ -1,0 +1,205 @@
+"""Collects the operators of one TOSA graph, and knows how to move data in it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import require
+from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.rules import Op, Value
+from lowerdeck.target import Delegate, Partition
+from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
+
+MAX_RANK = 6
+MAX_AXIS = 2**16  # of an Ethos-U feature map
+_STORED_TYPES = (torch.float32, torch.int8, torch.int16, torch.int32, torch.bool)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The part of TOSA that a target has."""
+
+    floats: bool = False
+    npu: bool = False
+    u55: bool = False
+
+
+class Builder:
+    """`package` turns the flatbuffer into a delegate. A builder without one only answers checks."""
+
+    def __init__(
+        self, profile: Profile, package: Callable[[bytes, Partition], Delegate] | None = None
+    ) -> None:
+        self.profile, self._package = profile, package
+        self._calls: list[Call] = []
+        self._tensors: dict[Any, Tensor] = {}
+        self._reshaped_from: dict[Tensor, Tensor] = {}
+
+    @property
+    def has_real_scales(self) -> bool:
+        return self._package is not None
+
+    def read(self, value: Value) -> Tensor:
+        if value.node in self._tensors and value.data is None:
+            return self._tensors[value.node]
+        dtype, encoding = self.dtype_of(value), value.encoding
+        assert encoding is None or isinstance(encoding, Encoding)
+        if value.data is not None:
+            return constant(value.data.to(dtype), encoding)
+        self._tensors[value.node] = Tensor(static(value.shape), dtype, encoding)
+        return self._tensors[value.node]
+
+    def write(self, op: Op, tensor: Tensor) -> None:
+        """Make `tensor` the op's output, in the output's shape and with its encoding."""
+        assert tensor.dtype == self.dtype_of(op.output)
+        tensor = self.reshape(tensor, static(op.output.shape))
+        self._tensors[op.output.node] = self.relabel(tensor, encoding_of(op.output))
+
+    def dtype_of(self, value: Value) -> torch.dtype:
+        dtype = value.stored_dtype
+        require(dtype in _STORED_TYPES, f"the target has no {dtype}")
+        require(dtype != torch.float32 or self.profile.floats, "the target has no float")
+        require(value.rank <= MAX_RANK, f"TOSA stops at rank {MAX_RANK}")
+        require(all(value.shape), "TOSA takes no empty tensor")
+        if self.profile.floats:
+            require(dtype not in (torch.int8, torch.int16), f"the float profile has no {dtype}")
+        # The U55 has no booleans. The runtime hands them over as bytes, which are 0 or 1.
+        return torch.int8 if dtype == torch.bool and self.profile.u55 else dtype
+
+    def add(self, kind: str, operands: Sequence[Any], result: Tensor, *attributes: Any) -> Tensor:
+        """`kind`, the operands and the attributes are as in the TOSA specification."""
+        self._calls.append(Call(kind, operands, result, attributes))
+        return result
+
+    def elementwise(
+        self, kind: str, *operands: Tensor, dtype: Any = None, extra: Any = (), attributes: Any = ()
+    ) -> Tensor:
+        """Broadcasts the operands. The result is like the last, unless it has its own `dtype`."""
+        rank = max(x.rank for x in operands)
+        ranked = [self.reshape(x, (1,) * (rank - x.rank) + x.shape) for x in operands]
+        shape = tuple(map(max, zip(*(x.shape for x in ranked), strict=True)))
+        result = Tensor(shape, dtype) if dtype else like(operands[-1], shape)
+        return self.add(kind, [*ranked, *extra], result, *attributes)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        shape = tuple(x.size // -math.prod(shape) if n == -1 else n for n in shape)
+        return x if shape == x.shape else self._view(x, shape, x.encoding)
+
+    def relabel(self, x: Tensor, encoding: Encoding | None) -> Tensor:
+        """The same integers, taken to mean other numbers."""
+        return x if encoding == x.encoding else self._view(x, x.shape, encoding)
+
+    def _view(self, x: Tensor, shape: tuple[int, ...], encoding: Encoding | None) -> Tensor:
+        if x.data is not None:
+            return constant(x.data.reshape(shape), encoding)
+        source = self._reshaped_from.get(x, x)
+        if (source.shape, source.encoding) == (shape, encoding):
+            return source
+        result = self.add("RESHAPE", [source, shape], Tensor(shape, x.dtype, encoding))
+        self._reshaped_from[result] = source
+        return result
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        shape = [x.shape[axis] for axis in order]
+        if x.data is not None:
+            return constant(x.data.permute(*order), x.encoding)
+        sizes, order = _simplified(x.shape, order, MAX_AXIS if self.profile.npu else math.inf)
+        if order == sorted(order):
+            return self.reshape(x, shape)
+        if self.profile.u55:
+            largest = math.prod(sorted(sizes)[2:]) if len(sizes) > 3 else max(sizes)
+            require(largest <= MAX_AXIS, "the U55 cannot transpose so large a tensor")
+            require(x.dtype != torch.int32 or len(sizes) < 3, "the U55 cannot so transpose int32")
+        result = like(x, [sizes[axis] for axis in order])
+        return self.reshape(self.add("TRANSPOSE", [self.reshape(x, sizes)], result, order), shape)
+
+    def slice(self, x: Tensor, axis: int, start: int, length: int, step: int = 1) -> Tensor:
+        shape = resized(x.shape, axis, length)
+        if shape == x.shape:
+            return x
+        if step > 1 and length > 1:
+            # In rows of `step` elements, it is the first of each row.
+            x = self.window(x, axis, start, length * step)
+            rows = (math.prod(x.shape[:axis]) * length, step, -1)
+            return self.reshape(self.slice(self.reshape(x, rows), 1, 0, 1), shape)
+        starts = resized((0,) * x.rank, axis, start)
+        return self.add("SLICE", [x, starts, shape], like(x, shape))
+
+    def window(self, x: Tensor, axis: int, start: int, length: int) -> Tensor:
+        """A slice that may reach past either end, where it holds zeros."""
+        first, end = max(start, 0), min(start + length, x.shape[axis])
+        amounts = [(0, 0)] * x.rank
+        amounts[axis] = (first - start, start + length - end)
+        return self.pad(self.slice(x, axis, first, end - first), amounts, x.zero_point)
+
+    def pad(self, x: Tensor, amounts: Sequence[tuple[int, int]], stored_value: float) -> Tensor:
+        flat = tuple(amount for pair in amounts for amount in pair)
+        if not any(flat):
+            return x
+        shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]
+        return self.add("PAD", [x, flat, scalar(stored_value, x.dtype)], like(x, shape))
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.add("CONCAT", parts, like(parts[0], shape), axis)
+
+    def expand(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if x.data is not None:
+            return constant(x.data.expand(*shape), x.encoding)
+        return self.tile(x, shape)
+
+    def tile(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        times = tuple(new // old for new, old in zip(shape, x.shape, strict=True))
+        return x if math.prod(times) == 1 else self.add("TILE", [x, times], like(x, shape))
+
+    def finish(self, partition: Partition) -> Delegate:
+        assert self._package is not None
+        inputs = [self.read(value) for value in partition.inputs]
+        taken, outputs = set(inputs), []
+        for value in partition.outputs:
+            # Each output needs memory of its own, which a mere reshape does not have.
+            tensor = self._tensors[value.node]
+            source = self._reshaped_from.get(tensor, tensor)
+            if source in taken or tensor.data is not None:
+                tensor = self.add("IDENTITY", [tensor], like(tensor, tensor.shape))
+            taken.add(source)
+            outputs.append(tensor)
+        return self._package(serialize(self._calls, inputs, outputs), partition)
+
+
+def like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return Tensor(tuple(shape), x.dtype, x.encoding)
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def static(shape: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(int, shape))
+
+
+def encoding_of(value: Value) -> Encoding | None:
+    assert value.encoding is None or isinstance(value.encoding, Encoding)
+    return value.encoding
+
+
+def _simplified(
+    shape: Sequence[int], order: Sequence[int], longest: float
+) -> tuple[list[int], list[int]]:
+    """The same transpose without unit axes, and with axes that stay neighbours joined."""
+    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    runs: list[list[int]] = []  # first position, last position, size
+    for axis in (axis for axis in order if axis in kept):
+        position = kept.index(axis)
+        if runs and runs[-1][1] == position - 1 and runs[-1][2] * shape[axis] <= longest:
+            runs[-1][1:] = position, runs[-1][2] * shape[axis]
+        else:
+            runs.append([position, position, shape[axis]])
+    stored = sorted(runs)
+    return [run[2] for run in stored], [stored.index(run) for run in runs]

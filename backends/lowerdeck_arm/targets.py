@@ -1,0 +1,181 @@
+"""The TOSA and Ethos-U targets, their options, and what each makes of a TOSA graph."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lowerdeck.errors import InputError, LoweringError, require
+from lowerdeck.ir.editor import Editor
+from lowerdeck.quantize.schemes import FP32, Activations, Scheme, Weights
+from lowerdeck.rewrites import REWRITES
+from lowerdeck.rules import Op
+from lowerdeck.target import Delegate, Partition, Target
+from lowerdeck_arm import BACKEND, partitioner, passes, vela
+from lowerdeck_arm.blob import BACKEND_ID
+from lowerdeck_arm.builder import Builder, Profile
+from lowerdeck_arm.reference import TOSA_BACKEND_ID, artifact_name
+from lowerdeck_arm.rules import RULES
+
+INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
+INT16 = Scheme("int16", Activations(torch.int16, symmetric=True), Weights(8, "channel"))
+_SCRATCH_REGION = 1
+
+
+@dataclass(frozen=True)
+class _Npu:
+    mac_counts: tuple[int, ...]
+    macs: int
+    system_config: str
+    memory_mode: str
+
+
+# The defaults are those of ExecuTorch's own flow.
+_NPUS = {
+    "ethos-u55": _Npu((32, 64, 128, 256), 128, "Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "ethos-u85": _Npu((128, 256, 512, 1024, 2048), 256, "Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
+}
+_NPU_OPTIONS = ("macs", "system_config", "memory_mode", "vela_config", "vela_flag", "max_sram")
+_INTEGER_OPTIONS = ("activation_bits", "integer_io")
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class ArmTarget(Target):
+    name: str = "ethos-u55"
+    macs: int | None = _option(None, "MACs per cycle (default: 128 on the U55, 256 on the U85)")
+    system_config: str | None = _option(None, "a System_Config section of Vela's ini file")
+    memory_mode: str | None = _option(None, "a Memory_Mode section of Vela's ini file")
+    vela_config: Path | None = _option(None, "an ini file to use in place of Vela's own")
+    vela_flag: tuple[str, ...] = _option(
+        (), "one more argument for Vela: --vela-flag=--optimise=Size"
+    )
+    max_sram: int | None = _option(None, "fail if Vela needs more bytes of SRAM, such as 512K")
+    activation_bits: Literal[8, 16] = _option(8, "16 is more accurate, and slower")
+    integer_io: bool = _option(False, "take and return integers, for firmware without float")
+
+    rules = RULES
+    rewrites = passes.REWRITES + REWRITES
+    dynamic_shapes = False
+
+    def __post_init__(self) -> None:
+        if self.name not in BACKEND.targets:
+            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        for option in fields(self):
+            if (
+                option.name in self._foreign_options
+                and getattr(self, option.name) != option.default
+            ):
+                raise InputError(f"{self.name} has no option {option.name}")
+        if self.activation_bits not in (8, 16):
+            raise InputError(f"activation_bits must be 8 or 16, not {self.activation_bits!r}")
+        if self.name in _NPUS:
+            self._settle_npu_options(_NPUS[self.name])
+
+    def _settle_npu_options(self, npu: _Npu) -> None:
+        for option in ("macs", "system_config", "memory_mode"):
+            if getattr(self, option) is None:
+                object.__setattr__(self, option, getattr(npu, option))
+        if self.macs not in npu.mac_counts:
+            counts = ", ".join(map(str, npu.mac_counts))
+            raise InputError(f"macs must be one of {counts} on {self.name}, not {self.macs!r}")
+        if self.max_sram is not None and self.max_sram <= 0:
+            raise InputError(f"max_sram must be positive, not {self.max_sram}")
+        if isinstance(self.vela_flag, str):
+            raise InputError("vela_flag must be a tuple of arguments, not one string")
+        if self.vela_config is not None and not Path(self.vela_config).is_file():
+            raise InputError(f"vela_config: there is no file {self.vela_config}")
+
+    @property
+    def _foreign_options(self) -> tuple[str, ...]:
+        if self.name in _NPUS:
+            return ()
+        return _NPU_OPTIONS + (_INTEGER_OPTIONS if self._profile.floats else ())
+
+    @functools.cached_property
+    def _profile(self) -> Profile:
+        return Profile(self.name == "tosa-fp32", self.name in _NPUS, self.name == "ethos-u55")
+
+    @property
+    def executor(self) -> str:  # type: ignore[override]
+        caveat = " (Vela's command stream is not executed)" if self._profile.npu else ""
+        return f"tosa-reference-model{caveat}"
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        if self._profile.floats:
+            return (FP32,)
+        return (INT16, INT8) if self.activation_bits == 16 else (INT8,)
+
+    @property
+    def named_schemes(self) -> tuple[Scheme, ...]:
+        return (
+            self.schemes if self._profile.floats else tuple(dict.fromkeys((*self.schemes, INT16)))
+        )
+
+    def builder(self) -> Builder:
+        return Builder(self._profile, self._compile if self._profile.npu else self._keep)
+
+    def check(self, op: Op) -> None:
+        op.emit(Builder(self._profile))
+
+    def optimize(self, editor: Editor) -> None:
+        partitioner.release_lone_movement(editor)
+
+    def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
+        """Delegates run one at a time, so they share their SRAM."""
+        if not self._profile.npu:
+            return {}
+        sram = max((delegate.cost["sram_bytes"] for delegate in delegates), default=0)
+        nothing = {"cycles": 0, "sram_bytes": 0, "flash_bytes": 0}
+        return nothing | super().total_cost(delegates) | {"sram_bytes": sram}
+
+    def accept(self, cost: Mapping[str, int]) -> None:
+        if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
+            raise LoweringError(
+                f"the model needs {cost['sram_bytes']:,} bytes of SRAM, which is "
+                f"{cost['sram_bytes'] - self.max_sram:,} more than max_sram ({self.max_sram:,})",
+                "compile",
+            )
+
+    def options(self) -> dict[str, Any]:
+        own = {option.name for option in fields(self)} - set(self._foreign_options)
+        found = {key: value for key, value in super().options().items() if key in own}
+        return found | ({"vela_flag": " ".join(self.vela_flag)} if "vela_flag" in own else {})
+
+    def _keep(self, graph: bytes, partition: Partition) -> Delegate:
+        specification = "TOSA-1.0+FP" if self._profile.floats else "TOSA-1.0+INT+int16"
+        specs = {"tosa_spec": specification.encode(), "output_format": b"tosa"}
+        return Delegate(TOSA_BACKEND_ID, graph, specs, artifacts={artifact_name(graph): graph})
+
+    def _compile(self, graph: bytes, partition: Partition) -> Delegate:
+        accelerator = f"{self.name}-{self.macs}"
+        config = Path(self.vela_config).resolve() if self.vela_config else "Arm/vela.ini"
+        flags = [
+            f"--accelerator-config={accelerator}",
+            f"--config={config}",
+            f"--system-config={self.system_config}",
+            f"--memory-mode={self.memory_mode}",
+            *self.vela_flag,
+        ]
+        blob, cost = vela.compile_graph(graph, flags)
+        if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
+            # Vela can often trade cycles for memory.
+            blob, cost = vela.compile_graph(graph, [*flags, f"--arena-cache-size={self.max_sram}"])
+        for ports, values in ((blob.inputs, partition.inputs), (blob.outputs, partition.outputs)):
+            # The runtime binds them by position, and looks for them in the scratch buffer.
+            sizes = [torch.Size(v.shape).numel() * v.stored_dtype.itemsize for v in values]
+            require([p.nbytes for p in ports] == sizes, "Vela changed its inputs or outputs")
+            if any(port.region != _SCRATCH_REGION for port in ports):
+                raise InputError("the runtime cannot use Vela's separate input and output regions")
+        packed = blob.pack()
+        specs = {"target": accelerator.encode()}
+        return Delegate(
+            BACKEND_ID, packed, specs, cost=cost, artifacts={artifact_name(packed): graph}
+        )
