@@ -1,0 +1,19 @@
+"""Core ML's flows in the conformance suite. None has an expected failure."""
+
+import functools
+
+from lowerdeck import registry
+from lowerdeck.compare import FP16_DB
+from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+
+FLOWS = [
+    TargetFlow(name="coreml-fp32"),
+    TargetFlow(name="coreml-fp16", tolerance_db=FP16_DB),
+    TargetFlow(name="coreml-int8", quantized=True, tolerance_db=QUANTIZED_DB),
+    TargetFlow(
+        name="coreml-int8-activations",
+        target=functools.partial(registry.make_target, "coreml-int8", int8_activations=True),
+        quantized=True,
+        tolerance_db=QUANTIZED_DB,
+    ),
+]

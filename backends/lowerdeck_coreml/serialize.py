@@ -1,0 +1,141 @@
+"""Has coremltools optimize and package a MIL program, and writes and reads the delegate's blob.
+
+The blob is a flattened folder that holds model.mlpackage and metadata.json.
+"""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from executorch.backends.apple.coreml import executorchcoreml
+
+from lowerdeck.errors import ExecutionError, Refusal, first_line, require
+from lowerdeck.target import Delegate
+from lowerdeck_coreml import DELEGATE_ID
+from lowerdeck_coreml.limits import Settings
+from lowerdeck_coreml.vendor import PASS_REGISTRY, ct, load_program, quiet, to_spec
+
+_PACKAGE, _METADATA = "model.mlpackage", "metadata.json"
+# A stock program may keep its model among the named data, and only a reference in the blob.
+_REFERENCE = b"CMJR"
+# Most of the default pipeline looks for patterns that a canonical graph no longer has. Some of it
+# is also unsafe: fuse_pow2_sqrt turns sqrt(x ** 2) into x, and fuse_pad_conv can move a
+# reflection to axes that Core ML does not reflect.
+_PASSES = (
+    "common::noop_elimination",
+    "common::merge_consecutive_reshapes",
+    "common::merge_consecutive_transposes",
+    "common::fuse_transpose_matmul",
+    "common::add_conv_transpose_output_shape",
+    "common::const_elimination",
+    "common::const_deduplication",
+    "common::dead_code_elimination",
+    "common::dedup_op_and_var_names",
+    "nn_backend::handle_unused_inputs",
+)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A blob's MIL function, with its inputs' descriptions and outputs' names in calling order."""
+
+    function: Any
+    inputs: list[Any]
+    outputs: list[str]
+
+
+def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
+    with tempfile.TemporaryDirectory() as scratch:
+        weights, folder = Path(scratch, "weights"), Path(scratch, "blob")
+        weights.mkdir()
+        folder.mkdir()
+        spec = _optimized_spec(program, weights, settings)
+        with quiet():
+            ct.utils.save_spec(spec, str(folder / _PACKAGE), weights_dir=str(weights))
+        # The runtime caches compiled models by identifier, so it must follow the contents.
+        digest = hashlib.sha256(spec.SerializeToString(deterministic=True))
+        for path in sorted(weights.iterdir()):
+            digest.update(path.read_bytes())
+        metadata = {
+            "inputNames": [feature.name for feature in spec.description.input],
+            "outputNames": [feature.name for feature in spec.description.output],
+            "identifier": f"executorch_{digest.hexdigest()[:32]}",
+        }
+        (folder / _METADATA).write_text(json.dumps(metadata))
+        name = f"{method if method.isidentifier() else 'method'}-{digest.hexdigest()[:12]}"
+        artifacts = {
+            f"{name}.mlpackage/{path.relative_to(folder / _PACKAGE).as_posix()}": path.read_bytes()
+            for path in (folder / _PACKAGE).rglob("*")
+            if settings.mlpackages and path.is_file()
+        }
+        blob = executorchcoreml.flatten_directory_contents(str(folder))
+    return Delegate(
+        DELEGATE_ID,
+        blob,
+        {"compute_units": settings.compute_units.encode()},
+        cost={"mil_ops": count_ops(program.functions["main"])},
+        artifacts=artifacts,
+    )
+
+
+def count_ops(function: Any) -> int:
+    """The ops that do work when the model runs."""
+    return sum(not op.op_type.startswith("const") for op in function.operations)
+
+
+def _optimized_spec(program: Any, weights: Path, settings: Settings) -> Any:
+    try:
+        with quiet():
+            for name in _PASSES:
+                PASS_REGISTRY[name](program)
+            program._check_early_error_out_for_invalid_program()
+            version = ct.target[f"iOS{settings.ios}"].value
+            spec = to_spec(
+                program, str(weights), specification_version=version, convert_to="mlprogram"
+            )
+    except OSError:
+        raise
+    except Exception as error:
+        raise Refusal(f"coremltools rejects it: {first_line(error)}") from error
+    names = [feature.name for feature in (*spec.description.input, *spec.description.output)]
+    require(len(set(names)) == len(names), "coremltools merges two of its inputs and outputs")
+    return spec
+
+
+def load_model(blob: bytes, named_data: Mapping[str, bytes]) -> SavedModel:
+    """Read a blob back, ours or the stock flow's. coremltools checks every op again."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch, quiet():
+            reference = json.loads(blob[len(_REFERENCE) :]) if blob.startswith(_REFERENCE) else {}
+            contents = named_data[reference["key"]] if reference else blob
+            executorchcoreml.unflatten_directory_contents(contents, scratch)
+            metadata = next(Path(scratch).rglob(_METADATA))
+            if not (metadata.parent / _PACKAGE).is_dir():
+                raise ExecutionError("a compiled Core ML model runs on macOS only", "load")
+            return _read(metadata, reference.get("functionName"))
+    except ExecutionError:
+        raise
+    except Exception as error:
+        message = f"the Core ML model cannot be read: {first_line(error)}"
+        raise ExecutionError(message, "load") from error
+
+
+def _read(metadata: Path, function: str | None) -> SavedModel:
+    package = metadata.parent / _PACKAGE
+    spec = ct.utils.load_spec(str(package))
+    weights = package / "Data" / "com.apple.CoreML" / "weights"
+    program = load_program(spec, spec.specificationVersion, str(weights))
+    names, description = json.loads(metadata.read_text()), spec.description
+    if "methods" in names:
+        names = names["methods"][function]
+        description = next(each for each in description.functions if each.name == function)
+    features = {feature.name: feature for feature in description.input}
+    return SavedModel(
+        program.functions[getattr(description, "name", "main")],
+        [features[name] for name in names["inputNames"]],
+        names["outputNames"],
+    )
