@@ -21,7 +21,7 @@ INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=True)
 _BLOCK_MULTIPLE = 32
 # Sums of squares overflow fp16, and their epsilons vanish in it.
-_NORMS = (aten.layer_norm.default, aten.group_norm.default)
+_NORMS = (aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 

@@ -67,7 +67,7 @@ def create_constant_placeholder(
     spec = InputSpec(kind, TensorArgument(""), name, persistent)
     for store in (exp_program.state_dict, exp_program.constants):
         if name in store:
-            if store is not _store_of(exp_program, spec):
+            if store is not store_of(exp_program, spec):
                 raise InputError(f"{name!r} already exists as another kind of constant")
             _require_same_data(name, store[name], data)
 
@@ -107,7 +107,7 @@ def register(
     # The target becomes an argument name in generated code, and fx has made the name a legal one.
     node.target = spec.arg.name = node.name
     program.graph_signature.input_specs.insert(position, spec)
-    _store_of(program, spec)[spec.target] = data
+    store_of(program, spec)[spec.target] = data
 
 
 def unregister(program: ExportedProgram, names: set[str]) -> None:
@@ -118,7 +118,7 @@ def unregister(program: ExportedProgram, names: set[str]) -> None:
     shared = {spec.target for spec in specs}
     for spec in dropped:
         if spec.target not in shared:
-            _store_of(program, spec).pop(spec.target, None)
+            store_of(program, spec).pop(spec.target, None)
 
 
 def stored_tensor(program: ExportedProgram, spec: InputSpec) -> torch.Tensor:
@@ -132,7 +132,7 @@ def mutated_targets(program: ExportedProgram) -> set[str]:
     return {spec.target for spec in program.graph_signature.output_specs if spec.target}
 
 
-def _store_of(program: ExportedProgram, spec: InputSpec) -> dict:
+def store_of(program: ExportedProgram, spec: InputSpec) -> dict:
     in_state = spec.kind == InputKind.PARAMETER or spec.persistent
     return program.state_dict if in_state else program.constants
 

@@ -26,6 +26,7 @@ from lowerdeck.ir.program import (
 from lowerdeck.ir.shapes import TensorType, make_fake, type_of
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
 from lowerdeck.partition import Step
+from lowerdeck.quantize.boundary import Boundary
 from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.target import Delegate, Partition
 
@@ -42,8 +43,8 @@ def shape_stub(partition: Partition) -> exir.ShapeStub:
 class Emitter:
     """Replays a scheduled graph into a new one, in which quantized values are integer tensors."""
 
-    def __init__(self, source: Editor, lower_body: LowerBody) -> None:
-        self._source, self._lower_body = source, lower_body
+    def __init__(self, source: Editor, boundary: Boundary, lower_body: LowerBody) -> None:
+        self._source, self._boundary, self._lower_body = source, boundary, lower_body
         self._values: dict[Node, Any] = dict(source.constants)
         graph = Graph()
         kept = [
@@ -59,10 +60,8 @@ class Emitter:
             if spec.kind != InputKind.USER_INPUT:
                 # Without this mark, the runtime starts a mutable buffer as garbage.
                 copy.meta["et_init_buffer"] = True
-                data = constants.stored_tensor(source.program, spec)
-                (program.constants if spec.persistent is False else program.state_dict)[
-                    spec.target
-                ] = deepcopy(data).contiguous()
+                data = deepcopy(constants.stored_tensor(source.program, spec)).contiguous()
+                constants.store_of(program, spec)[spec.target] = data
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
         for (node, _), copy in zip(kept, copies, strict=True):
@@ -74,7 +73,9 @@ class Emitter:
         if isinstance(value, torch.Tensor):
             stored = any(user.target is ops.AS_STORED for user in node.users)
             strides = value.stride() if stored and is_channels_last(value) else None
-            copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, value.dtype, strides)
+            grids = [encoding_of(user) for user in node.users if user in self._boundary.skipped]
+            dtype = grids[0].dtype if grids and grids[0] else value.dtype
+            copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, dtype, strides)
         return copy
 
     def build(
@@ -84,7 +85,7 @@ class Emitter:
         with self._editor.graph.inserting_before(self._output):
             for position, step in enumerate(steps):
                 if isinstance(step, Partition):
-                    self._call_delegate(step, delegates[position], describe(step))
+                    self._call_partition(step, delegates[position], describe)
                 else:
                     with self._tracer.recording(step):
                         self._values[step] = self._call_host(step)
@@ -117,6 +118,8 @@ class Emitter:
 
     def _call_host(self, node: Node) -> Any:
         args, kwargs = map_nested(self._read, (node.args, node.kwargs))
+        if node in self._boundary.skipped:
+            return args[0]
         if node.target in placement.CONVERSIONS:
             before, after = encoding_of(arg(node)), encoding_of(node)
             value = host.dequantize(args[0], before) if before else args[0]
@@ -138,13 +141,12 @@ class Emitter:
         root.add_module(name, module)
         return self._editor.graph.get_attr(name)
 
-    def _call_delegate(self, partition: Partition, delegate: Delegate, program: Any) -> None:
-        module = exir.lowered_module(
-            program, delegate.backend_id, delegate.blob, delegate.compile_specs, delegate.named_data
-        )
-        like = partition.ops[0].node
-        with self._tracer.recording(like):
+    def _call_partition(self, partition: Partition, delegate: Delegate, describe: Describe) -> None:
+        with self._tracer.recording(partition.ops[0].node):
             inputs = [unfolded(self._read(value.node)) for value in partition.inputs]
+            outputs = delegate.kernel_calls(*inputs) if delegate.kernel_calls else None
+        if outputs is None:
+            module = exir.lowered_module(describe(partition), delegate)
             types = [TensorType(value.shape, value.stored_dtype) for value in partition.outputs]
             operands = (self._attach(module, "lowered_module"), *inputs)
             outputs = self._tracer.record(exir.CALL_DELEGATE, operands, {}, types)

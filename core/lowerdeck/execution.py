@@ -12,17 +12,20 @@ from lowerdeck.pte import Pte
 Artifacts = Mapping[str, bytes]
 
 
-def load(pte: bytes, delegates: list[str], artifacts: Artifacts) -> runtime.Executor:
-    """A backend's loader takes a `Pte` and the artifacts. Without one, the stock runtime does."""
+def load(pte: bytes, needs: list[str], artifacts: Artifacts) -> runtime.Executor:
+    """A backend's loader takes a `Pte` and the artifacts. Without one, the stock runtime does.
+
+    `needs` is `Pte.needs`, which a caller that has just emitted the program knows without reading.
+    """
     for backend in registry.backends():
-        for delegate in set(delegates) & set(backend.loaders):
+        for delegate in set(needs) & set(backend.loaders):
             if missing := backend.missing:
                 raise ExecutionError(
                     f"{delegate} needs {missing[0].name}: {missing[0].install}", "load"
                 )
             return pkgutil.resolve_name(backend.loaders[delegate])(Pte(pte), artifacts)
-    if unknown := sorted(set(delegates) - set(runtime.stock_delegates())):
-        raise ExecutionError(f"nothing installed can run the delegate {unknown[0]}", "load")
+    if unknown := sorted(set(needs) - set(runtime.stock_delegates())):
+        raise ExecutionError(f"nothing installed can run {unknown[0]}", "load")
     return runtime.StockExecutor(pte)
 
 

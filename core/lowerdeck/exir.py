@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import executorch.exir.passes.dim_order_ops_registry
 import torch
@@ -18,6 +18,9 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
+
+if TYPE_CHECKING:
+    from lowerdeck.target import Delegate
 
 __all__ = ["CALL_DELEGATE", "get_scalar_type", "schema"]
 
@@ -45,20 +48,13 @@ class ShapeStub:
         return lambda *_: tuple(torch.empty(shape, dtype=dtype) for shape, dtype in self._outputs)
 
 
-def lowered_module(
-    program: ExportedProgram | ShapeStub,
-    backend_id: str,
-    blob: bytes,
-    compile_specs: Mapping[str, bytes],
-    named_data: Mapping[str, bytes],
-) -> torch.nn.Module:
+def lowered_module(program: ExportedProgram | ShapeStub, delegate: "Delegate") -> torch.nn.Module:
     store = NamedDataStore()
-    for key, data in named_data.items():
+    for key, data in delegate.named_data.items():
         store.add_named_data(key, data, _DATA_ALIGNMENT)
-    specs = [CompileSpec(key, value) for key, value in compile_specs.items()]
-    module = LoweredBackendModule(
-        program, backend_id, blob, specs, store.get_named_data_store_output()
-    )
+    specs = [CompileSpec(key, value) for key, value in delegate.compile_specs.items()]
+    named_data = store.get_named_data_store_output()
+    module = LoweredBackendModule(program, delegate.backend_id, delegate.blob, specs, named_data)
     module.meta = {"debug_handle_map": {}}
     return module
 

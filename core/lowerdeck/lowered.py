@@ -23,7 +23,7 @@ from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.pipeline import Pipeline, Plan
 from lowerdeck.pte import Pte, choose_method
-from lowerdeck.report import Check, Fallback, PartitionSummary, Report, Substitution
+from lowerdeck.report import Check, Fallback, IntegerTensor, PartitionSummary, Report, Substitution
 from lowerdeck.runtime import Executor
 from lowerdeck.signature import flatten_inputs, zero_inputs
 from lowerdeck.subgraphs import real_subgraph
@@ -53,13 +53,14 @@ class LoweredMethod:
                 layout = torch.channels_last if nhwc else torch.contiguous_format
                 value = value.detach().clone(memory_format=layout)
             stored.append(value)
-        return stored
+        return self.plan.boundary.quantized(stored)
 
     def run(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
         outputs = executor.run(self.pipeline.method, self.as_stored(inputs))
         # The runtime returns the inputs that the model writes to before the model's own outputs.
         specs = self.plan.editor.program.graph_signature.output_specs
-        return outputs[len(outputs) - sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs) :]
+        count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
+        return self.plan.boundary.dequantized(outputs[len(outputs) - count :])
 
 
 class Lowered:
@@ -156,6 +157,7 @@ class Lowered:
             partitions=[summary for plan in plans.values() for summary in _partitions(plan)],
             fallbacks=[f for name, plan in plans.items() for f in _fallbacks(name, plan)],
             substitutions=[s for n, plan in plans.items() for s in _substitutions(n, plan)],
+            integer_io=[e for name, plan in plans.items() for e in _integer_io(name, plan)],
             kernels=Pte(self.buffer).kernels,
             seconds=self._seconds,
             cost=self._target.total_cost(self._delegates),
@@ -176,6 +178,16 @@ def _partitions(plan: Plan) -> list[PartitionSummary]:
             )
         )
     return summaries
+
+
+def _integer_io(method: str, plan: Plan) -> list[IntegerTensor]:
+    return [
+        IntegerTensor(
+            method, side, index, str(grid.dtype).removeprefix("torch."), grid.scale, grid.zero_point
+        )
+        for side, grids in (("input", plan.boundary.inputs), ("output", plan.boundary.outputs))
+        for index, grid in grids.items()
+    ]
 
 
 def _fallbacks(method: str, plan: Plan) -> list[Fallback]:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
@@ -26,6 +26,7 @@ from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.passes.permutes import cancel_permutes
 from lowerdeck.quantize import pt2e
+from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.insert import quantize
 from lowerdeck.target import Delegate, Partition, Target
@@ -67,6 +68,7 @@ class Plan:
     editor: Editor
     steps: list[Step]
     delegates: dict[int, Delegate]  # by position in `steps`
+    boundary: Boundary = field(default_factory=Boundary)
 
 
 class Pipeline:
@@ -120,10 +122,13 @@ class Pipeline:
             delegates = {
                 i: compile_partition(editor, target, p, prove) for i, p in partitions.items()
             }
-        return Plan(editor, steps, delegates)
+        boundary = integer_boundary(editor.program) if target.integer_io else Boundary()
+        return Plan(editor, steps, delegates, boundary)
 
     def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:
-        return Emitter(plan.editor, self._lower_body).build(plan.steps, plan.delegates, describe)
+        return Emitter(plan.editor, plan.boundary, self._lower_body).build(
+            plan.steps, plan.delegates, describe
+        )
 
     def _lower_body(self, body: GraphModule) -> ExportedProgram:
         """The body of a control-flow op runs wholly on the host."""

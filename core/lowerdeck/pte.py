@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowerdeck import exir
+from lowerdeck import exir, runtime
 from lowerdeck.errors import InputError
 
 _IDENTIFIER, _HEADER = b"ET12", b"eh00"
@@ -53,6 +53,12 @@ class Pte:
     @property
     def delegates(self) -> list[str]:
         return sorted({delegate.id for plan in self.plans.values() for delegate in plan.delegates})
+
+    @property
+    def needs(self) -> list[str]:
+        """The delegates' ids, and the namespaces of kernels that the stock runtime lacks."""
+        foreign = set(self.kernels) - runtime.stock_kernels()
+        return self.delegates + sorted({name.partition("::")[0] for name in foreign} - {"aten"})
 
     @property
     def named_data(self) -> dict[str, bytes]:

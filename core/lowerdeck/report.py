@@ -44,6 +44,18 @@ class Substitution:
 
 
 @dataclass
+class IntegerTensor:
+    """An input or output that the caller converts: real = scale * (integer - zero_point)."""
+
+    method: str
+    side: str
+    index: int
+    dtype: str
+    scale: float
+    zero_point: int
+
+
+@dataclass
 class OutputCheck:
     problem: str | None
     snr_db: float | None
@@ -76,6 +88,7 @@ class Report:
     partitions: list[PartitionSummary]
     fallbacks: list[Fallback]
     substitutions: list[Substitution]
+    integer_io: list[IntegerTensor]
     kernels: list[str]
     seconds: dict[str, float]
     cost: dict[str, int]
@@ -109,6 +122,10 @@ class Report:
             lines += _grouped(
                 [(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions]
             )
+        lines += [
+            f"{t.side:12}{t.index} is {t.dtype}, scale {t.scale:.9g}, zero point {t.zero_point}"
+            for t in self.integer_io
+        ]
         if self.cost:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -36,6 +36,9 @@ class Delegate:
     cost: Mapping[str, int] = field(default_factory=dict)
     # Files to save beside the .pte, by relative path. Name them by content, to keep them apart.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
+    # For a target with no delegate: traced on the partition's inputs in place of a delegate call,
+    # to give its outputs. `backend_id` is then its kernels' namespace, such as "cadence".
+    kernel_calls: Callable[..., Sequence[Any]] | None = None
 
 
 class Builder(Protocol):
@@ -59,6 +62,10 @@ class Target(ABC):
     trial_run: ClassVar[bool] = False
     # Whether it takes programs with bounded dynamic shapes.
     dynamic_shapes: ClassVar[bool] = True
+    # Whether a cheap op between float neighbours is better left in float, if the target has float.
+    keeps_cheap_ops_float: ClassVar[bool] = True
+    # Whether the program's float inputs and outputs become integers. A field may override this.
+    integer_io = False
 
     @property
     @abstractmethod

@@ -30,13 +30,7 @@ def lone_delegate_program(editor: Editor, partition: Partition, delegate: Delega
         for values in (partition.inputs, partition.outputs)
     )
     root, graph = torch.nn.Module(), Graph()
-    root.delegate = exir.lowered_module(
-        exir.ShapeStub(outputs),
-        delegate.backend_id,
-        delegate.blob,
-        delegate.compile_specs,
-        delegate.named_data,
-    )
+    root.delegate = exir.lowered_module(exir.ShapeStub(outputs), delegate)
     operands = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
     call = graph.call_function(exir.CALL_DELEGATE, (graph.get_attr("delegate"), *operands))
     returned = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]

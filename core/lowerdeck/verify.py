@@ -53,7 +53,8 @@ class Verifier:
             or (is_float(n) and dtype_of(n).itemsize < 4)
             for n in nodes
         )
-        self._needed_db = compare.FP16_DB if half else compare.FP32_DB
+        stated = [placement.scheme_of(n).accuracy_db for n in nodes if placement.on_target(n)]
+        self._needed_db = min([compare.FP16_DB if half else compare.FP32_DB, *stated])
         self._steps = [_step(result) for result in user_outputs(final, results(final.graph))]
 
     def check(self, inputs: Sequence[Any], vary_sizes: bool) -> Check:

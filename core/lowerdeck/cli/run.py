@@ -56,7 +56,7 @@ def run(
             registry.require_tools(runner)
             result = runner_class(**settings).run(pte, saved, name, values)
         else:
-            result = Execution(execution.load(pte.data, pte.delegates, saved).run(name, values))
+            result = Execution(execution.load(pte.data, pte.needs, saved).run(name, values))
         if output:
             tensor_files.write(output, result.outputs)
         summaries = [_summary(tensor_files.as_array(value)) for value in result.outputs]

@@ -35,7 +35,10 @@ def suite(
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="Run these cases in place of the built-in ones."),
     ] = None,
-    fuzz: Annotated[int, typer.Option(min=0, help="Run this many random programs in place of the built-in cases.")] = 0,
+    fuzz: Annotated[
+        int,
+        typer.Option(min=0, help="Run this many random programs in place of the built-in cases."),
+    ] = 0,
     seed: Annotated[int, typer.Option(min=0, help="The first random program's seed.")] = 0,
     select: Annotated[
         list[str] | None,
@@ -65,7 +68,10 @@ def suite(
                 raise InputError("name a flow with --flow; --list shows them")
             if importlib.util.find_spec("xdist") is None:
                 raise InputError('the suite needs pytest and pytest-xdist: pip install ".[suite]"')
-            cases = [*(cases or ()), *[f"lowerdeck.suite.cases.fuzz:cases:{seed},{fuzz}"] * bool(fuzz)]
+            cases = [
+                *(cases or ()),
+                *[f"lowerdeck.suite.cases.fuzz:cases:{seed},{fuzz}"] * bool(fuzz),
+            ]
             given = {
                 "flow": flow or flow_names(backend),
                 "cases": cases,

@@ -18,7 +18,7 @@ ADAPTIVE_AVERAGES = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg
 AVERAGE_POOLS = {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}
 MAX_POOLS = {2: aten.max_pool2d.default, 3: aten.max_pool3d.default}
 
-keep(aten.layer_norm.default, aten.group_norm.default)
+keep(aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default)
 keep(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 

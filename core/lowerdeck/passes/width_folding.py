@@ -42,7 +42,9 @@ def _folded(pixels: int, x: Tensor, *options: Any) -> Tensor:
     require(channels in _FEW_CHANNELS and width >= _SMALLEST_WIDTH, "nothing to gain")
     outputs, _, rows, taps = conv.weight.shape
     shape = result_of(aten.convolution.default, x, *options).shape
-    require(width % pixels == pixels % stride == 0 and shape[3] * stride == width, "it does not tile")
+    require(
+        width % pixels == pixels % stride == 0 and shape[3] * stride == width, "it does not tile"
+    )
 
     phases = pixels // stride
     columns = torch.arange(phases)[:, None] * stride + torch.arange(taps) * conv.dilation[1]
@@ -54,9 +56,15 @@ def _folded(pixels: int, x: Tensor, *options: Any) -> Tensor:
     weight = spread.unflatten(4, (-1, pixels)).permute(0, 1, 2, 5, 3, 4).flatten(2, 3).flatten(0, 1)
     bias = None if conv.bias is None else conv.bias.repeat(phases)
 
-    x = x.reshape(batch, channels, -1, pixels).transpose(1, 2).reshape(batch, height, width // pixels, -1)
+    x = (
+        x.reshape(batch, channels, -1, pixels)
+        .transpose(1, 2)
+        .reshape(batch, height, width // pixels, -1)
+    )
     both = min(-first, last)
     x = pad_axis(x, 2, -first - both, last - both).permute(ops.TO_CHANNELS_FIRST)
-    y = torch.conv2d(x, weight, bias, [conv.stride[0], 1], [conv.padding[0], both], [conv.dilation[0], 1])
+    y = torch.conv2d(
+        x, weight, bias, [conv.stride[0], 1], [conv.padding[0], both], [conv.dilation[0], 1]
+    )
     y = y.permute(ops.TO_CHANNELS_LAST).reshape(batch, shape[2], shape[3], outputs)
     return y.permute(ops.TO_CHANNELS_FIRST)

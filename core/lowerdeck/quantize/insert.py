@@ -26,7 +26,8 @@ def quantize(legalizer: Legalizer, calibration: Calibration) -> None:
     if not came_quantized:
         if all(scheme.is_float for scheme in legalizer.target.named_schemes):
             return
-        keep_cheap_ops_float(legalizer)
+        if legalizer.target.keeps_cheap_ops_float:
+            keep_cheap_ops_float(legalizer)
     _Inserter(legalizer, Assignment(editor, legalizer.target.rules, calibration)).run()
 
 

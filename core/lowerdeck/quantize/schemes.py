@@ -1,5 +1,6 @@
 """How a target says which number formats it computes in."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,6 +36,8 @@ class Scheme:
     weights: Weights | None = None
     dynamic: bool = False  # the input of a linear layer is quantized to int8 at run time
     half: bool = False  # float arithmetic is fp16
+    # The bound that the target's docs state for kernels that are coarser than one output step.
+    accuracy_db: float = math.inf
 
     @property
     def is_float(self) -> bool:

@@ -44,6 +44,14 @@ def layer_norm_as_arithmetic(
     return _affine(_standardized(x, list(range(-len(shape), 0)), eps), weight, bias)
 
 
+@REWRITES.add(aten.rms_norm.default, fragile=True)
+def rms_norm_as_arithmetic(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
+    wide = x.float() if x.dtype.itemsize < 4 else x
+    power = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    return _affine(wide * torch.rsqrt(power + eps), weight, None).to(x.dtype)
+
+
 @REWRITES.add(aten.group_norm.default, fragile=True)
 def group_norm_as_arithmetic(
     x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any

@@ -46,14 +46,21 @@ class _Draft:
 
     def __init__(self, seed: int) -> None:
         self.random, self.program = random.Random(seed), Program()
-        shape = [self.random.choice(_SIZES) for _ in range(self.random.choice((1, 2, 3, 3, 4, 4, 4, 5)))]
-        self.inputs = [self._input(shape if n == 0 else self._broadcastable(shape)) for n in range(self.random.randint(1, 3))]
+        shape = [
+            self.random.choice(_SIZES) for _ in range(self.random.choice((1, 2, 3, 3, 4, 4, 4, 5)))
+        ]
+        self.inputs = [
+            self._input(shape if n == 0 else self._broadcastable(shape))
+            for n in range(self.random.randint(1, 3))
+        ]
         self.nudged = [x + _NUDGE * torch.randn_like(x) for x in self.inputs]
         self.values = list(self.inputs)
 
     def _input(self, shape: list[int]) -> Tensor:
         turned = len(shape) == 4 and self.random.random() < 0.2
-        return torch.randn(shape).to(memory_format=torch.channels_last if turned else torch.contiguous_format)
+        return torch.randn(shape).to(
+            memory_format=torch.channels_last if turned else torch.contiguous_format
+        )
 
     def _broadcastable(self, shape: Any) -> list[int]:
         kept = list(shape)[self.random.choice((0, 0, self.random.randint(0, len(shape)))) :]
@@ -87,12 +94,16 @@ class _Draft:
         names = [name for name, _ in self.program.named_buffers(recurse=False)]
         name = self.random.choice([*names, f"constant{len(names)}", f"constant{len(names)}"])
         if name not in names:
-            self.program.register_buffer(name, torch.randn(self._broadcastable(self.values[i].shape)))
+            self.program.register_buffer(
+                name, torch.randn(self._broadcastable(self.values[i].shape))
+            )
         function: Any = self.random.choice((torch.add, torch.mul, torch.minimum))
         return lambda program, v: function(v[i], getattr(program, name))
 
     def make_in_place(self, i: int) -> Step:
-        function: Any = self.random.choice((Tensor.relu_, lambda x: x.mul_(1.5), lambda x: x.add_(0.25)))
+        function: Any = self.random.choice(
+            (Tensor.relu_, lambda x: x.mul_(1.5), lambda x: x.add_(0.25))
+        )
         return lambda _, v: function(v[i])
 
     def make_permute(self, i: int) -> Step:
@@ -102,21 +113,32 @@ class _Draft:
     def make_reshape(self, i: int) -> Step:
         left, shape = self.values[i].numel(), []
         for _ in range(self.random.randint(0, 4)):
-            shape.append(self.random.choice([n for n in range(1, min(left, 12) + 1) if left % n == 0]))
+            shape.append(
+                self.random.choice([n for n in range(1, min(left, 12) + 1) if left % n == 0])
+            )
             left //= shape[-1]
         shape.insert(self.random.randint(0, len(shape)), left)
         dim = self._dim(i)
-        change: Any = self.random.choice((lambda x: x.reshape(shape), lambda x: x.unsqueeze(dim), lambda x: x.squeeze(dim)))
+        change: Any = self.random.choice(
+            (lambda x: x.reshape(shape), lambda x: x.unsqueeze(dim), lambda x: x.squeeze(dim))
+        )
         return lambda _, v: change(v[i])
 
     def make_slice(self, i: int) -> Step:
         dim = self._dim(i) % self.values[i].ndim
         start = self.random.randrange(self.values[i].shape[dim])
-        picked = self.random.choice((start, slice(start, None), slice(0, start + 1), slice(start, None, 2)))
+        picked = self.random.choice(
+            (start, slice(start, None), slice(0, start + 1), slice(start, None, 2))
+        )
         return lambda _, v: v[i][(*[slice(None)] * dim, picked)]
 
     def make_join(self, i: int) -> Step:
-        parts = [i, *self.random.choices([i, self.random.randrange(len(self.values))], k=self.random.randint(1, 2))]
+        parts = [
+            i,
+            *self.random.choices(
+                [i, self.random.randrange(len(self.values))], k=self.random.randint(1, 2)
+            ),
+        ]
         join, dim = self.random.choice((torch.cat, torch.cat, torch.stack)), self._dim(i)
         return lambda _, v: join([v[part] for part in parts], dim)
 
@@ -126,7 +148,10 @@ class _Draft:
         return lambda _, v: F.pad(v[i], amounts, mode)
 
     def make_along_axis(self, i: int) -> Step:
-        dims, keep = sorted({self._dim(i) % self.values[i].ndim for _ in range(2)}), self.random.random() < 0.5
+        dims, keep = (
+            sorted({self._dim(i) % self.values[i].ndim for _ in range(2)}),
+            self.random.random() < 0.5,
+        )
         function: Any = self.random.choice(
             (lambda x: x.mean(dims, keep), lambda x: x.sum(dims[0], keep), lambda x: x.amax(dims, keep),
              lambda x: x.softmax(dims[-1]), lambda x: x.flip(dims), lambda x: x.cumsum(dims[0]),
@@ -136,15 +161,30 @@ class _Draft:
 
     def make_convolution(self, i: int) -> Step:
         channels, pick = self.values[i].shape[1], self.random.choice
-        groups, kind = pick((1, 1, channels, math.gcd(channels, 2))), pick(("Conv", "Conv", "ConvTranspose"))
+        groups, kind = (
+            pick((1, 1, channels, math.gcd(channels, 2))),
+            pick(("Conv", "Conv", "ConvTranspose")),
+        )
         options = {"stride": pick((1, 1, 2)), "padding": pick((0, 1)), "dilation": pick((1, 1, 2))}
         make = getattr(nn, f"{kind}{self.values[i].ndim - 2}d")
-        return self._layer(i, make(channels, groups * pick((1, 2, 3)), pick((1, 2, 3)), groups=groups, bias=pick((True, False)), **options))
+        return self._layer(
+            i,
+            make(
+                channels,
+                groups * pick((1, 2, 3)),
+                pick((1, 2, 3)),
+                groups=groups,
+                bias=pick((True, False)),
+                **options,
+            ),
+        )
 
     def make_pool(self, i: int) -> Step:
         pick = self.random.choice
         make = getattr(nn, f"{pick(('Max', 'Avg'))}Pool{self.values[i].ndim - 2}d")
-        return self._layer(i, make(pick((2, 3)), pick((1, 2)), pick((0, 1)), ceil_mode=pick((True, False))))
+        return self._layer(
+            i, make(pick((2, 3)), pick((1, 2)), pick((0, 1)), ceil_mode=pick((True, False)))
+        )
 
     def make_layer(self, i: int) -> Step:
         shape = self.values[i].shape
@@ -162,15 +202,31 @@ class _Draft:
         return lambda _, v: v[i] @ v[other].transpose(-1, -2)
 
     def try_step(self) -> None:
-        name = self.random.choice([n for n in vars(_Draft) if n.startswith("make_")] + ["make_permute", "make_convolution"])
+        name = self.random.choice(
+            [n for n in vars(_Draft) if n.startswith("make_")]
+            + ["make_permute", "make_convolution"]
+        )
         last, count = len(self.values) - 1, len(self.program.steps)
         try:
-            self.program.steps.append(getattr(self, name)(last if self.random.random() < 0.7 else self.random.randint(0, last)))
+            self.program.steps.append(
+                getattr(self, name)(
+                    last if self.random.random() < 0.7 else self.random.randint(0, last)
+                )
+            )
             inputs, nudged = copy.deepcopy((self.inputs, self.nudged))
             values, others = self.program.values(*inputs), self.program.values(*nudged)
             untouched = all(map(torch.equal, inputs, self.inputs))
-            sound = 0 < values[-1].numel() <= _MOST_ELEMENTS and values[-1].ndim <= 6 and values[-1].isfinite().all()
-            if untouched and sound and values[-1].abs().max() > 0.05 and snr_db(others[-1], values[-1]) > _STABLE_DB:
+            sound = (
+                0 < values[-1].numel() <= _MOST_ELEMENTS
+                and values[-1].ndim <= 6
+                and values[-1].isfinite().all()
+            )
+            if (
+                untouched
+                and sound
+                and values[-1].abs().max() > 0.05
+                and snr_db(others[-1], values[-1]) > _STABLE_DB
+            ):
                 self.values = values
                 return
         except (RuntimeError, ValueError, IndexError, AttributeError, AssertionError):
@@ -188,7 +244,10 @@ def random_program(seed: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
                 draft.try_step()
     count = len(draft.values)
     loud = [index for index in range(count) if draft.values[index].abs().max() > 0.05] or [0]
-    draft.program.returned = [loud[-1], *draft.random.choices(loud, k=draft.random.choice((0, 0, 1, 2)))]
+    draft.program.returned = [
+        loud[-1],
+        *draft.random.choices(loud, k=draft.random.choice((0, 0, 1, 2))),
+    ]
     return draft.program.eval(), tuple(draft.inputs)
 
 

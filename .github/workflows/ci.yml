@@ -1,0 +1,51 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/lint
+
+  backend:
+    name: ${{ matrix.backend }} on ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04]
+        backend: [xnnpack, arm, qnn, coreml]
+        include:
+          # Only macOS has the real Core ML runtime.
+          - os: macos-15
+            backend: coreml
+    env:
+      BACKEND: ${{ matrix.backend }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - if: runner.os == 'Linux'
+        run: scripts/install-toolchains "$BACKEND"
+      - run: scripts/test --backend "$BACKEND"
+      - if: ${{ !cancelled() }}
+        run: scripts/suite "$BACKEND" >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: suite-${{ matrix.backend }}-${{ matrix.os }}
+          path: build/suite

@@ -1,0 +1,71 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  suite:
+    name: ${{ matrix.backend }}, shard ${{ matrix.shard }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        backend: [xnnpack, arm, qnn, coreml]
+        shard: [1, 2, 3, 4]
+    env:
+      BACKEND: ${{ matrix.backend }}
+      SHARD: ${{ matrix.shard }}/4
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/install-toolchains "$BACKEND"
+      - run: scripts/suite "$BACKEND" --wheel --shard "$SHARD"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: suite-${{ matrix.backend }}-${{ matrix.shard }}
+          path: build/suite/${{ matrix.backend }}
+
+  summary:
+    needs: suite
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: suite-*
+          path: build/shards
+      - run: |
+          source scripts/setup suite
+          lowerdeck suite merge build/shards/* --output build/suite >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: merged
+          path: build/suite
+
+  long-tests:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/install-toolchains
+      - run: scripts/test -m slow
+      - if: ${{ !cancelled() }}
+        run: scripts/suite xnnpack --fuzz 1000 --seed "$((GITHUB_RUN_NUMBER * 1000))" >> "$GITHUB_STEP_SUMMARY"
