@@ -36,7 +36,7 @@ def _run(op: Any, values: Mapping[Any, np.ndarray]) -> list[np.ndarray]:
     def operand(var: Any) -> Any:
         if isinstance(var, list | tuple):
             return [operand(item) for item in var]
-        value = values[var] if var in values else var.val
+        value = values.get(var, var.val)
         return value.astype(np.float32) if var.dtype is types.fp16 else value
 
     try:

@@ -7,6 +7,7 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.shapes import same_shape, same_size
 from lowerdeck.rules import Op, Rules
 from lowerdeck_coreml.builder import Builder, computed_type, require_arithmetic, require_float
 from lowerdeck_coreml.layers import LAYER_RULES
@@ -179,9 +180,15 @@ def logical_not(op: Op, out: Builder) -> None:
 @rules.add(aten.where.self)
 def where(op: Op, out: Builder) -> None:
     condition, a, b = (out.read(op, value) for value in (op.condition, op.self, op.other))
-    if op.self.data is not None and not op.self.rank:
-        # MIL takes the choice between two scalars to be a scalar, whatever the condition is.
-        a = reshaped(out, a, [1])
+    # MIL infers the result's shape from the two choices alone, so they have to span it.
+    rank = max(op.output.rank, 1)
+    shapes = [[1] * (rank - value.rank) + list(value.shape) for value in (op.self, op.other)]
+    copies = [
+        size if same_size(first, 1) and same_size(second, 1) else 1
+        for size, first, second in zip(op.output.shape or [1], *shapes, strict=True)
+    ]
+    if not same_shape(copies, [1] * rank) or max(op.self.rank, op.other.rank) < rank:
+        a = out.add("tile", x=reshaped(out, a, shapes[0]), reps=copies)
     out.write(op, out.add("select", a.dtype, cond=condition, a=a, b=b))
 
 
