@@ -1,0 +1,1 @@
+"""Turns a .pte into C that needs no heap and no interpreter. Nothing here knows a board."""

@@ -1,0 +1,110 @@
+"""What all firmware runners share. A board supplies its files, its memories and its emulator."""
+
+import contextlib
+import subprocess
+import tempfile
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lowerdeck.errors import InputError
+from lowerdeck.pte import Pte
+from lowerdeck.runners import Execution, Manifest, Runner
+from lowerdeck_runners import cmake
+from lowerdeck_runners.baremetal.code import KernelSet
+from lowerdeck_runners.baremetal.custom import custom_kernels
+from lowerdeck_runners.baremetal.generate import PROJECT, Program, generate
+from lowerdeck_runners.baremetal.kernels import LIBRARY
+from lowerdeck_runners.baremetal.methods import VIEW
+from lowerdeck_runners.baremetal.session import Service, Session
+
+IMAGE = "firmware.elf"
+_SHARED_FILES = ("CMakeLists.txt", "main.c", "board.h")
+
+
+@dataclass(frozen=True)
+class FirmwareRunner(Runner):
+    kernel: tuple[str, ...] = field(
+        default=(), metadata={"help": "link this kernel too, such as aten::add.out"}
+    )
+    custom_kernel: tuple[str, ...] = field(
+        default=(), metadata={"help": "NAME=FILE: your own C for a kernel"}
+    )
+    timeout: float = field(default=120, metadata={"help": "seconds after which a run is a hang"})
+
+    name: ClassVar[str]
+    library: ClassVar[KernelSet] = LIBRARY
+    size_tool: ClassVar[str]  # binutils' `size` for this processor
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < 1e6:
+            raise InputError(
+                f"the timeout must be a positive number of seconds, not {self.timeout}"
+            )
+
+    @abstractmethod
+    def board_files(self, pte: Pte, program: Program) -> Mapping[str, bytes]:
+        """The files of board/, or `LoweringError` if the program does not fit.
+
+        toolchain.cmake picks the compiler. board.cmake adds what board.h declares, the startup
+        code and the linker script to the target `firmware`.
+        """
+
+    @abstractmethod
+    def emulator(self) -> Sequence[str]:
+        """The command that boots `IMAGE` in its folder, with the board's stream on stdio."""
+
+    def services(self, pte: Pte, artifacts: Mapping[str, bytes]) -> Mapping[int, Service]:
+        """What answers the board's own messages, by their tags."""
+        return {}
+
+    def kernels(self) -> Collection[str]:
+        return {*self._kernel_set().kernels, VIEW}
+
+    def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
+        program = self._build(pte, folder)
+        listing = subprocess.check_output([self.size_tool, IMAGE], cwd=folder, text=True)
+        text, data, zeroed = map(int, listing.splitlines()[1].split()[:3])
+        sizes = {
+            "flash": text + data,
+            "ram": data + zeroed,
+            "weights": program.weight_bytes,
+            "arena": program.arena_bytes,
+        }
+        return Manifest(self.name, IMAGE, program.kernels, pte.delegates, sizes=sizes)
+
+    def run(
+        self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
+    ) -> Execution:
+        with tempfile.TemporaryDirectory() as folder, self.boot(pte, artifacts, Path(folder)) as on:
+            return Execution(on.run(method, inputs), {"instructions": on.instructions})
+
+    @contextlib.contextmanager
+    def boot(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Iterator[Session]:
+        """Build in `folder` and start the emulator, for any number of runs."""
+        program = self._build(pte, folder)
+        services = self.services(pte, artifacts)
+        with Session(self.emulator(), folder, program.methods, self.timeout, services) as session:
+            yield session
+
+    def _kernel_set(self) -> KernelSet:
+        return self.library | custom_kernels(self.custom_kernel)
+
+    def _build(self, pte: Pte, folder: Path) -> Program:
+        kernels = self._kernel_set()
+        custom = [option.partition("=")[0] for option in self.custom_kernel]
+        program = generate(pte, kernels, [*self.kernel, *custom])
+        settings = {
+            "MODEL_SOURCES": program.sources,
+            "MODEL_KEPT_FUNCTIONS": program.kept_functions,
+        }
+        listing = "".join(f"set({name} {' '.join(items)})\n" for name, items in settings.items())
+        files = {name: (PROJECT / name).read_bytes() for name in _SHARED_FILES}
+        files |= {f"board/{name}": text for name, text in self.board_files(pte, program).items()}
+        cmake.write_project(folder, files | program.files | {"program.cmake": listing.encode()})
+        # An image of an earlier program must not outlive a build that fails.
+        (folder / IMAGE).unlink(missing_ok=True)
+        cmake.build_project(folder)
+        return program

@@ -1,0 +1,151 @@
+"""Writes one method of a .pte as straight-line C."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowerdeck import exir
+from lowerdeck.errors import InputError, LoweringError, Refusal, first_line, require
+from lowerdeck.exir import schema
+from lowerdeck.hybrid import DelegateSite
+from lowerdeck.pte import Pte, describe_value, kernel_name
+from lowerdeck_runners.baremetal import syntax
+from lowerdeck_runners.baremetal.code import Code, KernelSet, Needs
+from lowerdeck_runners.baremetal.tensors import Tensor, dense_strides
+
+VIEW = "executorch_prim::et_view.default"
+
+
+@dataclass
+class Method:
+    name: str
+    inputs: list[Any]  # a `Tensor` for each tensor, and the fixed value of anything else
+    outputs: list[Any]
+    arenas: dict[str, int]  # the C arrays that it needs, with their sizes
+    setup: list[str]  # statements that give its mutable buffers their first values
+    body: list[str]
+
+
+class MethodWriter:
+    def __init__(self, pte: Pte, name: str, kernels: KernelSet, needs: Needs) -> None:
+        self._pte, self._plan, self._kernels, self._needs = pte, pte.plans[name], kernels, needs
+        self._prefix = f"model_arena_{list(pte.plans).index(name)}"
+        self._arenas: dict[str, int] = {}
+        self._tensors: dict[int, Tensor] = {}
+        self._setup = Code(needs)
+        self._calls = [
+            each.instr_args for chain in self._plan.chains for each in chain.instructions
+        ]
+        self._moved_to = {c.move_to for c in self._calls if isinstance(c, schema.MoveCall)}
+
+    def write(self) -> Method:
+        plan, body = self._plan, []
+        inputs = [self._value(index) for index in plan.inputs]
+        jumps = [c for c in self._calls if isinstance(c, schema.JumpFalseCall)]
+        labels = {jump.destination_instruction for jump in jumps}
+        for position, call in enumerate([*self._calls, None]):
+            body += [f"step_{position}:;"] if position in labels else []
+            body += self._step(call) if call else []
+        outputs = [self._value(index) for index in plan.outputs]
+        return Method(plan.name, inputs, outputs, self._arenas, self._setup.lines, body)
+
+    def _step(self, call: Any) -> list[str]:
+        code, title = Code(self._needs), self._title(call)
+        try:
+            self._instruction(code, call)
+        except Refusal as refusal:
+            raise LoweringError(f"cannot generate {title}: {refusal}", "build") from None
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise LoweringError(f"cannot generate {title}: {first_line(error)}", "build") from error
+        if not code.lines:
+            return []
+        return [syntax.comment(title), "{", *(f"  {line}" for line in code.lines), "}"]
+
+    def _title(self, call: Any) -> str:
+        if isinstance(call, schema.KernelCall):
+            name, indices = kernel_name(self._plan.operators[call.op_index]), call.args[:-1]
+        elif isinstance(call, schema.DelegateCall):
+            name, indices = self._plan.delegates[call.delegate_index].id, call.args
+        else:
+            return "control flow"
+        values = [self._plan.values[index].val for index in indices]
+        shown = [str(describe_value(v)) for v in values if isinstance(v, schema.Tensor)]
+        return f"{name}({', '.join(shown)})"
+
+    def _instruction(self, code: Code, call: Any) -> None:
+        if isinstance(call, schema.KernelCall):
+            self._kernel_call(code, call)
+        elif isinstance(call, schema.DelegateCall):
+            self._delegate_call(code, call)
+        elif isinstance(call, schema.MoveCall):
+            require(isinstance(self._value(call.move_to), Tensor), "it chooses between numbers")
+            code.copy(self._value(call.move_to), self._value(call.move_from))
+        elif isinstance(call, schema.JumpFalseCall):
+            flag = code.typed(self._value(call.cond_value_index), torch.bool)
+            require(flag.numel == 1, "its condition has several elements")
+            test = f"!*(const uint8_t *){code.expression(flag)}"
+            code.lines.append(f"if ({test}) goto step_{call.destination_instruction};")
+
+    def _kernel_call(self, code: Code, call: Any) -> None:
+        """The last argument is the returned value, which only repeats the outputs."""
+        name, (*given, returned) = kernel_name(self._plan.operators[call.op_index]), call.args
+        arguments = [self._value(index) for index in given]
+        if name == VIEW:
+            shape = tuple(self._plan.values[returned].val.sizes)
+            require(arguments[0].is_dense, "it is a view of a tensor that is not contiguous")
+            self._tensors[returned] = arguments[0].reshape(shape)
+            return
+        self._kernels.kernels[name].emit(code, *arguments)
+        if name.endswith("_"):
+            self._tensors[returned] = arguments[0]
+
+    def _delegate_call(self, code: Code, call: Any) -> None:
+        delegate = self._plan.delegates[call.delegate_index]
+        site = DelegateSite.of(self._pte, self._plan, call)
+        self._kernels.delegates[delegate.id](code, site, [self._value(i) for i in call.args])
+
+    def _value(self, index: int) -> Any:
+        value = self._plan.values[index].val
+        if isinstance(value, schema.Tensor):
+            if index not in self._tensors:
+                self._tensors[index] = self._placed(index, value)
+            return self._tensors[index]
+        if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
+            return [self._value(item) if item >= 0 else None for item in value.items]
+        plain = describe_value(value)
+        return float(plain) if isinstance(value, schema.Double) else plain
+
+    def _placed(self, index: int, value: Any) -> Tensor:
+        info, extra, place = describe_value(value), value.extra_tensor_info, value.allocation_info
+        if info.dynamic:
+            raise InputError(
+                f"{self._plan.name} has a tensor of dynamic shape ({info}), and firmware is "
+                "generated for static shapes only"
+            )
+        if extra and extra.location == schema.TensorDataLocation.EXTERNAL:
+            raise InputError(f"the weights {extra.fully_qualified_name} are not inside the .pte")
+        strides = dense_strides(info.shape, list(value.dim_order))
+        tensor = Tensor(b"", 0, exir.get_scalar_type(value.scalar_type), info.shape, strides)
+        if value.data_buffer_idx and not place:
+            return _holding(tensor, self._pte.file.program.constant_buffer[value.data_buffer_idx])
+        if place and index not in self._moved_to:
+            name, offset = f"{self._prefix}_{place.memory_id}", place.memory_offset
+        else:
+            # The runtime would borrow the caller's memory for it, or another tensor's.
+            name, offset = f"{self._prefix}_value_{index}", 0
+        self._arenas[name] = max(self._arenas.get(name, 1), offset + tensor.nbytes)
+        placed = dataclasses.replace(tensor, memory=name, offset=offset)
+        if value.data_buffer_idx:
+            first = _holding(tensor, self._pte.file.mutable_data[value.data_buffer_idx])
+            self._setup.copy(placed, first)
+        return placed
+
+
+def _holding(tensor: Tensor, buffer: Any) -> Tensor:
+    if len(buffer.storage) < tensor.nbytes:
+        raise InputError(f"the program is corrupt: a constant is too short for {tensor}")
+    return dataclasses.replace(tensor, memory=bytes(buffer.storage[: tensor.nbytes]))
