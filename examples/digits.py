@@ -47,7 +47,9 @@ def accuracies(target: str) -> tuple[float, float]:
     """Held-out accuracy in percent, in PyTorch and as lowered."""
     model, example = trained()
     images, _, held_out, labels = split()
-    lowered = lowerdeck.lower(model, example, target, calibration=[(x,) for x in images[:128].split(1)])
+    lowered = lowerdeck.lower(
+        model, example, target, calibration=[(x,) for x in images[:128].split(1)]
+    )
     lowered.verify()
 
     def accuracy(classify: Callable[[Tensor], Tensor]) -> float:

@@ -26,19 +26,26 @@ def photographs() -> dict[str, Tensor]:
 
     pixels = {name: getattr(data, name)() for name in ("chelsea", "coffee", "astronaut", "rocket")}
     pixels |= {name: load_sample_image(f"{name}.jpg") for name in ("china", "flower")}
-    pixels |= {"motorcycle": data.stereo_motorcycle()[0], "camera": data.camera()[..., None].repeat(3, 2)}
+    pixels |= {
+        "motorcycle": data.stereo_motorcycle()[0],
+        "camera": data.camera()[..., None].repeat(3, 2),
+    }
     batches = {}
     for name, array in pixels.items():
         image = functional.resize(functional.to_tensor(array.copy()), [256])
         image = functional.center_crop(image, [224, 224])
-        batches[name] = functional.normalize(image, _IMAGENET_MEAN, _IMAGENET_STD)[None].contiguous()
+        batches[name] = functional.normalize(image, _IMAGENET_MEAN, _IMAGENET_STD)[
+            None
+        ].contiguous()
     return batches
 
 
 def resnet18() -> tuple[nn.Module, tuple[Tensor]]:
     import timm
 
-    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), (photographs()["chelsea"],)
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), (
+        photographs()["chelsea"],
+    )
 
 
 class SentenceEmbedder(nn.Module):
@@ -61,7 +68,9 @@ def tokenized(sentence: str, length: int = 32) -> tuple[Tensor, Tensor]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(_MINILM)
-    tokens = tokenizer(sentence, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+    tokens = tokenizer(
+        sentence, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+    )
     return tokens["input_ids"], tokens["attention_mask"]
 
 

@@ -35,7 +35,9 @@ def node_named(program, name):
     return next(node for node in program.graph.nodes if node.name == name)
 
 
-def create(program, name, kind=InputKind.CONSTANT_TENSOR, persistent=None, data=DATA, before="p_bias"):
+def create(
+    program, name, kind=InputKind.CONSTANT_TENSOR, persistent=None, data=DATA, before="p_bias"
+):
     with program.graph.inserting_before(node_named(program, before)):
         return create_constant_placeholder(program, program.graph, name, kind, data, persistent)
 

@@ -25,7 +25,9 @@ X = torch.randn(3, 8)
 
 
 def mlp():
-    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 2)).eval()
+    return nn.Sequential(
+        nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 2)
+    ).eval()
 
 
 def test_saved_file_runs_on_the_stock_runtime(tmp_path):
@@ -174,7 +176,9 @@ def test_dynamic_batch_and_sequence():
     for batch, length in ((1, 1), (6, 20), (2, 9), (5, 2)):
         x = torch.randn(batch, length, 16)
         assert_matches(lowered.run(x), model(x))
-    assert all("two dynamic" in f.reason or "lone reshape" in f.reason for f in lowered.report.fallbacks)
+    assert all(
+        "two dynamic" in f.reason or "lone reshape" in f.reason for f in lowered.report.fallbacks
+    )
     with pytest.raises(InputError, match=r"shape \[7, 3, 16\]"):
         lowered.run(torch.randn(7, 3, 16))
 
@@ -194,14 +198,17 @@ def test_dynamic_batch_and_sequence():
 )
 def test_dynamic_sizes_as_numbers(function):
     model = Lambda(function)
-    lowered = lowerdeck.lower(model, (torch.randn(6, 8),), dynamic_shapes=(({0: Dim.DYNAMIC(min=3, max=12)},),))
+    lowered = lowerdeck.lower(
+        model, (torch.randn(6, 8),), dynamic_shapes=(({0: Dim.DYNAMIC(min=3, max=12)},),)
+    )
     for rows in (4, 12, 7):
         x = torch.randn(rows, 8)
         assert_matches(lowered.run(x), model(x))
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x.relu()[x > 0] * 2, lambda x: x.nonzero(), lambda x: x * x.argmax().item()]
+    "function",
+    [lambda x: x.relu()[x > 0] * 2, lambda x: x.nonzero(), lambda x: x * x.argmax().item()],
 )
 def test_sizes_that_depend_on_data(function):
     lowered_and_verified(function, X)
@@ -210,7 +217,10 @@ def test_sizes_that_depend_on_data(function):
 def test_channels_last_input_needs_no_permute():
     model, (x,), _ = CASES["model/classifier_channels_last"].sample()
     lowered = lowered_and_verified(model, x)
-    assert "aten.permute.default" not in lowered.report.partitions[0].ops and not lowered.report.kernels
+    assert (
+        "aten.permute.default" not in lowered.report.partitions[0].ops
+        and not lowered.report.kernels
+    )
     assert_matches(lowered.run(x.contiguous()), model(x))
 
 
@@ -221,7 +231,10 @@ def test_other_float_types(dtype):
 
 @pytest.mark.parametrize(
     ("function", "op"),
-    [(lambda x: torch.linalg.qr(x.relu())[1], "linalg_qr"), (lambda x: x.to(torch.complex64).cumsum(0), "cumsum")],
+    [
+        (lambda x: torch.linalg.qr(x.relu())[1], "linalg_qr"),
+        (lambda x: x.to(torch.complex64).cumsum(0), "cumsum"),
+    ],
     ids=["no kernel", "kernel lacks the dtype"],
 )
 def test_unsupported_op_is_named_with_its_line(function, op):
@@ -236,7 +249,10 @@ def test_unsupported_op_is_named_with_its_line(function, op):
         (lambda: lowerdeck.lower(nn.BatchNorm1d(8), (X,)), "training mode"),
         (lambda: lowerdeck.lower(mlp(), (X,), "xnnpack-fp23"), "did you mean xnnpack-fp32"),
         (lambda: lowerdeck.lower(mlp()), "needs example inputs"),
-        (lambda: lowerdeck.lower(Lambda(lambda x: x if x.sum() > 0 else -x), (X,)), "does not export"),
+        (
+            lambda: lowerdeck.lower(Lambda(lambda x: x if x.sum() > 0 else -x), (X,)),
+            "does not export",
+        ),
         (lambda: lowerdeck.lower(mlp(), (X,), dynamic_shapes=({0: Dim("n")},)), "no upper bound"),
         (lambda: lowerdeck.lower(mlp(), (X,)).run(X.double()), "dtype"),
         (lambda: lowerdeck.lower(mlp(), (X,)).run(X, X), "expected 1 input"),
@@ -254,7 +270,9 @@ def target_with(op, rule):
 
 
 def test_verify_catches_a_wrong_rule():
-    target = target_with(aten.tanh.default, lambda op, out: out.unary("Sin", out.read(op, op.input), out.write(op)))
+    target = target_with(
+        aten.tanh.default, lambda op, out: out.unary("Sin", out.read(op, op.input), out.write(op))
+    )
     with pytest.raises(VerificationError, match="output 0"):
         lowerdeck.lower(mlp(), (X,), target).verify()
 
@@ -290,6 +308,10 @@ def test_rejected_piece_sends_the_whole_op_to_the_host():
         def builder(self):
             return Picky()
 
-    lowered = lowered_and_verified(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), X, target=PickyTarget())
-    assert [(f.op, f.reason) for f in lowered.report.fallbacks] == [("aten.layer_norm.default", "the vendor says no")]
+    lowered = lowered_and_verified(
+        nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), X, target=PickyTarget()
+    )
+    assert [(f.op, f.reason) for f in lowered.report.fallbacks] == [
+        ("aten.layer_norm.default", "the vendor says no")
+    ]
     assert lowered.report.kernels == ["aten::native_layer_norm.out"]

@@ -78,7 +78,9 @@ def test_instances_share_nothing():
 
 class NegToAbs(ExportPass):
     def call_operator(self, op, args, kwargs, meta):
-        return super().call_operator(aten.abs.default if op is aten.neg.default else op, args, kwargs, meta)
+        return super().call_operator(
+            aten.abs.default if op is aten.neg.default else op, args, kwargs, meta
+        )
 
 
 @pytest.mark.parametrize(
@@ -148,12 +150,16 @@ def test_structure_check_catches_a_broken_graph():
 
 def test_numeric_check_names_the_first_wrong_pass():
     manager = PassManager([passes.canonicalize, drop_one_negation, explode], check_numerics=True)
-    with pytest.raises(PassError, match="'drop_one_negation' changed the result after 'canonicalize'"):
+    with pytest.raises(
+        PassError, match="'drop_one_negation' changed the result after 'canonicalize'"
+    ):
         manager(three_negations())
 
 
 def test_dumps(tmp_path):
-    PassManager([drop_one_negation, lambda p: None], dump_dir=tmp_path / "stages")(three_negations())
+    PassManager([drop_one_negation, lambda p: None], dump_dir=tmp_path / "stages")(
+        three_negations()
+    )
     dumps = sorted((tmp_path / "stages").iterdir())
     assert [path.read_text().count("aten.neg") for path in dumps] == [3, 2, 2]
 
@@ -172,7 +178,9 @@ def test_edge_pass_on_aten_ops_warns(each):
 
 def test_other_passes_do_not_warn():
     with warnings.catch_warnings(action="error", category=UserWarning):
-        PassManager([NegToAbs(), passes.canonicalize, dead_code_elimination_pass])(three_negations())
+        PassManager([NegToAbs(), passes.canonicalize, dead_code_elimination_pass])(
+            three_negations()
+        )
 
 
 def test_held_program_stays_current_after_a_retrace():
@@ -184,6 +192,8 @@ def test_held_program_stays_current_after_a_retrace():
         delete_constant_placeholder(held, bias)
         return PassResult(graph_module, True)
 
-    result = PassManager([ExportPass(), drop_bias, ExportPass()], check_structure=True)(copy.copy(held))
+    result = PassManager([ExportPass(), drop_bias, ExportPass()], check_structure=True)(
+        copy.copy(held)
+    )
     for program in (held, result.program):
         assert_matches(program.module()(X), X @ held.state_dict["weight"].T)

@@ -7,7 +7,13 @@ from toolkit import CASES, export, ops, run_checked
 from torch import nn
 
 from lowerdeck import InputError
-from lowerdeck.passes import RewriteOps, canonicalize, fold_constants, fuse_batch_norm, remove_permutes
+from lowerdeck.passes import (
+    RewriteOps,
+    canonicalize,
+    fold_constants,
+    fuse_batch_norm,
+    remove_permutes,
+)
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.suite.cases.fuzz import random_program
 from lowerdeck.suite.cases.tools import Lambda, trained
@@ -41,7 +47,10 @@ def test_shared_constant_is_copied():
     ],
 )
 def test_permutes_stay_where_order_matters(function):
-    assert ops(run_checked(remove_permutes, export(function, torch.randn(2, 3, 4)))).count("permute") == 2
+    assert (
+        ops(run_checked(remove_permutes, export(function, torch.randn(2, 3, 4)))).count("permute")
+        == 2
+    )
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -69,9 +78,13 @@ def test_chain_of_reshapes_and_permutes(seed):
     pick, steps, probe = random.Random(seed), [], torch.empty(2, 3, 4, 1, 6)
     x = torch.randn(probe.shape)
     for _ in range(pick.randint(2, 5)):
-        sizes = pick.choice([(2, 3, 4, 6), (6, 24), (2, 1, 72), (4, 3, 2, 6), (12, 2, 6), (6, 4, 2, 3)])
+        sizes = pick.choice(
+            [(2, 3, 4, 6), (6, 24), (2, 1, 72), (4, 3, 2, 6), (12, 2, 6), (6, 4, 2, 3)]
+        )
         order = pick.sample(range(probe.ndim), probe.ndim)
-        steps.append(pick.choice([lambda t, s=sizes: t.reshape(s), lambda t, o=order: t.permute(o)]))
+        steps.append(
+            pick.choice([lambda t, s=sizes: t.reshape(s), lambda t, o=order: t.permute(o)])
+        )
         probe = steps[-1](probe)
 
     def model(t):
@@ -109,7 +122,9 @@ def test_layers_that_share_weights_are_folded_apart():
     parts = {"conv": nn.Conv2d(2, 2, 1), "a": nn.BatchNorm2d(2), "b": nn.BatchNorm2d(2)}
     model = trained(Lambda(lambda x, conv, a, b: (a(conv(x)), b(conv(-x)), conv(x * 2)), **parts))
     weight = parts["conv"].weight.clone()
-    assert "batch_norm" not in ops(run_checked(fuse_batch_norm, export(model, torch.randn(1, 2, 3, 3))))
+    assert "batch_norm" not in ops(
+        run_checked(fuse_batch_norm, export(model, torch.randn(1, 2, 3, 3)))
+    )
     assert torch.equal(parts["conv"].weight, weight)
 
 
@@ -124,7 +139,9 @@ def test_batch_norm_stays_where_folding_is_wrong(function, shape):
 
 
 def test_constants_are_folded():
-    program = export(lambda x, w: x + (w.t() * 2).split(1)[0].exp(), torch.randn(3), w=torch.randn(3, 2))
+    program = export(
+        lambda x, w: x + (w.t() * 2).split(1)[0].exp(), torch.randn(3), w=torch.randn(3, 2)
+    )
     assert ops(run_checked(fold_constants, program)) == ["add"]
     assert len(program.graph_signature.input_specs) == 2
 
@@ -134,7 +151,9 @@ def test_state_random_numbers_and_huge_results_are_not_folded():
         count.add_(1)
         return x + count * 2, x + torch.rand(3), x.sum() + row.expand(4096, 4096)
 
-    program = fold_constants(export(model, torch.randn(3), count=torch.zeros(3), row=torch.ones(4096)))
+    program = fold_constants(
+        export(model, torch.randn(3), count=torch.zeros(3), row=torch.ones(4096))
+    )
     assert {"mul", "rand", "expand"} <= set(ops(program))
 
 
@@ -180,7 +199,9 @@ def test_passes_on_random_programs(each, seed):
     run_checked(each, export(model, *inputs))
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n.startswith(("op/", "layer/", "conv2d/", "conv3d/"))])
+@pytest.mark.parametrize(
+    "name", [n for n in CASES if n.startswith(("op/", "layer/", "conv2d/", "conv3d/"))]
+)
 def test_every_rewrite_that_fits_keeps_the_result(name):
     model, inputs, _ = CASES[name].sample()
     program = canonicalize(export(model, *inputs))

@@ -1,0 +1,38 @@
+"""The Corstone-300 runner: Cortex-M55 firmware, with an Ethos-U55 beside it."""
+
+import shutil
+import subprocess
+
+from lowerdeck.registry import Requirement, RunnerEntry
+from lowerdeck_runners.cmake import CMAKE
+
+_COMPILER = "arm-none-eabi-gcc"
+
+
+def _has_newlib() -> bool:
+    """GCC answers with a whole path only for a file that it finds."""
+    if not shutil.which(_COMPILER):
+        return False
+    asked = subprocess.run(
+        [_COMPILER, "-print-file-name=nano.specs"], capture_output=True, text=True, check=False
+    )
+    return asked.stdout.strip() != "nano.specs"
+
+
+RUNNER = RunnerEntry(
+    "corstone-300",
+    "lowerdeck_runners.corstone.runner:CorstoneRunner",
+    [
+        CMAKE,
+        Requirement("make", "apt-get install make", lambda: shutil.which("make")),
+        Requirement(
+            _COMPILER, "apt-get install gcc-arm-none-eabi", lambda: shutil.which(_COMPILER)
+        ),
+        Requirement("newlib", "apt-get install libnewlib-arm-none-eabi", _has_newlib),
+        Requirement(
+            "qemu-system-arm",
+            "apt-get install qemu-system-arm",
+            lambda: shutil.which("qemu-system-arm"),
+        ),
+    ],
+)
