@@ -3,18 +3,20 @@
 import warnings
 
 import torch
+from examples import digits, pretrained
 from torch.nn.functional import cosine_similarity
 
 import lowerdeck
 from benchmarks import stock_xnnpack
-from examples import digits, pretrained
 from lowerdeck.compare import snr_db
 
 
 def _float_match(name: str) -> None:
     lowered = lowerdeck.lower(*getattr(pretrained, name)(), "xnnpack-fp32")
     (check,), report = lowered.verify(), lowered.report
-    print(f"{name} fp32: {check.outputs[0].snr_db:.1f} dB, {len(report.partitions)} delegates, {len(report.fallbacks)} host ops")
+    print(
+        f"{name} fp32: {check.outputs[0].snr_db:.1f} dB, {len(report.partitions)} delegates, {len(report.fallbacks)} host ops"
+    )
 
 
 def _resnet_int8() -> None:

@@ -183,7 +183,7 @@ def avg_pool(op: Op, out: Builder) -> None:
 
 
 def _gathered(op: Op, out: Builder) -> Tensor:
-    """The input as [before, reduced, 1, after], with scattered reduced dimensions brought together."""
+    """The input as [before, reduced, 1, after], with the reduced dimensions together."""
     source, dims = out.read(op, op.input), op.dim
     op.ignore("keepdim")
     first = dims[0]

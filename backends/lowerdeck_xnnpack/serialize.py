@@ -47,7 +47,8 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     externals = inputs + outputs
     require(len(externals) <= _MAX_EXTERNALS, "too many inputs and outputs for one XNNPACK call")
     ids = {tensor: index for index, tensor in enumerate(externals)}
-    nodes = []
+    nodes: list[Any] = []
+    packings: dict[Tensor, str] = {}
     for call in _live(calls, outputs):
         fields = {
             name: ids.setdefault(v, len(ids))
@@ -57,6 +58,8 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
             else v
             for name, v in call.fields.items()
         }
+        if "filter_id" in call.fields:
+            packings[call.fields["filter_id"]] = _packing(call)
         bounds = call.clamp and schema.OutputMinMax(
             *(b if math.isfinite(b) else f"{b:+}" for b in call.clamp)
         )
@@ -65,7 +68,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     values = []
     for tensor, index in ids.items():
         flags = _INPUT if index < len(inputs) else _OUTPUT if index < len(externals) else 0
-        values.append(_value(tensor, index, flags, constants))
+        values.append(_value(tensor, index, flags, constants, packings.get(tensor)))
     graph = schema.XNNGraph(
         "0", nodes, values, len(externals), list(range(len(inputs))),
         list(range(len(inputs), len(externals))), constants.entries,
@@ -84,22 +87,35 @@ def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:
     return kept[::-1]
 
 
+def _packing(call: Call) -> str:
+    """All that XNNPACK packs into a layer's weights, apart from the filter and the bias."""
+    source, weight, result = (call.fields[f"{n}_id"] for n in ("input1", "filter", "output"))
+    options = [value for value in call.fields.values() if isinstance(value, int)]
+    scales = weight.encoding and weight.encoding.scale.float().numpy().tobytes()
+    types = (source.dtype, source.encoding, result.encoding, weight.shape, scales)
+    return hashlib.sha256(repr((call.kind, options, types)).encode()).hexdigest()[:16]
+
+
 class _Constants:
     def __init__(self) -> None:
         # Index 0 means that a tensor has no data.
         self.entries = [schema.ConstantDataOffset(0, 0)]
-        self.named: dict[str, bytes] = {}
+        self.named: dict[str, bytes | memoryview] = {}
 
-    def add(self, data: torch.Tensor) -> int:
-        raw = b"".join([data.contiguous().view(-1).view(torch.uint8).numpy().data, _OVERREAD])
+    def add(self, data: torch.Tensor, packing: str | None = None) -> int:
+        view = data.contiguous().view(-1).view(torch.uint8).numpy().data
+        # No kernel reads a filter until it is packed, so a filter needs no padding and no copy.
+        raw = view if packing else b"".join([view, _OVERREAD])
         # The runtime caches packed weights by name across programs, so the name is the content's.
-        key = hashlib.sha256(raw).hexdigest()
+        key = hashlib.sha256(raw).hexdigest() + (packing or "")
         self.named[key] = raw
         self.entries.append(schema.ConstantDataOffset(_NAMED, len(raw), key))
         return len(self.entries) - 1
 
 
-def _value(tensor: Tensor, index: int, flags: int, constants: _Constants) -> Any:
+def _value(
+    tensor: Tensor, index: int, flags: int, constants: _Constants, packing: str | None
+) -> Any:
     encoding, data = tensor.encoding, tensor.data
     if encoding is None:
         kind = _Type.xnn_datatype_fp16 if tensor.dtype == torch.float16 else _Type.xnn_datatype_fp32
@@ -123,7 +139,7 @@ def _value(tensor: Tensor, index: int, flags: int, constants: _Constants) -> Any
             [], axis, constants.add(encoding.scale), encoding.scale.numel()
         )
     dims = [example_size(size) for size in tensor.shape]
-    stored = 0 if data is None else constants.add(data)
+    stored = 0 if data is None else constants.add(data, packing)
     value = schema.XNNTensorValue(
         kind, len(dims), dims, stored, index if flags else _NO_ID, flags, index
     )

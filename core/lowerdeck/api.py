@@ -7,17 +7,21 @@ from typing import Any, get_args
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck import exir, frontend, registry, trial
+from lowerdeck import frontend, registry, trial
 from lowerdeck.errors import ExecutionError, InputError, LoweringError
 from lowerdeck.host import Host
 from lowerdeck.ir.evaluate import Evaluator
-from lowerdeck.lowered import Lowered, LoweredMethod
-from lowerdeck.pipeline import Pipeline, Stages, working_copy
+from lowerdeck.lowered import Lowered
+from lowerdeck.method import LoweredMethod
+from lowerdeck.pass_manager import Pass
+from lowerdeck.pipeline import Pipeline
+from lowerdeck.preparation import working_copy
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
-from lowerdeck.selection import as_selectors, select
+from lowerdeck.selection import Choices
 from lowerdeck.signature import example_inputs as stored_example
 from lowerdeck.signature import flatten_inputs
+from lowerdeck.stages import Stages
 from lowerdeck.target import Target
 
 Model = torch.nn.Module | ExportedProgram
@@ -35,13 +39,16 @@ def lower(
     keep_on_host: Any = None,
     precision: Mapping[Any, str] | None = None,
     runner: str | Runner | None = None,
+    passes: Iterable[Pass] = (),
+    external_weights: bool = False,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
     For several methods, `model` maps their names to modules or programs, and `example_inputs`,
     `example_kwargs`, `dynamic_shapes` and `calibration` map the same names to their values.
     `keep_on_host` lists, and `precision` is keyed by, modules, module types, module paths or ops.
-    With `runner`, the host keeps to that runner's kernels.
+    With `runner`, the host keeps to that runner's kernels. `passes` run first, on a copy of the
+    exported program. With `external_weights`, `save` puts the weights in a .ptd file.
     """
     target = registry.make_target(target) if isinstance(target, str) else target
     if not isinstance(target, Target):
@@ -60,22 +67,36 @@ def lower(
         examples = {
             name: _example(p, inputs.get(name), keywords.get(name)) for name, p in sources.items()
         }
+    own_passes, choices = (
+        list(passes),
+        Choices(keep_on_host, precision or {}, list(models.values())),
+    )
+
+    def prepare(name: str, stages: Stages) -> ExportedProgram:
+        program = working_copy(sources[name], own_passes, stages)
+        choices.apply([program], strict=False)
+        return program
+
     with stage("canonicalize"):
+        choices.check_names(target)
         for source in sources.values():
             frontend.check_lowerable(source, None if target.dynamic_shapes else target.name)
-        programs = {name: working_copy(source) for name, source in sources.items()}
+        programs = {name: working_copy(each, own_passes, stage) for name, each in sources.items()}
         frontend.check_separate_state(programs)
-        _apply_choices(programs, list(models.values()), target, keep_on_host, precision or {})
+        choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
     host, methods = Host(runner.kernels() if runner else target.host_kernels()), {}
     for name, program in programs.items():
         data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
         pipeline = Pipeline(name, program, target, host, data, stage)
-        methods[name] = LoweredMethod(sources[name], examples[name], pipeline, pipeline.plan())
+        again = functools.partial(prepare, name)
+        methods[name] = LoweredMethod(
+            sources[name], examples[name], pipeline, pipeline.plan(), again
+        )
     target.accept(
         target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
     )
-    return _proven(target, methods, stage)
+    return _proven(target, methods, stage, external_weights)
 
 
 def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -99,39 +120,22 @@ def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] 
     return flatten_inputs(program, args, kwargs | dict(keywords or {}))
 
 
-def _apply_choices(
-    programs: Mapping[str, ExportedProgram],
-    models: list[Any],
-    target: Target,
-    keep_on_host: Any,
-    precision: Mapping[Any, str],
-) -> None:
-    for selector in as_selectors(keep_on_host):
-        for origin in select(selector, programs.values(), models, "keep_on_host"):
-            origin.keep_on_host = True
-    names = ["float", *(scheme.name for scheme in target.named_schemes)]
-    for selector, name in precision.items():
-        if name not in names:
-            raise InputError(f"precision: {target.name} has no {name!r}; it has {', '.join(names)}")
-        for origin in select(selector, programs.values(), models, "precision"):
-            origin.precision = name
-
-
-def _emitted(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
-    with stage("emit"):
-        pte = exir.serialize({name: m.pipeline.emit(m.plan) for name, m in methods.items()})
-        return Lowered(target, methods, pte, stage.seconds)
-
-
-def _proven(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
+def _proven(
+    target: Target, methods: dict[str, LoweredMethod], stage: Stages, external_weights: bool
+) -> Lowered:
     """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
-    lowered = _emitted(target, methods, stage)
+
+    def emitted() -> Lowered:
+        with stage("emit"):
+            return Lowered(target, methods, stage, external_weights)
+
+    lowered = emitted()
     if not target.trial_run or _trial_failure(lowered, methods, stage) is None:
         return lowered
     for method in methods.values():
         prove = functools.partial(trial.prove_delegate, method.plan.editor)
         method.plan = method.pipeline.plan(prove)
-    lowered = _emitted(target, methods, stage)
+    lowered = emitted()
     if failure := _trial_failure(lowered, methods, stage):
         method, error = failure
         with stage("trial"):

@@ -16,7 +16,7 @@ _SILENCE = 1e-4
 
 
 def snr_db(actual: Tensor, expected: Tensor) -> float:
-    """Signal-to-noise ratio. Infinities and NaNs must be in the same places, and then are left out."""
+    """Signal-to-noise ratio. Infinities and NaNs must match, and then are left out."""
     actual, expected = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, expected))
     actual, expected = actual.double().reshape(-1), expected.double().reshape(-1)
     finite = expected.isfinite()

@@ -1,5 +1,6 @@
 """Compiles partitions, and finds the op at fault when a vendor's tool rejects one."""
 
+import contextlib
 from collections.abc import Callable
 
 from lowerdeck.errors import Refusal
@@ -37,6 +38,10 @@ def compile_partition(
             good = middle
         except Refusal as refusal:
             bad, reason = middle, str(refusal)
+    if bad == len(partition.ops):
+        # No failure has repeated yet, so the tool may only have been killed.
+        with contextlib.suppress(Refusal):
+            return _build(target, partition, prove)
     raise Rejected([(partition.ops[bad - 1], reason)])
 
 

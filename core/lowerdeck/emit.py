@@ -31,13 +31,37 @@ from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.target import Delegate, Partition
 
 # Gives the program that a delegate call stands for.
-Describe = Callable[[Partition], Any]
+Describe = Callable[[Partition, list[TensorType]], Any]
 # Turns the body of a control-flow op into kernel calls, with its constants as first inputs.
 LowerBody = Callable[[GraphModule], ExportedProgram]
 
 
-def shape_stub(partition: Partition) -> exir.ShapeStub:
-    return exir.ShapeStub([(value.shape, value.stored_dtype) for value in partition.outputs])
+def shape_stub(partition: Partition, outputs: list[TensorType]) -> exir.ShapeStub:
+    return exir.ShapeStub(outputs, sorted({op.origin.handle or 0 for op in partition.ops} - {0}))
+
+
+def call_partition(
+    tracer: Tracer,
+    partition: Partition,
+    delegate: Delegate,
+    inputs: Sequence[Any],
+    outputs: list[TensorType],
+    described: Any,
+) -> Sequence[Any]:
+    """Record the delegate call, or the kernel calls that stand in its place."""
+    with tracer.recording(partition.ops[0].node):
+        inputs = list(map(unfolded, inputs))
+        if delegate.kernel_calls:
+            return delegate.kernel_calls(tracer, inputs)
+    module = _attach(tracer.editor, exir.lowered_module(described, delegate), "lowered_module")
+    return tracer.record(exir.CALL_DELEGATE, (module, *inputs), {}, outputs)
+
+
+def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
+    root = editor.program.graph_module
+    name = f"{stem}_{len(root._modules)}"
+    root.add_module(name, module)
+    return editor.graph.get_attr(name)
 
 
 class Emitter:
@@ -93,6 +117,9 @@ class Emitter:
             for result in results(self._source.graph):
                 returned.append(self._result(result, returned))
         self._output.args = (tuple(returned),)
+        for node in self._editor.graph.nodes:
+            if "origin" in node.meta:
+                node.meta["debug_handle"] = node.meta["origin"].handle
         stored = self._editor.program.constants
         stored.update({name: data.contiguous() for name, data in stored.items()})
         return self._editor.finish()
@@ -135,21 +162,12 @@ class Emitter:
             return self._tracer.record(host.copying(node.target), args, kwargs)
         return self._tracer.dispatch(node.target, args, kwargs)
 
-    def _attach(self, module: torch.nn.Module, stem: str) -> Node:
-        root = self._editor.program.graph_module
-        name = f"{stem}_{len(root._modules)}"
-        root.add_module(name, module)
-        return self._editor.graph.get_attr(name)
-
     def _call_partition(self, partition: Partition, delegate: Delegate, describe: Describe) -> None:
         with self._tracer.recording(partition.ops[0].node):
-            inputs = [unfolded(self._read(value.node)) for value in partition.inputs]
-            outputs = delegate.kernel_calls(*inputs) if delegate.kernel_calls else None
-        if outputs is None:
-            module = exir.lowered_module(describe(partition), delegate)
-            types = [TensorType(value.shape, value.stored_dtype) for value in partition.outputs]
-            operands = (self._attach(module, "lowered_module"), *inputs)
-            outputs = self._tracer.record(exir.CALL_DELEGATE, operands, {}, types)
+            inputs = [self._read(value.node) for value in partition.inputs]
+        types = [TensorType(value.shape, value.stored_dtype) for value in partition.outputs]
+        described = None if delegate.kernel_calls else describe(partition, types)
+        outputs = call_partition(self._tracer, partition, delegate, inputs, types, described)
         self._values.update(zip((value.node for value in partition.outputs), outputs, strict=True))
 
     def _call_control_flow(self, node: Node, args: Any) -> Any:
@@ -168,7 +186,7 @@ class Emitter:
                 if holder.graph is graph:
                     holder.replace_all_uses_with(extra)
                     graph.erase_node(holder)
-            args[index] = self._attach(GraphModule(body.graph_module, graph), "body")
+            args[index] = _attach(self._editor, GraphModule(body.graph_module, graph), "body")
         args[-1] = (*args[-1], *(data for held in own.values() for data in held.values()))
         types = [type_of(value) for value in node.meta["val"]]
         return self._tracer.record(node.target, args, {}, types)

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from lowerdeck import files, registry, runtime
+from lowerdeck import files, registry, runtime, weights_file
 from lowerdeck.errors import ExecutionError
 from lowerdeck.pte import Pte
 
@@ -12,7 +12,9 @@ from lowerdeck.pte import Pte
 Artifacts = Mapping[str, bytes]
 
 
-def load(pte: bytes, needs: list[str], artifacts: Artifacts) -> runtime.Executor:
+def load(
+    pte: bytes, needs: list[str], artifacts: Artifacts, weights: bytes | None = None
+) -> runtime.Executor:
     """A backend's loader takes a `Pte` and the artifacts. Without one, the stock runtime does.
 
     `needs` is `Pte.needs`, which a caller that has just emitted the program knows without reading.
@@ -23,20 +25,15 @@ def load(pte: bytes, needs: list[str], artifacts: Artifacts) -> runtime.Executor
                 raise ExecutionError(
                     f"{delegate} needs {missing[0].name}: {missing[0].install}", "load"
                 )
-            return pkgutil.resolve_name(backend.loaders[delegate])(Pte(pte), artifacts)
+            whole = Pte(pte) if weights is None else weights_file.joined(Pte(pte), weights)
+            return pkgutil.resolve_name(backend.loaders[delegate])(whole, artifacts)
     if unknown := sorted(set(needs) - set(runtime.stock_delegates())):
         raise ExecutionError(f"nothing installed can run {unknown[0]}", "load")
-    return runtime.StockExecutor(pte)
+    return runtime.StockExecutor(pte, weights)
 
 
 def artifacts_folder(pte_path: Path) -> Path:
     return pte_path.with_suffix(".artifacts")
-
-
-def save_artifacts(folder: Path, artifacts: Artifacts) -> None:
-    for name, data in artifacts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(folder / name, data)
 
 
 def read_artifacts(folder: Path) -> dict[str, bytes]:

@@ -1,28 +1,43 @@
 """The one place that touches ExecuTorch's private names."""
 
 import functools
+import hashlib
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import io
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import executorch.exir.passes.dim_order_ops_registry
+import executorch.exir.passes.dim_order_ops_registry  # noqa: F401  (defines TO_DIM_ORDER)
 import torch
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, schema
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, schema
+from executorch.exir._serialize._cord import Cord, FileBackedData
 from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
+from executorch.exir._serialize._program import (
+    PTEFile,
+    deserialize_pte_binary,
+    serialize_pte_binary,
+)
+from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate as CALL_DELEGATE
 from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
-from executorch.exir.tensor import get_scalar_type
+from executorch.exir.tensor import TensorSpec, contiguous_stride_from_shape, get_scalar_type
+from executorch.exir.tensor_layout import TensorLayout
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
+
+from lowerdeck.ir.nodes import leaves
+from lowerdeck.memory import ArenaPlanner
 
 if TYPE_CHECKING:
     from lowerdeck.target import Delegate
 
-__all__ = ["CALL_DELEGATE", "get_scalar_type", "schema"]
+__all__ = ["CALL_DELEGATE", "TensorLayout", "get_scalar_type", "schema"]
 
 # The order matters: with the quantized kernels loaded first, XNNPACK misreads the processor's
 # features and runs several times slower. They also bring their ops' out variants.
@@ -30,7 +45,7 @@ importlib.import_module("executorch.extension.pybindings.portable_lib")
 importlib.import_module("executorch.kernels.quantized")
 
 TO_DIM_ORDER = torch.ops.dim_order_ops._to_dim_order_copy.default
-_DATA_ALIGNMENT = 16
+DATA_ALIGNMENT = 16
 
 
 class ShapeStub:
@@ -39,19 +54,46 @@ class ShapeStub:
     It computes nothing, which is what makes emission fast, so it must never reach a user.
     """
 
-    def __init__(self, outputs: Sequence[tuple[Any, torch.dtype]]) -> None:
+    def __init__(self, outputs: Sequence[tuple[Any, torch.dtype]], handles: Iterable[int]) -> None:
         self._outputs = outputs
         self.graph = Graph()
+        for handle in handles:  # The emitter collects a delegate's debug handles from its graph.
+            self.graph.call_function(torch.empty).meta["debug_handle"] = handle
         self.graph.output([None] * len(outputs))
 
     def module(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         return lambda *_: tuple(torch.empty(shape, dtype=dtype) for shape, dtype in self._outputs)
 
 
+class _Borrowed(FileBackedData):
+    """Lets ExecuTorch write a tensor's own memory, where it would otherwise want a copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __deepcopy__(self, memo: Any) -> "_Borrowed":
+        return self
+
+    def prefix(self, size: int) -> bytes:
+        return bytes(self._data[:size])
+
+    def sha256(self) -> bytes:
+        return hashlib.sha256(self._data).digest()
+
+    def to_bytes(self) -> memoryview:
+        return self._data
+
+    def write_to_file(self, file: Any) -> None:
+        file.write(self._data)
+
+
 def lowered_module(program: ExportedProgram | ShapeStub, delegate: "Delegate") -> torch.nn.Module:
     store = NamedDataStore()
     for key, data in delegate.named_data.items():
-        store.add_named_data(key, data, _DATA_ALIGNMENT)
+        store.add_named_data(key, _Borrowed(memoryview(data)), DATA_ALIGNMENT)
     specs = [CompileSpec(key, value) for key, value in delegate.compile_specs.items()]
     named_data = store.get_named_data_store_output()
     module = LoweredBackendModule(program, delegate.backend_id, delegate.blob, specs, named_data)
@@ -72,8 +114,68 @@ def edge_manager(programs: Mapping[str, ExportedProgram]) -> Any:
     return EdgeProgramManager(dict(programs), compile_config=config)
 
 
-def serialize(programs: Mapping[str, ExportedProgram]) -> bytes:
-    return edge_manager(programs).to_executorch().buffer
+class _ContiguousOutVariants(ToOutVarPass):
+    """Kernels write row-major results, whatever strides PyTorch would give theirs."""
+
+    def call(self, module: GraphModule) -> Any:
+        given = {id(node.meta.get("spec")) for node in module.graph.find_nodes(op="placeholder")}
+        for node in module.graph.nodes:
+            for spec in leaves(node.meta.get("spec")):
+                is_result = type(spec) is TensorSpec and id(spec) not in given
+                if is_result and list(spec.dim_order) != sorted(spec.dim_order):
+                    spec.dim_order = tuple(range(len(spec.shape)))
+                    spec.stride = contiguous_stride_from_shape(spec.shape)
+        return super().call(module)
+
+
+def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] = ()) -> Any:
+    """An `ExecutorchProgramManager`, whose `buffer` is the .pte."""
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(ArenaPlanner(banks)),
+        to_out_var_pass=_ContiguousOutVariants(),
+    )
+    with warnings.catch_warnings():
+        # It is about buffers that start as garbage, and ours are marked to be initialized.
+        warnings.filterwarnings("ignore", "Mutation on a buffer")
+        return edge_manager(programs).to_executorch(config)
+
+
+def file_of(manager: Any) -> Any:
+    """What `deserialize` would make of the manager's buffer."""
+    return PTEFile(
+        manager.executorch_program, manager._emitter_output.mutable_data, manager._named_data
+    )
+
+
+def etrecord(programs: Mapping[str, ExportedProgram], manager: Any) -> bytes:
+    """What the Inspector needs to tie an ETDump of the manager's program to these graphs."""
+    from executorch.devtools.etrecord import ETRecord
+
+    record, file = ETRecord(edge_dialect_program=dict(programs)), io.BytesIO()
+    record.add_executorch_program(manager)
+    record.save(file)
+    return file.getvalue()
+
+
+def named_data_store(contents: Any) -> Any:
+    """A store that starts with a `PTEFile`'s named data."""
+    store = NamedDataStore()
+    if contents:
+        store.merge_named_data_store(contents)
+    return store
+
+
+def write_ptd(store: Any) -> bytes:
+    return bytes(FlatTensorSerializer().serialize(DataPayload(store.buffers, store.pte_data)))
+
+
+def read_ptd(ptd: bytes) -> dict[str, bytes]:
+    # The reader takes a file that is cut short, and gives less data than there should be.
+    offset, size = (int.from_bytes(ptd[at : at + 8], "little") for at in (32, 40))
+    if size and len(ptd) < offset + size:
+        raise ValueError("truncated")
+    payload = FlatTensorSerializer().deserialize(Cord(ptd))
+    return {key: payload.buffers[entry.buffer_index] for key, entry in payload.named_data.items()}
 
 
 def deserialize(pte: bytes) -> Any:

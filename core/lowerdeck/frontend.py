@@ -8,11 +8,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._sympy.numbers import int_oo
 
-from lowerdeck import constants
+from lowerdeck import constants, limits
 from lowerdeck.errors import InputError, first_line
 from lowerdeck.ir.nodes import is_tensor, parameters, shape_of
 from lowerdeck.ir.origin import origin_of
-from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.program import placeholders, user_inputs
 from lowerdeck.ir.shapes import settled
 from lowerdeck.signature import size_range
 
@@ -48,6 +48,10 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
 
 def check_lowerable(program: ExportedProgram, static_target: str | None) -> None:
     """`static_target` names the target, if it takes no dynamic shapes."""
+    if (count := len(program.graph.nodes) - len(placeholders(program.graph))) > limits.MAX_OPS:
+        raise InputError(f"the model has {count:,} ops, and the limit is {limits.MAX_OPS:,}")
+    stored = [*program.state_dict.values(), *program.constants.values()]
+    limits.require_size("the model", sum(getattr(data, "nbytes", 0) for data in stored))
     for node in program.graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and _is_training(node):
             raise InputError(

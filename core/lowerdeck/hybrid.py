@@ -33,6 +33,17 @@ class DelegateSite:
     named_data: Mapping[str, bytes]
     tensors: Sequence[TensorInfo]  # inputs, then outputs; only the blob says how many of each
 
+    @classmethod
+    def of(cls, pte: Pte, plan: Any, call: Any) -> "DelegateSite":
+        delegate = plan.delegates[call.delegate_index]
+        return cls(
+            delegate.id,
+            bytes(pte.file.program.backend_delegate_data[delegate.processed.index].data),
+            {spec.key: bytes(spec.value) for spec in delegate.compile_specs},
+            pte.named_data,
+            [describe_value(plan.values[index].val) for index in call.args],
+        )
+
 
 @dataclass(frozen=True)
 class Server:
@@ -130,15 +141,8 @@ class HybridExecutor:
         return _Stage(lambda inputs: self._host.run(name, inputs) if writes else [], reads, writes)
 
     def _server(self, plan: Any, call: Any) -> Server:
-        delegate = plan.delegates[call.delegate_index]
-        site = DelegateSite(
-            delegate.id,
-            bytes(self._pte.file.program.backend_delegate_data[delegate.processed.index].data),
-            {spec.key: bytes(spec.value) for spec in delegate.compile_specs},
-            self._pte.named_data,
-            [describe_value(plan.values[index].val) for index in call.args],
-        )
-        return self._backends[delegate.id](site)
+        site = DelegateSite.of(self._pte, plan, call)
+        return self._backends[site.backend_id](site)
 
 
 def _contiguous(server: Server) -> Callable[[list[Any]], list[Any]]:

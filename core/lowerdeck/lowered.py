@@ -4,63 +4,22 @@ import functools
 import os
 import time
 import warnings
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torch.fx import Node
-
-from lowerdeck import execution, exir, files, placement
+from lowerdeck import execution, exir, files, weights_file
+from lowerdeck.diagnose.blame import find_cause
 from lowerdeck.errors import InputError, VerificationError
-from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import aten, op_name
-from lowerdeck.ir.origin import origin_of
-from lowerdeck.ir.program import user_inputs
-from lowerdeck.pipeline import Pipeline, Plan
-from lowerdeck.pte import Pte, choose_method
-from lowerdeck.report import Check, Fallback, IntegerTensor, PartitionSummary, Report, Substitution
+from lowerdeck.method import LoweredMethod
+from lowerdeck.pte import choose_method
+from lowerdeck.report import Check
 from lowerdeck.runtime import Executor
-from lowerdeck.signature import flatten_inputs, zero_inputs
+from lowerdeck.signature import flatten_inputs
+from lowerdeck.stages import Stages
 from lowerdeck.subgraphs import real_subgraph
-from lowerdeck.target import Partition, Target
+from lowerdeck.summary import summarize
+from lowerdeck.target import Target
 from lowerdeck.verify import POOR_QUANTIZATION_DB, Verifier
-
-_LAYERS = (aten.convolution.default, aten.linear.default)
-
-
-@dataclass
-class LoweredMethod:
-    source: ExportedProgram
-    example: list[Any] | None
-    pipeline: Pipeline
-    plan: Plan
-
-    @property
-    def trial_inputs(self) -> list[Any]:
-        return zero_inputs(self.source) if self.example is None else self.example
-
-    def as_stored(self, inputs: Sequence[Any]) -> list[Any]:
-        """Copies of the inputs, in the memory layouts that the program reads."""
-        stored = []
-        for node, value in zip(user_inputs(self.plan.editor.program), inputs, strict=True):
-            if isinstance(value, torch.Tensor):
-                nhwc = any(user.target is ops.AS_STORED for user in node.users)
-                layout = torch.channels_last if nhwc else torch.contiguous_format
-                value = value.detach().clone(memory_format=layout)
-            stored.append(value)
-        return self.plan.boundary.quantized(stored)
-
-    def run(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
-        outputs = executor.run(self.pipeline.method, self.as_stored(inputs))
-        # The runtime returns the inputs that the model writes to before the model's own outputs.
-        specs = self.plan.editor.program.graph_signature.output_specs
-        count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
-        return self.plan.boundary.dequantized(outputs[len(outputs) - count :])
 
 
 class Lowered:
@@ -70,18 +29,37 @@ class Lowered:
         self,
         target: Target,
         methods: dict[str, LoweredMethod],
-        buffer: bytes,
-        seconds: dict[str, float],
+        stages: Stages,
+        external_weights: bool,
     ) -> None:
-        self._target, self._methods, self._seconds = target, methods, seconds
+        self._target, self._methods = target, methods
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
-        self.buffer = buffer
+        emitted = self._emit()
+        self.buffer: bytes
+        self.weights: bytes | None  # the .ptd file, if the weights are external
+        self.buffer, self.weights = (
+            weights_file.split(exir.file_of(emitted))
+            if external_weights
+            else (emitted.buffer, None)
+        )
         self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
+        size = len(self.buffer) + len(self.weights or b"")
+        self.report = summarize(target, methods, emitted.executorch_program, size, stages)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the .pte, and any artifacts beside it. A failure leaves an existing .pte as it was."""
-        execution.save_artifacts(execution.artifacts_folder(Path(path)), self.artifacts)
-        files.write_whole(path, self.buffer)
+    def save(
+        self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Write the .pte, with any .ptd and artifacts beside it. A failure changes no file."""
+        path, folder = Path(path), execution.artifacts_folder(Path(path))
+        contents = {folder / name: data for name, data in self.artifacts.items()}
+        if self.weights is not None:
+            if path.suffix == ".ptd":
+                raise InputError(f"{path} is the name that the weights need: choose a .pte")
+            contents[path.with_suffix(".ptd")] = self.weights
+        if etrecord is not None:
+            programs = {name: m.with_debug_handles() for name, m in self._methods.items()}
+            contents[Path(etrecord)] = exir.etrecord(programs, self._emit())
+        files.write_together(contents | {path: self.buffer}, within=folder)
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
         """Run the emitted program. Mutable buffers keep their values from call to call."""
@@ -105,7 +83,10 @@ class Lowered:
             run = functools.partial(each.run, executor)
             verifier = Verifier(name, each.source, each.plan.editor.program, run)
             checks.append(verifier.check(flat, vary_sizes=not given))
-        self.report.verification, self._seconds["verify"] = checks, time.perf_counter() - start
+            if verifier.failing_inputs is not None:
+                checks[-1].cause = find_cause(each, verifier.failing_inputs)
+        self.report.verification = checks
+        self.report.seconds["verify"] = time.perf_counter() - start
         for check in checks:
             self._conclude(check)
         return checks
@@ -113,7 +94,10 @@ class Lowered:
     def _conclude(self, check: Check) -> None:
         for index, output in enumerate(check.outputs):
             if output.problem:
-                raise VerificationError(f"output {index} of {check.method} {output.problem}")
+                cause = check.cause or "no pass and no op is wrong by itself: small errors add up"
+                raise VerificationError(
+                    f"output {index} of {check.method} {output.problem}; {cause}"
+                )
             if (
                 output.reference_snr_db is not None
                 and output.reference_snr_db < POOR_QUANTIZATION_DB
@@ -128,8 +112,13 @@ class Lowered:
                     self.report.warnings.append(warning)
                 warnings.warn(warning, stacklevel=3)
 
+    def _emit(self) -> Any:
+        programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
+        return exir.to_executorch(programs, self._target.memory_banks())
+
     def _load(self) -> Executor:
-        return execution.load(self.buffer, [d.backend_id for d in self._delegates], self.artifacts)
+        needs = [delegate.backend_id for delegate in self._delegates]
+        return execution.load(self.buffer, needs, self.artifacts, self.weights)
 
     @functools.cached_property
     def _executor(self) -> Executor:
@@ -144,74 +133,3 @@ class Lowered:
                 for name, m in self._methods.items()
             }
         )
-
-    @functools.cached_property
-    def report(self) -> Report:
-        plans = {name: method.plan for name, method in self._methods.items()}
-        told = (method.pipeline.calibration.warning for method in self._methods.values())
-        return Report(
-            target=self._target.name,
-            options=self._target.options(),
-            executor=self._target.executor,
-            bytes=len(self.buffer),
-            partitions=[summary for plan in plans.values() for summary in _partitions(plan)],
-            fallbacks=[f for name, plan in plans.items() for f in _fallbacks(name, plan)],
-            substitutions=[s for n, plan in plans.items() for s in _substitutions(n, plan)],
-            integer_io=[e for name, plan in plans.items() for e in _integer_io(name, plan)],
-            kernels=Pte(self.buffer).kernels,
-            seconds=self._seconds,
-            cost=self._target.total_cost(self._delegates),
-            warnings=list(dict.fromkeys(filter(None, told))),
-        )
-
-
-def _partitions(plan: Plan) -> list[PartitionSummary]:
-    summaries = []
-    for position, delegate in plan.delegates.items():
-        part = plan.steps[position]
-        assert isinstance(part, Partition)
-        counts = dict(Counter(op_name(op.target) for op in part.ops))
-        size = len(delegate.blob) + sum(map(len, delegate.named_data.values()))
-        summaries.append(
-            PartitionSummary(
-                part.method, delegate.backend_id, counts, len(part.inputs), len(part.outputs), size
-            )
-        )
-    return summaries
-
-
-def _integer_io(method: str, plan: Plan) -> list[IntegerTensor]:
-    return [
-        IntegerTensor(
-            method, side, index, str(grid.dtype).removeprefix("torch."), grid.scale, grid.zero_point
-        )
-        for side, grids in (("input", plan.boundary.inputs), ("output", plan.boundary.outputs))
-        for index, grid in grids.items()
-    ]
-
-
-def _fallbacks(method: str, plan: Plan) -> list[Fallback]:
-    """Conversions at a partition's edges are not the model's ops, so they are not listed."""
-    reasons = {}
-    for step in plan.steps:
-        if (
-            isinstance(step, Node)
-            and placement.is_op(step)
-            and step.target not in placement.CONVERSIONS
-        ):
-            reasons.setdefault(origin_of(step), placement.host_reason(step))
-    return [Fallback(o.op, reason, o.source, o.module, method) for o, reason in reasons.items()]
-
-
-def _substitutions(method: str, plan: Plan) -> list[Substitution]:
-    layers = {
-        op.origin: op.scheme.name
-        for step in plan.steps
-        if isinstance(step, Partition)
-        for op in step.ops
-        if op.target in _LAYERS and set(op.origin.passed_over) - {op.scheme.name}
-    }
-    return [
-        Substitution(o.op, name, next(iter(o.passed_over.values())), o.source, o.module, method)
-        for o, name in layers.items()
-    ]

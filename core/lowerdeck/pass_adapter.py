@@ -123,9 +123,8 @@ def is_for_edge_ops(each: Any, program: Program) -> bool:
         seen = inspect.getclosurevars(function)
         values += [*seen.globals.values(), *seen.nonlocals.values()]
         named |= _attribute_pairs(function.__code__)
-    held = {
-        type(item).__name__ for v in values for item in (v if isinstance(v, _COLLECTIONS) else [v])
-    }
+    items = [item for v in values for item in (v if isinstance(v, _COLLECTIONS) else [v])]
+    held = {type(item).__name__ for item in items if getattr(item, "namespace", "") == "aten"}
     uses_edge = ("edge", "aten") in named or "EdgeOpOverload" in held
     return uses_edge and ("ops", "aten") not in named and "OpOverload" not in held
 

@@ -145,7 +145,7 @@ class PassManager:
         name, earlier = name_of(each), [record.name for record in done]
         if step == 0 and is_for_edge_ops(each, program):
             warnings.warn(
-                f"pass {name!r} is written for edge ops, and does nothing on this program's ATen ops",
+                f"pass {name!r} is written for edge ops, and does nothing on ATen ops",
                 stacklevel=3,
             )
         before, start = len(program.graph.nodes), time.perf_counter()

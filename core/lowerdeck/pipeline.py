@@ -1,17 +1,13 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
-import contextlib
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from lowerdeck import progress
 from lowerdeck.compiling import Prove, Rejected, compile_partition
 from lowerdeck.emit import Describe, Emitter, shape_stub
-from lowerdeck.errors import LowerdeckError, LoweringError, first_line
+from lowerdeck.errors import LoweringError
 from lowerdeck.host import Host
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import leaves
@@ -23,42 +19,13 @@ from lowerdeck.partition import Step, schedule
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import canonical_editor
 from lowerdeck.passes.cleanup import merge_duplicates
-from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.passes.permutes import cancel_permutes
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.insert import quantize
+from lowerdeck.stages import Stages
 from lowerdeck.target import Delegate, Partition, Target
-
-
-class Stages:
-    """Times the stages, and names the one in which something unforeseen went wrong."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-
-    @contextlib.contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        if stage not in self.seconds:
-            progress.announce(stage)
-        start = time.perf_counter()
-        try:
-            yield
-        except (LowerdeckError, Rejected):
-            raise
-        except Exception as error:
-            raise LoweringError(f"the {stage} stage failed: {first_line(error)}", stage) from error
-        finally:
-            self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - start
-
-
-def working_copy(program: ExportedProgram) -> ExportedProgram:
-    """A copy without mutation, whose nodes know where in the model they came from."""
-    program = copy_program(program)
-    remove_mutation(program)
-    record_origins(program.graph)
-    return program
 
 
 @dataclass
@@ -84,9 +51,15 @@ class Pipeline:
         """`program` is a `working_copy`, which becomes the canonical graph."""
         self.method, self.target, self.calibration = method, target, calibration
         self._host, self._stages = host, stages
-        self._excluded: Exclusions = {}
+        self.excluded: Exclusions = {}
         with stages("canonicalize"):
-            self._canonical = _canonical(program, target)
+            self.canonical = _canonical(program, target, stages)
+
+    def restarted(self, program: ExportedProgram, stages: Stages) -> "Pipeline":
+        """A pipeline for another working copy, which knows of this one's late rejections."""
+        twin = Pipeline(self.method, program, self.target, self._host, self.calibration, stages)
+        twin.excluded = self.excluded
+        return twin
 
     def plan(self, prove: Prove | None = None) -> Plan:
         """Each late rejection restarts from the canonical graph, leaving no fragments behind."""
@@ -94,24 +67,33 @@ class Pipeline:
             try:
                 return self._attempt(prove)
             except Rejected as rejected:
-                known = sum(map(len, self._excluded.values()))
+                known = sum(map(len, self.excluded.values()))
                 for op, reason in rejected.ops:
-                    self._excluded.setdefault(op.origin.name, {}).setdefault(op.scheme, reason)
-                if known == sum(map(len, self._excluded.values())):
+                    self.excluded.setdefault(op.origin.name, {}).setdefault(op.scheme, reason)
+                if known == sum(map(len, self.excluded.values())):
                     raise LoweringError(
                         f"{rejected.ops[0][0].origin}: {rejected}", "compile"
                     ) from None
 
-    def _attempt(self, prove: Prove | None) -> Plan:
-        target, stage = self.target, self._stages
-        with stage("legalize"):
-            editor = Editor(copy_program(self._canonical))
-            legalizer = Legalizer(editor, target, self._host, self._excluded)
+    def laid_out(self) -> Legalizer:
+        """Places and lays out a copy of the canonical graph, which is still float afterwards."""
+        target, stage, program = self.target, self._stages, copy_program(self.canonical)
+        with stage("legalize"), stage.a_pass("legalize", program):
+            editor = Editor(program)
+            legalizer = Legalizer(editor, target, self._host, self.excluded)
             legalizer.run()
         with stage("layout"):
-            lay_out(editor, target.rules)
-            target.optimize(editor)
-            legalizer.run()
+            with stage.a_pass("layout", program):
+                lay_out(editor, target.rules)
+            with stage.a_pass(f"{target.name}.optimize", program):
+                target.optimize(editor)
+            with stage.a_pass("legalize", program):
+                legalizer.run()
+        return legalizer
+
+    def _attempt(self, prove: Prove | None) -> Plan:
+        legalizer = self.laid_out()
+        target, stage, editor = self.target, self._stages, legalizer.editor
         with stage("quantize"):
             quantize(legalizer, self.calibration)
         with stage("partition"):
@@ -134,7 +116,7 @@ class Pipeline:
         """The body of a control-flow op runs wholly on the host."""
         graph = Graph()
         graph.output(tuple(leaves(graph.graph_copy(body.graph, {}))))
-        program = flat_program(self._canonical, graph, root=body)
+        program = flat_program(self.canonical, graph, root=body)
         record_origins(graph)
         for node in graph.nodes:
             if "origin" in node.meta:
@@ -145,19 +127,24 @@ class Pipeline:
         return self.emit(Plan(editor, schedule(editor, self.target, self.method), {}))
 
 
-def _canonical(program: ExportedProgram, target: Target) -> ExportedProgram:
+def _canonical(program: ExportedProgram, target: Target, stages: Stages) -> ExportedProgram:
     came_quantized = pt2e.came_quantized(program)
     quantizes = not target.schemes[0].is_float
     if came_quantized:
-        editor = Editor(program)
-        pt2e.import_scales(editor, keep_dynamic=not quantizes)
-        editor.finish()
-    editor = canonical_editor(program)
-    fold_into_weights(editor)
+        with stages.a_pass("import_scales", program):
+            editor = Editor(program)
+            pt2e.import_scales(editor, keep_dynamic=not quantizes)
+            editor.finish()
+    with stages.a_pass("canonicalize", program):
+        editor = canonical_editor(program)
+    with stages.a_pass("fuse_batch_norm", program):
+        fold_into_weights(editor)
     if came_quantized and quantizes and any(scheme.is_float for scheme in target.named_schemes):
         pt2e.respect_float_ops(editor)
-    expose_input_layouts(editor)
-    target.prepare(editor)
-    cancel_permutes(editor)
-    merge_duplicates(editor)
+    with stages.a_pass(f"{target.name}.prepare", program):
+        expose_input_layouts(editor)
+        target.prepare(editor)
+    with stages.a_pass("remove_permutes", program):
+        cancel_permutes(editor)
+        merge_duplicates(editor)
     return editor.finish()

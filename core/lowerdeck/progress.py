@@ -21,6 +21,10 @@ def shown_on(console: Console) -> Iterator[None]:
         _console.reset(token)
 
 
+def hidden() -> contextlib.AbstractContextManager[None]:
+    return shown_on(Console(quiet=True))
+
+
 def announce(step: str) -> None:
     if console := _console.get():
         console.print(f"{step}...", style="dim", markup=False, highlight=False)
@@ -29,8 +33,8 @@ def announce(step: str) -> None:
 def track(items: Iterable[T], description: str) -> Iterator[T]:
     console = _console.get() or Console(stderr=True)
     columns = (TextColumn(description), BarColumn(), MofNCompleteColumn())
-    hidden = _console.get() is None and not console.is_terminal
+    unseen = _console.get() is None and not console.is_terminal
     with Progress(
-        *columns, console=console, disable=hidden, redirect_stdout=False, redirect_stderr=False
+        *columns, console=console, disable=unseen, redirect_stdout=False, redirect_stderr=False
     ) as bar:
         yield from bar.track(items)

@@ -89,7 +89,8 @@ class Pte:
                 found = TensorInfo(tuple(value.shape), value.dtype, False, False)
                 what = "dtype" if value.dtype != info.dtype else "shape"
                 raise InputError(
-                    f"{source}: input {position} has the wrong {what}: it is {found}, and must be {info}"
+                    f"{source}: input {position} has the wrong {what}: "
+                    f"it is {found}, and must be {info}"
                 )
         laid_out = iter(map(TensorInfo.laid_out, infos, tensors))
         return [next(laid_out) if isinstance(info, TensorInfo) else info for info in wanted]

@@ -71,12 +71,32 @@ class LayerLoss:
 
 
 @dataclass
+class Cause:
+    """Why a method is wrong. `name` is a pass's or an op's, and the rest say where it shows."""
+
+    kind: str  # "pass" or "op"
+    name: str
+    node: str
+    op: str
+    module: str
+    source: str
+    detail: str
+
+    def __str__(self) -> str:
+        where = self.op + (self.module and f" in {self.module}") + f" ({self.source})"
+        if self.kind == "op":
+            return f"{where} is emitted wrongly: {self.detail}"
+        return f"the pass {self.name} changes the result" + (self.op and f", first at {where}")
+
+
+@dataclass
 class Check:
     """The verification of one method."""
 
     method: str
     outputs: list[OutputCheck]
     worst_layers: list[LayerLoss]
+    cause: Cause | None = None
 
 
 @dataclass
@@ -85,12 +105,14 @@ class Report:
     options: dict[str, Any]
     executor: str
     bytes: int
+    arena_bytes: list[int]  # for each memory bank
     partitions: list[PartitionSummary]
     fallbacks: list[Fallback]
     substitutions: list[Substitution]
     integer_io: list[IntegerTensor]
     kernels: list[str]
     seconds: dict[str, float]
+    pass_seconds: dict[str, float]
     cost: dict[str, int]
     warnings: list[str] = field(default_factory=list)
     verification: list[Check] | None = None
@@ -109,6 +131,7 @@ class Report:
         lines = [
             f"target      {self.target}",
             f"program     {self.bytes:,} bytes, in {sum(self.seconds.values()):.2f} s",
+            f"arena       {' + '.join(f'{size:,}' for size in self.arena_bytes)} bytes",
             f"partitions  {len(self.partitions)}, with {delegated} ops",
             f"host ops    {len(self.fallbacks)}",
             *_grouped([(f"{f.op}: {f.reason}", f.source) for f in self.fallbacks]),
@@ -131,9 +154,10 @@ class Report:
         for check in self.verification or ():
             for index, output in enumerate(check.outputs):
                 lines.append(f"verify      {check.method} output {index}: {_verdict(output)}")
+            lines += [f"cause       {check.cause}"] * bool(check.cause)
             lines += [
-                f"  {layer.snr_db:5.1f} dB in {layer.module or 'the model'}, {layer.op} ({layer.source})"
-                for layer in check.worst_layers
+                f"  {x.snr_db:5.1f} dB in {x.module or 'the model'}, {x.op} ({x.source})"
+                for x in check.worst_layers
             ]
         return "\n".join([*lines, *(f"warning     {warning}" for warning in self.warnings)])
 
@@ -155,4 +179,5 @@ def _verdict(output: OutputCheck) -> str:
         return "matches PyTorch"
     if output.reference_snr_db is None:
         return f"matches PyTorch to {output.snr_db:.1f} dB"
-    return f"{output.snr_db:.1f} dB against float (quantized reference: {output.reference_snr_db:.1f} dB)"
+    reference = f"quantized reference: {output.reference_snr_db:.1f} dB"
+    return f"{output.snr_db:.1f} dB against float ({reference})"

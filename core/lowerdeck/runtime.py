@@ -25,10 +25,18 @@ class Executor(Protocol):
 
 
 class StockExecutor:
-    def __init__(self, pte: bytes) -> None:
-        with native_errors("load"):
-            # The methods point into the program, so it has to outlive them.
-            self._program = _runtime().load_program(pte)
+    def __init__(self, pte: bytes, weights: bytes | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            path = None
+            if weights is not None:
+                # The runtime reads a .ptd only from a file, which it keeps open.
+                file = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".ptd"))
+                file.write(weights)
+                file.flush()
+                path = file.name
+            with native_errors("load"):
+                # The methods point into the program, so it has to outlive them.
+                self._program = _runtime().load_program(pte, data_path=path)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         with native_errors("load"):

@@ -1,7 +1,8 @@
 """Finds the ops that the user means by a module, a module type, a path or an op."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError
 from lowerdeck.ir.origin import Origin
+from lowerdeck.target import Target
 
 # Names that cover several of export's ops.
 _FAMILIES = {
@@ -17,21 +19,45 @@ _FAMILIES = {
 }
 
 
-def as_selectors(given: Any) -> list[Any]:
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked for some of the ops. `models` are what the selectors refer to."""
+
+    keep_on_host: Any
+    precision: Mapping[Any, str]
+    models: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keep_on_host", _as_selectors(self.keep_on_host))
+
+    def check_names(self, target: Target) -> None:
+        names = ["float", *(scheme.name for scheme in target.named_schemes)]
+        for name in self.precision.values():
+            if name not in names:
+                raise InputError(
+                    f"precision: {target.name} has no {name!r}; it has {', '.join(names)}"
+                )
+
+    def apply(self, programs: Sequence[ExportedProgram], strict: bool) -> None:
+        """If `strict`, a selector that matches nothing is an error."""
+        nodes = [node for program in programs for node in program.graph.nodes]
+        origins = [node.meta["origin"] for node in nodes if "origin" in node.meta]
+        wanted: list[Any] = [("keep_on_host", selector, True) for selector in self.keep_on_host]
+        wanted += [("precision", selector, name) for selector, name in self.precision.items()]
+        for option, selector, value in wanted:
+            found = list(filter(_matcher(selector, self.models, option), origins))
+            if strict and not found:
+                raise InputError(
+                    f"{option}: {_describe(selector)} matches no module or op in the model"
+                )
+            for origin in found:
+                setattr(origin, option, value)
+
+
+def _as_selectors(given: Any) -> list[Any]:
     single = isinstance(given, str | torch.nn.Module) or not isinstance(given, Iterable)
     single = single or isinstance(given, torch._ops.OpOverloadPacket)
     return [] if given is None else [given] if single else list(given)
-
-
-def select(
-    selector: Any, programs: Iterable[ExportedProgram], models: Sequence[Any], option: str
-) -> list[Origin]:
-    matches = _matcher(selector, models, option)
-    nodes = (node for program in programs for node in program.graph.nodes)
-    found = [n.meta["origin"] for n in nodes if "origin" in n.meta and matches(n.meta["origin"])]
-    if not found:
-        raise InputError(f"{option}: {_describe(selector)} matches no module or op in the model")
-    return found
 
 
 def _matcher(selector: Any, models: Sequence[Any], option: str) -> Callable[[Origin], bool]:

@@ -51,6 +51,7 @@ def zero_inputs(program: ExportedProgram) -> list[Any]:
 
 
 def size_range(size: torch.SymInt) -> tuple[Any, Any]:
+    assert size.node.shape_env is not None
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return bounds.lower, bounds.upper
 

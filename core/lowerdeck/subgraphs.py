@@ -12,7 +12,7 @@ from lowerdeck.quantize.encodings import Encoding
 from lowerdeck.target import Partition
 
 
-def real_subgraph(source: Editor, partition: Partition) -> ExportedProgram:
+def real_subgraph(source: Editor, partition: Partition, *_: object) -> ExportedProgram:
     """Like the delegate, it takes and returns integers where values are quantized."""
     inputs, outputs = ([v.node for v in values] for values in (partition.inputs, partition.outputs))
     editor = Editor(extract(source, inputs, outputs), like=source)

@@ -1,7 +1,6 @@
 """What a backend tells the core about one of its targets."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -10,6 +9,7 @@ from torch.fx import Node
 
 from lowerdeck import runtime
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.tracer import Tracer
 from lowerdeck.quantize.schemes import Scheme
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
@@ -32,13 +32,13 @@ class Delegate:
     backend_id: str
     blob: bytes
     compile_specs: Mapping[str, bytes] = field(default_factory=dict)
-    named_data: Mapping[str, bytes] = field(default_factory=dict)
+    named_data: Mapping[str, bytes | memoryview] = field(default_factory=dict)
     cost: Mapping[str, int] = field(default_factory=dict)
     # Files to save beside the .pte, by relative path. Name them by content, to keep them apart.
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
-    # For a target with no delegate: traced on the partition's inputs in place of a delegate call,
-    # to give its outputs. `backend_id` is then its kernels' namespace, such as "cadence".
-    kernel_calls: Callable[..., Sequence[Any]] | None = None
+    # For a target with no delegate: records kernel calls on the partition's inputs, and gives its
+    # outputs. `backend_id` is then the kernels' namespace, such as "cadence".
+    kernel_calls: Callable[[Tracer, Sequence[Any]], Sequence[Any]] | None = None
 
 
 class Builder(Protocol):
@@ -98,7 +98,12 @@ class Target(ABC):
         return None
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
-        return dict(sum((Counter(delegate.cost) for delegate in delegates), Counter()))
+        names = dict.fromkeys(name for delegate in delegates for name in delegate.cost)
+        return {name: sum(each.cost.get(name, 0) for each in delegates) for name in names}
+
+    def memory_banks(self) -> Sequence[int]:
+        """The sizes of the memories that tensors are planned in, best first, if they are limited."""
+        return ()
 
     def accept(self, cost: Mapping[str, int]) -> None:  # noqa: B027
         """Raise `LoweringError` if the whole program is over one of the user's budgets."""

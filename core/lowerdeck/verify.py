@@ -1,5 +1,6 @@
 """Runs an emitted method against PyTorch."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from lowerdeck.ir.shapes import example_size
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.quantize.loss import layer_losses
+from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Check, LayerLoss, OutputCheck
 
 Run = Callable[[Sequence[Any]], list[Any]]
@@ -45,16 +47,12 @@ class Verifier:
         nodes = list(final.graph.nodes)
         came_quantized = pt2e.came_quantized(source)
         rounds = any(n.target in (ops.FAKE_QUANTIZE, *placement.ATTACHED) for n in nodes)
-        self._float = Evaluator(pt2e.without_rounding(source) if came_quantized else source)
+        self._float = Evaluator(pt2e.without_rounding(source))
         references = [final, source] if came_quantized else [final] if rounds else []
         self._references = [Evaluator(program) for program in references]
-        half = any(
-            (placement.on_target(n) and placement.scheme_of(n).half)
-            or (is_float(n) and dtype_of(n).itemsize < 4)
-            for n in nodes
-        )
-        stated = [placement.scheme_of(n).accuracy_db for n in nodes if placement.on_target(n)]
-        self._needed_db = min([compare.FP16_DB if half else compare.FP32_DB, *stated])
+        schemes = {placement.scheme_of(n) for n in nodes if placement.on_target(n)}
+        self._needed_db = min([float_bar(final), *(scheme.needed_db for scheme in schemes)])
+        self.failing_inputs: Sequence[Any] | None = None
         self._steps = [_step(result) for result in user_outputs(final, results(final.graph))]
 
     def check(self, inputs: Sequence[Any], vary_sizes: bool) -> Check:
@@ -62,16 +60,33 @@ class Verifier:
         cases = [inputs] * (2 if constants.mutated_targets(self._final) else 1)
         cases += self._smaller(inputs) if vary_sizes else []
         verdicts = [self._judge(case) for case in cases]
+        for case, found in zip(cases, verdicts, strict=True):
+            if self.failing_inputs is None and any(verdict.problem for verdict in found):
+                self.failing_inputs = case
         worst = [
             min(each, key=lambda v: (v.problem is None, v.snr_db or 0))
             for each in zip(*verdicts, strict=True)
         ]
-        losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN] if self._references else []
+        losses = []
+        if self._references:
+            losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN]
+            for index, problem in enumerate(self._problems_before_rounding(inputs)):
+                if problem:
+                    self.failing_inputs = inputs
+                    worst[index] = dataclasses.replace(worst[index], problem=problem)
         return Check(
             self._method,
             [OutputCheck(v.problem, v.snr_db, v.reference_snr_db) for v in worst],
             [LayerLoss(origin.op, origin.module, origin.source, ratio) for origin, ratio in losses],
         )
+
+    def _problems_before_rounding(self, inputs: Sequence[Any]) -> Iterator[str | None]:
+        """A wrong pass spoils the quantized reference too, and would pass for poor quantization."""
+        expected = Evaluator(pt2e.without_rounding(self._source, saturating=False))(inputs)
+        unrounded = UnroundedRun(pt2e.without_rounding(self._final))(inputs)
+        for actual, wanted in zip(unrounded, expected, strict=True):
+            problem = compare.judge_float(actual, wanted, float_bar(self._final)).problem
+            yield problem and f"{problem}, even before it is quantized"
 
     def _outputs(self, inputs: Sequence[Any]) -> _Outputs:
         try:
@@ -127,6 +142,12 @@ class Verifier:
             return [smaller] if changed and Evaluator(self._source)(smaller) else []
         except (RuntimeError, IndexError, AssertionError):
             return []
+
+
+def float_bar(program: ExportedProgram) -> float:
+    """How closely the program's own float types let it match PyTorch, in decibels."""
+    half = any(is_float(node) and dtype_of(node).itemsize < 4 for node in program.graph.nodes)
+    return compare.FP16_DB if half else compare.FP32_DB
 
 
 def _lesser_sizes(size: torch.SymInt) -> dict[Any, int]:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 _LOG_TAIL = 600
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 class WorkerDied(Exception):
@@ -36,6 +37,7 @@ class Worker:
         self._stop: weakref.finalize | None = None
         self._lock = threading.Lock()
         self.calls = 0  # made on the present process
+        _workers.add(self)
 
     def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         """Return or raise what `function(*args)` does. All of it must be picklable."""
@@ -73,6 +75,11 @@ class Worker:
             self._stop()
         self.calls = 0
 
+    def _disown(self) -> None:
+        if self._stop:
+            self._stop.detach()
+        self._lock, self.calls = threading.Lock(), 0
+
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -103,14 +110,22 @@ def _die_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _serve(connection: Connection) -> None:
+def _disown_all() -> None:
+    """A forked copy of this process starts workers of its own, and leaves ours alone."""
+    for worker in _workers:
+        worker._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def serve(connection: Connection, parent: int, answer: Callable[[Any], Any]) -> None:
     os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     with contextlib.suppress(EOFError):
         while request := connection.recv_bytes():
             try:
-                function, args = pickle.loads(request)
-                reply = pickle.dumps((False, function(*args)))
+                reply = pickle.dumps((False, answer(pickle.loads(request))))
             except Exception as error:
                 reply = pickle.dumps((True, error))
             sys.stdout.flush()
@@ -118,4 +133,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), os.getppid(), lambda call: call[0](*call[1]))

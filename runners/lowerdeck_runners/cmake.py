@@ -37,8 +37,8 @@ def quoted(value: object) -> str:
 def build_project(folder: Path, definitions: Sequence[str] = ()) -> None:
     """Configure and build in `folder/build`. `definitions` are NAME=VALUE."""
     cmake, tree = Path(importlib.import_module("cmake").CMAKE_BIN_DIR, "cmake"), folder / "build"
-    configure = ["-S", folder, "-B", tree, *(f"-D{each}" for each in definitions)]
-    for arguments in (configure, ["--build", tree, "--parallel"]):
+    configure: list[str | Path] = ["-S", folder, "-B", tree, *(f"-D{each}" for each in definitions)]
+    for arguments in (configure, ["--build", str(tree), "--parallel"]):
         done = subprocess.run(
             [cmake, *arguments],
             stdout=subprocess.PIPE,

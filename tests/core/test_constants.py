@@ -4,7 +4,6 @@ import pytest
 import torch
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.pass_manager import ExportedProgramPassManager
-from toolkit import assert_matches, export
 from torch import nn
 from torch.export.graph_signature import InputKind
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -16,6 +15,7 @@ from lowerdeck.constants import (
     get_constant_tensor,
     is_constant_placeholder,
 )
+from toolkit import assert_matches, export
 
 KINDS = [
     (InputKind.PARAMETER, None),

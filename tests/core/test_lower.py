@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.runtime import Runtime
-from toolkit import CASES, assert_matches, export, host_ops, lowered_and_verified
 from torch import nn
 from torch.export import Dim
 
@@ -19,6 +18,7 @@ from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_xnnpack import XnnpackTarget
 from lowerdeck_xnnpack.builder import Builder
+from toolkit import CASES, assert_matches, export, host_ops, lowered_and_verified
 
 aten = torch.ops.aten
 X = torch.randn(3, 8)
@@ -67,12 +67,13 @@ def test_edge_gives_real_numbers_and_can_be_emitted(target, db):
 
 
 def test_fallback_gives_op_reason_and_line():
-    def model(x):
-        return x.relu().cumsum(0).tanh()
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.relu().cumsum(0).tanh()
 
-    (fallback,) = lowered_and_verified(model, X).report.fallbacks
+    (fallback,) = lowered_and_verified(Model(), X).report.fallbacks
     assert fallback.op == "aten.cumsum.default" and "cumsum" in fallback.reason
-    assert fallback.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
+    assert fallback.source == f"{__file__}:{Model.forward.__code__.co_firstlineno + 1}"
 
 
 def test_partitions_are_few_and_never_cyclic():
@@ -230,16 +231,15 @@ def test_other_float_types(dtype):
 
 
 @pytest.mark.parametrize(
-    ("function", "op"),
-    [
-        (lambda x: torch.linalg.qr(x.relu())[1], "linalg_qr"),
-        (lambda x: x.to(torch.complex64).cumsum(0), "cumsum"),
-    ],
-    ids=["no kernel", "kernel lacks the dtype"],
+    "op", ["linalg_qr", "to.dtype"], ids=["no kernel", "kernel lacks the dtype"]
 )
-def test_unsupported_op_is_named_with_its_line(function, op):
+def test_unsupported_op_is_named_with_its_line(op):
+    class Model(nn.Module):
+        def forward(self, x):
+            return torch.linalg.qr(x.relu())[1] if "qr" in op else x.to(torch.complex64).cumsum(0)
+
     with pytest.raises(UnsupportedError, match=rf"{op}.*test_lower.py:\d+"):
-        lowerdeck.lower(Lambda(function), (X,))
+        lowerdeck.lower(Model(), (X,))
 
 
 @pytest.mark.parametrize(

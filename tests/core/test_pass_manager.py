@@ -7,13 +7,13 @@ from executorch.backends.transforms.remove_clone_ops import RemoveCloneOpsTransf
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.pass_base import ExportPass
 from executorch.exir.passes import dead_code_elimination_pass
-from toolkit import assert_matches, export, ops
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.infra.pass_manager import this_before_that_pass_constraint
 
 from lowerdeck import PassError, PassManager, passes
 from lowerdeck.constants import delete_constant_placeholder
+from toolkit import assert_matches, export, ops
 
 aten = torch.ops.aten
 X = torch.randn(2, 3)

@@ -3,7 +3,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from toolkit import CASES, export, ops, run_checked
 from torch import nn
 
 from lowerdeck import InputError
@@ -17,6 +16,7 @@ from lowerdeck.passes import (
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.suite.cases.fuzz import random_program
 from lowerdeck.suite.cases.tools import Lambda, trained
+from toolkit import CASES, export, ops, run_checked
 
 
 def between_permutes(x, gain):

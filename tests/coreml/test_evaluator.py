@@ -120,7 +120,9 @@ def test_every_op_with_value_inference_has_a_sample():
 class Branches(nn.Module):
     def __init__(self, *branches):
         super().__init__()
-        self.branches = nn.ModuleList(b if isinstance(b, nn.Module) else Lambda(b) for b in branches)
+        self.branches = nn.ModuleList(
+            b if isinstance(b, nn.Module) else Lambda(b) for b in branches
+        )
 
     def forward(self, x):
         return [branch(x) for branch in self.branches]

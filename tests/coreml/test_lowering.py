@@ -275,7 +275,9 @@ def small_cnn():
         (CoreMLTarget("coreml-int8", "iOS26", int8_activations=True), types.fp16, True, True),
     ],
 )
-def test_each_target_has_the_precision_in_its_name(target, computed, int8_weights, int8_activations):
+def test_each_target_has_the_precision_in_its_name(
+    target, computed, int8_weights, int8_activations
+):
     x = torch.randn(2, 3, 8, 8)
     lowered = checked(small_cnn(), x, target=target, calibration=[(x,)])
     layers = [op for kind in ("conv", "conv_transpose", "linear") for op in mil_ops(lowered, kind)]

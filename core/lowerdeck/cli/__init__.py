@@ -1,8 +1,10 @@
 """The `lowerdeck` command. Each command imports torch only once it has work to do."""
 
+import signal
+
 import typer
 
-from lowerdeck.cli import inspect, lower, run, runner, suite
+from lowerdeck.cli import diagnose, inspect, lower, run, runner, suite
 
 _TAKES_OPTIONS = {"ignore_unknown_options": True}
 
@@ -15,6 +17,8 @@ app = typer.Typer(
 )
 app.command(context_settings=_TAKES_OPTIONS)(lower.lower)
 app.command(context_settings=_TAKES_OPTIONS)(run.run)
+app.command(context_settings=_TAKES_OPTIONS)(diagnose.explain)
+app.command(context_settings=_TAKES_OPTIONS)(diagnose.reduce)
 app.command()(inspect.targets)
 app.command()(inspect.doctor)
 app.command()(inspect.kernels)
@@ -23,4 +27,6 @@ app.add_typer(suite.app, name="suite")
 
 
 def main() -> None:
+    # As on Ctrl-C, temporary files and workers must go when the command is told to stop.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="lowerdeck")

@@ -4,7 +4,7 @@ import enum
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,7 +26,7 @@ def targets(
             flags = options.parser_for(registry.target_class(name), name).format_help()
             out.text(f"{name}: {registry.backend_of(name).targets[name]}\n\n{flags}")
             return
-        rows = [
+        rows: list[dict[str, Any]] = [
             {
                 "name": target,
                 "backend": backend.name,
@@ -92,7 +92,7 @@ def kernels(
 ) -> None:
     """List the kernels and delegates that a .pte calls."""
     with session() as out:
-        pte, _ = read_program(program)
+        pte = read_program(program)
         from lowerdeck.pte import is_built_in
 
         if as_json or form is Format.JSON:

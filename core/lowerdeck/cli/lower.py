@@ -1,44 +1,34 @@
 """`lowerdeck lower`."""
 
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import lowerdeck
-from lowerdeck import files, progress, registry
-from lowerdeck.cli import options
+from lowerdeck import files, progress
+from lowerdeck.cli import requests as shared
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError, VerificationError
 
-_SELECTOR = "a module's path or class name, or an op such as aten.softmax"
-
 
 def lower(
-    arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="MODEL [TARGET OPTIONS]",
-            help="A .pt2 file, or file.py:function that returns a module and its example inputs. "
-            "`lowerdeck targets NAME` lists a target's options.",
-        ),
-    ],
-    target: Annotated[str, typer.Option("--target", "-t")] = "xnnpack-fp32",
+    arguments: shared.Arguments,
+    target: shared.TargetName = "xnnpack-fp32",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The .pte to write.")
     ] = None,
-    calibration: Annotated[
-        list[Path] | None, typer.Option(help="A .npy, .npz or .pt file, or a folder of them.")
-    ] = None,
-    calibration_method: Annotated[str, typer.Option(help="histogram or minmax.")] = "histogram",
-    keep_on_host: Annotated[
-        list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")
-    ] = None,
-    precision: Annotated[
-        list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
-    ] = None,
-    runner: Annotated[
-        str | None, typer.Option(help="Keep the host to this runner's kernels.")
+    calibration: shared.Calibration = None,
+    calibration_method: shared.CalibrationMethod = "histogram",
+    keep_on_host: shared.KeepOnHost = None,
+    precision: shared.Precision = None,
+    runner: shared.RunnerName = None,
+    passes: shared.Passes = None,
+    external_weights: Annotated[
+        bool, typer.Option("--external-weights", help="Put the weights in a .ptd beside the .pte.")
+    ] = False,
+    etrecord: Annotated[
+        Path | None, typer.Option(help="Also write an ETRecord, for ExecuTorch's Inspector.")
     ] = None,
     verify: Annotated[
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
@@ -48,29 +38,20 @@ def lower(
 ) -> None:
     """Lower a model to a .pte, check it, and print a report."""
     with session(verbose) as out:
-        registry.backend_of(target)
-        if output:
-            files.require_writable(output)
-        progress.announce("load")
-        settings, rest = options.parse(registry.target_class(target), target, arguments)
-        chosen = registry.make_target(target, **settings)
-        from lowerdeck.cli.models import load_model
+        if etrecord and not output:
+            raise InputError("--etrecord describes a saved program, so it needs --output")
+        for path in filter(None, (output, etrecord)):
+            files.require_writable(path)
+        flags = shared.Flags(
+            calibration, calibration_method, keep_on_host, precision, runner, passes
+        )
+        job = shared.load_job(arguments, [target], flags)
+        request = dataclasses.replace(job.requests[0], external_weights=external_weights)
+        lowered = request.lower(job.model)
 
-        model = load_model(options.only_argument(rest, "model"))
-        lowered = lowerdeck.lower(
-            model,
-            target=chosen,
-            calibration=None if chosen.schemes[0].is_float else _calibration(calibration, model),
-            calibration_method=calibration_method,  # type: ignore[arg-type]
-            keep_on_host=keep_on_host,
-            precision=dict(map(_precision, precision or ())),
-            runner=runner,
-        )
-        show = (
-            (lambda: out.json(lowered.report.to_dict()))
-            if as_json
-            else (lambda: out.text(lowered.report))
-        )
+        def show() -> None:
+            out.json(lowered.report.to_dict()) if as_json else out.text(lowered.report)
+
         if verify:
             progress.announce("verify")
             try:
@@ -79,24 +60,5 @@ def lower(
                 show()
                 raise
         if output:
-            lowered.save(output)
+            lowered.save(output, etrecord=etrecord)
         show()
-
-
-def _calibration(paths: list[Path] | None, model: Any) -> Any:
-    from lowerdeck.tensor_files import CalibrationFiles
-
-    if not paths:
-        return None
-    if isinstance(model, dict):
-        return {
-            name: CalibrationFiles([p / name for p in paths], each) for name, each in model.items()
-        }
-    return CalibrationFiles(paths, model)
-
-
-def _precision(text: str) -> tuple[str, str]:
-    selector, equals, name = text.rpartition("=")
-    if not equals:
-        raise InputError(f"--precision takes WHAT=PRECISION, such as head=float, not {text!r}")
-    return selector, name

@@ -1,5 +1,6 @@
 """Loads the model that a command names. Loading one runs its author's code."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -11,24 +12,33 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck import frontend
+from lowerdeck import frontend, limits
 from lowerdeck.errors import InputError, first_line
 
 
 def load_model(spec: str) -> ExportedProgram | dict[str, ExportedProgram]:
-    location, colon, function = spec.rpartition(":")
+    _, colon, function = spec.rpartition(":")
     if not colon or Path(spec).is_file() or not function.isidentifier():
         return _load_archive(Path(spec))
-    module = _import(location)
-    if not callable(getattr(module, function, None)):
-        raise InputError(f"{location} has no function {function!r}")
+    make = load_object(spec)
     try:
-        made = getattr(module, function)()
+        made = make()
     except Exception as error:
         raise InputError(f"{spec} raised {first_line(error)}") from error
     if isinstance(made, Mapping):
         return {method: _exported(each, spec) for method, each in made.items()}
     return _exported(made, spec)
+
+
+def load_object(spec: str) -> Any:
+    """`spec` is "file.py:name" or "module:name"."""
+    location, _, name = spec.rpartition(":")
+    if not location:
+        raise InputError(f"expected FILE.py:NAME, not {spec!r}")
+    module = _import(location)
+    if not hasattr(module, name):
+        raise InputError(f"{location} has no function or object {name!r}")
+    return getattr(module, name)
 
 
 def _load_archive(path: Path) -> ExportedProgram:
@@ -38,6 +48,7 @@ def _load_archive(path: Path) -> ExportedProgram:
         raise InputError(
             f"name the function that returns the model and its inputs, as {path}:function"
         )
+    limits.require_size(path, path.stat().st_size)
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is truncated, or is not a .pt2 file from torch.export.save")
     # The quantized ops of a PT2E model have to be registered before it is read.
@@ -52,6 +63,13 @@ def _load_archive(path: Path) -> ExportedProgram:
 
 
 def _import(location: str) -> Any:
+    """A file runs once, however many of a command's arguments name it."""
+    path = Path(location)
+    return _imported(str(path.resolve()) if path.is_file() else location)
+
+
+@functools.cache
+def _imported(location: str) -> Any:
     path = Path(location)
     if path.suffix == ".py" and not path.is_file():
         raise InputError(f"cannot read {path}: No such file")

@@ -5,7 +5,8 @@ import dataclasses
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from lowerdeck.errors import InputError
@@ -54,10 +55,22 @@ def parser_for(owner: Any, name: str) -> argparse.ArgumentParser:
 
 def parse(owner: Any, name: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Split `arguments` into the owner's options and the positional rest."""
-    found, rest = parser_for(owner, name).parse_known_args(arguments)
+    settings, rest = parse_for_each({name: owner}, arguments)
+    return settings[name], rest
+
+
+def parse_for_each(
+    owners: Mapping[str, Any], arguments: Sequence[str]
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Each owner's options by its name, and the words that no owner takes."""
+    settings, rest = {}, Counter(arguments)
+    for name, owner in owners.items():
+        found, left = parser_for(owner, name).parse_known_args(arguments)
+        settings[name] = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(found).items()}
+        rest &= Counter(left)
     if unknown := [word for word in rest if word.startswith("-")]:
-        raise InputError(f"{name} has no option {unknown[0]}")
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in vars(found).items()}, rest
+        raise InputError(f"{' or '.join(owners)} has no option {unknown[0]}")
+    return settings, [word for word in left if word in rest]
 
 
 def only_argument(rest: Sequence[str], what: str) -> str:

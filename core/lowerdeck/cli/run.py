@@ -9,11 +9,14 @@ import typer
 from lowerdeck import files, registry
 from lowerdeck.cli import options
 from lowerdeck.cli.session import AsJson, Verbose, session
-from lowerdeck.errors import InputError
+from lowerdeck.errors import ExecutionError, InputError
 
 Artifacts = Annotated[
     Path | None,
     typer.Option(help="The folder of files saved with the program. Default: MODEL.artifacts."),
+]
+Weights = Annotated[
+    Path | None, typer.Option(help="The .ptd that holds external weights. Default: MODEL.ptd.")
 ]
 _VALUES_SHOWN = 8
 
@@ -37,6 +40,7 @@ def run(
         str | None, typer.Option(help="Build this runner and run the program on it.")
     ] = None,
     artifacts: Artifacts = None,
+    weights: Weights = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -46,8 +50,9 @@ def run(
             files.require_writable(output)
         runner_class = registry.runner_class(runner) if runner else None
         settings, rest = options.parse(runner_class, runner or "run", arguments)
-        pte, saved = read_program(Path(options.only_argument(rest[:1], "program")), artifacts)
-        from lowerdeck import execution, tensor_files
+        path = Path(options.only_argument(rest[:1], "program"))
+        pte, saved = read_whole_program(path, artifacts, weights)
+        from lowerdeck import tensor_files
         from lowerdeck.runners import Execution
 
         name, paths = pte.method_named(method), [*map(Path, rest[1:]), *(inputs or ())]
@@ -56,7 +61,7 @@ def run(
             registry.require_tools(runner)
             result = runner_class(**settings).run(pte, saved, name, values)
         else:
-            result = Execution(execution.load(pte.data, pte.needs, saved).run(name, values))
+            result = Execution(_run_guarded(pte, saved, name, values))
         if output:
             tensor_files.write(output, result.outputs)
         summaries = [_summary(tensor_files.as_array(value)) for value in result.outputs]
@@ -71,17 +76,42 @@ def run(
             out.text(f"{figure}: {value:,}")
 
 
-def read_program(path: Path, artifacts: Path | None = None) -> tuple[Any, dict[str, bytes]]:
-    """A `Pte`, and the files that were saved with it."""
-    data = files.read_bytes(path)
-    if artifacts and not artifacts.is_dir():
-        raise InputError(f"{artifacts} is not a folder")
+def _run_guarded(pte: Any, saved: dict[str, bytes], method: str, inputs: list[Any]) -> list[Any]:
+    """The runtime trusts a delegate's data, and can crash on a file that is damaged there."""
     from lowerdeck import execution
+    from lowerdeck.forked import Forked
+    from lowerdeck.worker import WorkerDied
+
+    with Forked(lambda: execution.load(pte.data, pte.needs, saved).run(method, inputs)) as process:
+        try:
+            return process.call()
+        except WorkerDied as death:
+            raise ExecutionError(
+                f"the program crashed the runtime, so it may be corrupt: {death}"
+            ) from None
+
+
+def read_program(path: Path) -> Any:
+    data = files.read_bytes(path)
     from lowerdeck.pte import Pte
 
-    return Pte(data, str(path)), execution.read_artifacts(
-        artifacts or execution.artifacts_folder(path)
-    )
+    return Pte(data, str(path))
+
+
+def read_whole_program(
+    path: Path, artifacts: Path | None, weights: Path | None
+) -> tuple[Any, dict[str, bytes]]:
+    """A `Pte` with all of its weights, and the files that were saved with it."""
+    if artifacts and not artifacts.is_dir():
+        raise InputError(f"{artifacts} is not a folder")
+    pte = read_program(path)
+    from lowerdeck import execution, weights_file
+
+    if weights or (path.with_suffix(".ptd").exists() and weights_file.may_need(pte)):
+        weights = weights or path.with_suffix(".ptd")
+        pte = weights_file.joined(pte, files.read_bytes(weights), str(weights))
+    weights_file.require_complete(pte)
+    return pte, execution.read_artifacts(artifacts or execution.artifacts_folder(path))
 
 
 def _summary(array: Any) -> dict[str, Any]:

@@ -7,12 +7,14 @@ import typer
 
 from lowerdeck import progress, registry
 from lowerdeck.cli import options
-from lowerdeck.cli.run import Artifacts, read_program
-from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.cli.run import Artifacts, Weights, read_program, read_whole_program
+from lowerdeck.cli.session import FAILED, AsJson, Verbose, session
 from lowerdeck.errors import InputError
 
 app = typer.Typer(
-    help="Build executables that run a .pte.", no_args_is_help=True, rich_markup_mode=None
+    help="Build executables that run a .pte, and check them against one.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 
 
@@ -27,6 +29,7 @@ def build(
         typer.Option("--output", "-o", help="The folder to build in. Default: PROGRAM-RUNNER."),
     ] = None,
     artifacts: Artifacts = None,
+    weights: Weights = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -36,7 +39,7 @@ def build(
         runner_class = registry.runner_class(runner)
         settings, rest = options.parse(runner_class, runner, arguments)
         path = Path(options.only_argument(rest, "program"))
-        pte, saved = read_program(path, artifacts)
+        pte, saved = read_whole_program(path, artifacts, weights)
         folder = output or path.with_name(f"{path.stem}-{runner}")
         if folder.exists() and not folder.is_dir():
             raise InputError(f"cannot build in {folder}: it is not a folder")
@@ -52,3 +55,28 @@ def build(
                 out.text(f"{label:11}{', '.join(names)}")
         for label, size in manifest.sizes.items():
             out.text(f"{label:11}{size:,} bytes")
+
+
+@app.command()
+def check(
+    program: Annotated[Path, typer.Argument(help="Any .pte.")],
+    manifest: Annotated[
+        Path,
+        typer.Argument(help="A build's manifest.json or folder, or a text file of kernel names."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Say which of a program's kernels and delegates a build lacks. Fails if it lacks any."""
+    with session() as out:
+        pte = read_program(program)
+        from lowerdeck.manifest import Contents
+
+        kernels, delegates = Contents.load(manifest).missing_for(pte)
+        if as_json:
+            out.json({"version": 1, "missing_kernels": kernels, "missing_delegates": delegates})
+        else:
+            lines = [f"missing kernel {name}" for name in kernels]
+            lines += [f"missing delegate {name}" for name in delegates]
+            out.text("\n".join(lines) or f"{manifest} has all that {program} needs")
+        if kernels or delegates:
+            raise typer.Exit(FAILED)

@@ -17,7 +17,7 @@ from lowerdeck.ir.program import inputs_with_specs, sync_signature
 from lowerdeck.ir.shapes import Shape, TensorType, fake_mode_of, infer, is_static, make_val
 from lowerdeck.ir.sizes import size_node
 
-_INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack", "custom")
+INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack", "custom")
 
 
 class Editor:
@@ -79,7 +79,7 @@ class Editor:
             result = infer(self.fake_mode, op, *values)
         args, kwargs = map_nested(self.operand, (tuple(args), kwargs))
         node = self.graph.create_node("call_function", op, args, kwargs, name=_stem(op))
-        node.meta = {name: like.meta[name] for name in _INHERITED if name in like.meta}
+        node.meta = {name: like.meta[name] for name in INHERITED if name in like.meta}
         node.meta["origin"] = origin_of(like)
         node.meta["val"] = make_val(self.fake_mode, result)
         return node

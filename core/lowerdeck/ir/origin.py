@@ -24,6 +24,7 @@ class Origin:
     op: str
     stack_trace: str = ""
     modules: list[tuple[str, str]] = field(default_factory=list)  # (path, class), outermost first
+    handle: int | None = None  # the debug handle that ties a profile to this op
     keep_on_host: bool = False
     precision: str | None = None
     weight_scale: torch.Tensor | None = None  # from a model that was already quantized
@@ -47,14 +48,14 @@ class Origin:
 
 def origin_of(node: Node) -> Origin:
     if "origin" not in node.meta:
-        stack = node.meta.get("nn_module_stack") or {}
-        node.meta["origin"] = Origin(
-            node.name,
-            op_name(node.target),
-            node.meta.get("stack_trace") or "",
-            [(path, str(kind)) for path, kind in stack.values()],
-        )
+        node.meta["origin"] = describe(node)
     return node.meta["origin"]
+
+
+def describe(node: Node) -> Origin:
+    stack = node.meta.get("nn_module_stack") or {}
+    modules = [(path, str(kind)) for path, kind in stack.values()]
+    return Origin(node.name, op_name(node.target), node.meta.get("stack_trace") or "", modules)
 
 
 def key_of(node: Node) -> str:
@@ -63,8 +64,8 @@ def key_of(node: Node) -> str:
 
 
 def record_origins(graph: Graph) -> None:
-    for node in graph.nodes:
+    for position, node in enumerate(graph.nodes, 1):
         node.meta.pop("origin", None)
         node.meta["key"] = node.name
         if node.op == "call_function":
-            origin_of(node)
+            origin_of(node).handle = position

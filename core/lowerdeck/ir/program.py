@@ -40,7 +40,7 @@ def with_graph(
     graph: Graph,
     input_specs: list[InputSpec],
     output_specs: Sequence[OutputSpec],
-    root: GraphModule | None = None,
+    root: torch.nn.Module | None = None,
 ) -> ExportedProgram:
     """A program that is called like `program` but has another graph, and no tensors yet.
 
@@ -58,7 +58,7 @@ def with_graph(
 
 
 def flat_program(
-    like: ExportedProgram, graph: Graph, root: GraphModule | None = None
+    like: ExportedProgram, graph: Graph, root: torch.nn.Module | None = None
 ) -> ExportedProgram:
     """A program in which all of the graph's placeholders and results are the user's."""
     inputs = [InputSpec(InputKind.USER_INPUT, _argument(n), None) for n in placeholders(graph)]
@@ -82,8 +82,8 @@ def adopt(program: ExportedProgram, result: ExportedProgram | GraphModule) -> No
             store, fresh = getattr(program, name), dict(getattr(result, name))
             store.clear()
             store.update(fresh)
-        result = result.graph_module
-    adopt_module(program.graph_module, result)
+    module = result.graph_module if isinstance(result, ExportedProgram) else result
+    adopt_module(program.graph_module, module)
     sync_signature(program)
 
 

@@ -161,8 +161,10 @@ class Tracer:
         with _disable_current_modes() if self.editor.dynamic else contextlib.nullcontext():
             if result is None:
                 result = infer(self.editor.fake_mode, op, args, kwargs)
-            operands = map_nested(lambda v: v.node if isinstance(v, Traced) else v, (args, kwargs))
-            node = self.editor.call(op, *operands, self.like, [] if result is None else result)
+            args, kwargs = map_nested(
+                lambda v: v.node if isinstance(v, Traced) else v, (args, kwargs)
+            )
+            node = self.editor.call(op, args, kwargs, self.like, [] if result is None else result)
             if isinstance(result, TensorType) or not isinstance(result, list | tuple):
                 return self.wrap(node)
             return [

@@ -10,14 +10,14 @@ from lowerdeck import placement
 from lowerdeck.compare import snr_db
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, map_nested
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.quantize.masks import MASKED_BELOW
+from lowerdeck.quantize.reference import UnroundedRun
 
 
-class _FloatRun(Evaluator):
+class _FloatRun(UnroundedRun):
     """Runs a quantized graph in float, and each op once more on rounded copies of its inputs."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -26,12 +26,9 @@ class _FloatRun(Evaluator):
         self.losses: dict[Origin, float] = {}
 
     def run_node(self, node: Node) -> Any:
-        if node.target is ops.DEQUANTIZE_CONSTANT:
-            return node.meta["exact"]
-        if node.target in (*placement.CONVERSIONS, ops.FAKE_QUANTIZE_ROWS):
-            return self.env[arg(node)]
         exact = super().run_node(node)
-        if placement.is_op(node) and is_float(node) and node.target not in MOVEMENT:
+        computes = node.target not in MOVEMENT and node.target not in placement.CONVERSIONS
+        if computes and placement.is_op(node) and is_float(node):
             self._measure(node, exact)
         return exact
 

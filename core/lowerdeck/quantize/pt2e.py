@@ -74,7 +74,7 @@ def _static_pair(editor: Editor, node: Node) -> tuple[Encoding, int, int] | None
     forward, backward = (_values(editor, n.args[1:6]) for n in (arg(node), node))
     if any(isinstance(value, Node) for value in forward + backward) or forward != backward:
         return None
-    scale, zero_point, low, high, dtype = forward
+    scale, zero_point, low, high, _ = forward
     if dtype_of(node) != torch.float32 or dtype_of(arg(arg(node))) != torch.float32:
         return None
     # Quantizers store 16-bit ranges in int32, and 8-bit ones with either sign.
@@ -94,10 +94,15 @@ def _limits(editor: Editor, node: Node, encoding: Encoding, low: int, high: int)
     return editor.call(aten.clamp.default, (source, *bounds), {}, node, type_of(source.meta["val"]))
 
 
+def _is_narrow(encoding: Encoding, low: int, high: int) -> bool:
+    info = torch.iinfo(encoding.dtype)
+    return low > info.min + 1 or high < info.max
+
+
 def _replace_pair(editor: Editor, node: Node, encoding: Encoding, low: int, high: int) -> None:
-    info, source = torch.iinfo(encoding.dtype), arg(arg(node))
+    source = arg(arg(node))
     with editor.graph.inserting_before(node):
-        if low > info.min + 1 or high < info.max:
+        if _is_narrow(encoding, low, high):
             source = _limits(editor, node, encoding, low, high)
         args = (source, encoding.scale, encoding.zero_point, encoding.dtype)
         editor.replace(
@@ -148,15 +153,18 @@ def _leads_to(user: Node, rounded: set[Node]) -> bool:
     return passes_on and user in rounded
 
 
-def without_rounding(program: ExportedProgram) -> ExportedProgram:
-    """The nearest thing to the float model: activations keep their limits, and are not rounded."""
+def without_rounding(program: ExportedProgram, saturating: bool = True) -> ExportedProgram:
+    """The nearest thing to the float model. Unless `saturating`, only narrowed ranges clamp."""
+    if not came_quantized(program):
+        return program
     program = copy_program(program)
     remove_mutation(program)
     editor = Editor(program)
     for node in [node for node in editor.graph.nodes if _is(node, "dequantize")]:
         if pair := _static_pair(editor, node):
             with editor.graph.inserting_before(node):
-                editor.replace(node, _limits(editor, node, *pair))
+                clamps = saturating or _is_narrow(*pair)
+                editor.replace(node, _limits(editor, node, *pair) if clamps else arg(arg(node)))
         elif _is_dynamic_pair(node):
             editor.replace(node, arg(arg(node)))
     return editor.finish()

@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 
+from lowerdeck.compare import FP16_DB
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -42,6 +44,10 @@ class Scheme:
     @property
     def is_float(self) -> bool:
         return self.activations is None and self.weights is None
+
+    @property
+    def needed_db(self) -> float:
+        return min(self.accuracy_db, FP16_DB if self.half else math.inf)
 
 
 FP32 = Scheme("fp32")

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
+from lowerdeck.limits import MAX_OPS
 from lowerdeck.rewrites.table import REWRITES
+
+_OPS_PER_STEP = 15
 
 
 def _step(op: Any, given: Tensor, recalled: Tensor, state: list[Tensor]) -> list[Tensor]:
@@ -48,6 +51,8 @@ def recurrent_unrolled(
     require(not (training and dropout), "it drops out at random")
     x = x.transpose(0, 1) if batch_first else x
     require(isinstance(x.shape[0], int), "its number of steps is dynamic")
+    unrolled = x.shape[0] * layers * (1 + bidirectional) * _OPS_PER_STEP
+    require(unrolled <= MAX_OPS, f"unrolled, it would have more than {MAX_OPS:,} ops")
     initial = initial if op is aten.lstm.input else [initial]
     directions = 1 + bidirectional
     count = len(params) // (layers * directions)

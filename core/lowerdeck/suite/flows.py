@@ -13,8 +13,8 @@ from lowerdeck import compare, execution, registry, runtime
 from lowerdeck.errors import LoweringError
 from lowerdeck.exir import schema
 from lowerdeck.ir.evaluate import private_copy
-from lowerdeck.pipeline import Stages
 from lowerdeck.pte import Pte, is_built_in, kernel_name
+from lowerdeck.stages import Stages
 from lowerdeck.suite.cases import Sample
 from lowerdeck.suite.results import ExpectedFailure
 from lowerdeck.target import Target

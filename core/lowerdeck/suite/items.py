@@ -73,7 +73,7 @@ class _Runner:
             result = CaseResult(flow, case, Outcome.TIMEOUT, str(error))
         except WorkerDied as error:
             if not is_fresh:
-                # An earlier case may have damaged the process, and this one must not take the blame.
+                # An earlier case may have damaged the process, and this one is not to blame.
                 return self.run(flow, case, timeout)
             result = CaseResult(flow, case, Outcome.CRASH, str(error))
         result.seconds = round(time.perf_counter() - start, 3)

@@ -89,8 +89,9 @@ class CaseResult:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "CaseResult":
         given = {f.name: data[f.name] for f in dataclasses.fields(cls)}
-        expected = given["expected"] and Outcome(given["expected"])
-        return cls(**given | {"outcome": Outcome(given["outcome"]), "expected": expected})
+        given["outcome"] = Outcome(given["outcome"])
+        given["expected"] = given["expected"] and Outcome(given["expected"])
+        return cls(**given)
 
 
 @dataclass(frozen=True, order=True)

@@ -151,13 +151,14 @@ class Code:
         require(self.has(function), f"there is no C function {function}")
         shape = operands[0].shape if shape is None else shape
         steps = zip(*(operand.expand(shape).steps for operand in operands), strict=True)
-        axes = list(zip(shape, steps, strict=True))
+        axes: list[_Axis] = list(zip(shape, steps, strict=True))
         if 0 in (shape[:-1] if lanes else shape):
             return
         if lanes:
             axes = [*_joined(axes[:-1]), axes[-1]]
         else:
-            axes = _joined(sorted(axes, key=lambda axis: -abs(axis[1][0]))) or [(1, (0,))]
+            axes = _joined(sorted(axes, key=lambda axis: -abs(axis[1][0])))
+            axes += [] if axes else [(1, (0,))]
             axes.append(axes.pop(max(range(len(axes)), key=lambda i: (_worth(axes[i]), i))))
         require(len(axes) <= _MAX_AXES, f"it has more than {_MAX_AXES} dimensions")
         self._needs.functions.add(function)

@@ -14,7 +14,7 @@ from lowerdeck_runners.baremetal.tensors import Tensor
 
 
 def custom_kernels(options: Sequence[str]) -> KernelSet:
-    """Each option is NAME=FILE. For my::op.out, the file defines the `ld_custom_kernel` my_op_out."""
+    """Each is NAME=FILE. For my::op.out, the file defines the `ld_custom_kernel` my_op_out."""
     functions_by_source: dict[bytes, list[str]] = {}
     result = KernelSet()
     for option in options:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lowerdeck.errors import InputError
+from lowerdeck.manifest import Manifest
 from lowerdeck.pte import Pte
-from lowerdeck.runners import Execution, Manifest, Runner
+from lowerdeck.runners import Execution, Runner
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.custom import custom_kernels

@@ -16,8 +16,9 @@ import torch
 
 from lowerdeck import registry, runtime, tensor_files
 from lowerdeck.errors import ExecutionError, LoweringError
+from lowerdeck.manifest import Manifest
 from lowerdeck.pte import Pte, is_built_in
-from lowerdeck.runners import Execution, HostLibrary, Manifest, Runner
+from lowerdeck.runners import Execution, HostLibrary, Runner
 from lowerdeck_runners import cmake
 
 _EXECUTABLE = "lowerdeck-runner"

@@ -23,7 +23,7 @@ namespace extension = executorch::extension;
 
 const char* const kUsage =
     "usage: lowerdeck-runner PROGRAM.pte [INPUT.npy]... [--output FOLDER] [--method NAME] "
-    "[--repeat N]";
+    "[--repeat N] [--weights FILE.ptd]";
 
 const std::map<ScalarType, std::string> kTypes = {
     {ScalarType::Bool, "b1"},  {ScalarType::Byte, "u1"},   {ScalarType::Char, "i1"},
@@ -39,7 +39,7 @@ struct BadInput : std::runtime_error {
 struct Options {
   std::vector<std::string> files;
   std::map<std::string, std::string> flags = {
-      {"--output", ""}, {"--method", "forward"}, {"--repeat", "0"}};
+      {"--output", ""}, {"--method", "forward"}, {"--repeat", "0"}, {"--weights", ""}};
 };
 
 Options parse(int count, char** words) {
@@ -129,7 +129,9 @@ void report(const std::vector<EValue>& outputs, const std::filesystem::path& fol
 
 void run(Options options) {
   const std::string &program = options.files[0], &name = options.flags["--method"];
-  extension::Module module(program);
+  std::vector<std::string> weights;
+  if (!options.flags["--weights"].empty()) weights.push_back(options.flags["--weights"]);
+  extension::Module module(program, weights);
   if (module.load() != executorch::runtime::Error::Ok) {
     throw BadInput("cannot read " + program + ": it is missing, truncated or not a .pte");
   }
@@ -137,7 +139,7 @@ void run(Options options) {
   if (!meta.ok()) throw BadInput(program + " has no method " + name);
   auto method = module.method(name);
   if (!method.ok()) {
-    throw std::runtime_error(name + " does not load: was this runner built for another program?");
+    throw std::runtime_error(name + " does not load: was this runner built for another program, or are --weights missing?");
   }
 
   std::vector<EValue> inputs;

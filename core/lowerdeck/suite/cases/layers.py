@@ -80,7 +80,7 @@ layer(
 layer("resize_bicubic", lambda: nn.Upsample(scale_factor=1.5, mode="bicubic"), IMAGE)
 layer("batch_norm", lambda: nn.BatchNorm2d(4), IMAGE)
 layer("layer_norm", lambda: nn.LayerNorm(32), TOKENS)
-layer("layer_norm_two_dims", lambda: nn.LayerNorm((9, 8)), IMAGE)
+layer("layer_norm_two_dims", lambda: nn.LayerNorm([9, 8]), IMAGE)
 layer("group_norm", lambda: nn.GroupNorm(2, 4), IMAGE)
 layer("instance_norm", lambda: nn.InstanceNorm2d(4, affine=True), IMAGE)
 layer("rms_norm", lambda: nn.RMSNorm(32), TOKENS)

@@ -1,0 +1,117 @@
+"""`lowerdeck explain` and `lowerdeck reduce`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lowerdeck import files
+from lowerdeck.cli import requests as shared
+from lowerdeck.cli.session import AsJson, Verbose, session
+
+if TYPE_CHECKING:
+    from lowerdeck.diagnose.request import Request
+
+_TEST_CASE = '''\
+"""Written by `lowerdeck reduce`. It fails until the fault is fixed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+MODEL = Path(__file__).with_name({model!a})
+FLAGS = {flags!a}
+
+
+def test_lowers_and_verifies():
+    # In a process of its own, in case the fault is a crash or a hang.
+    command = [sys.executable, "-m", "lowerdeck", "lower", str(MODEL), *FLAGS]
+    done = subprocess.run(command, capture_output=True, text=True, timeout={timeout}, check=False)
+    assert done.returncode == 0, done.stderr
+'''
+
+
+def explain(
+    arguments: shared.Arguments,
+    target: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", help=f"{shared.TARGET_HELP} Repeat it to compare."),
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
+    calibration: shared.Calibration = None,
+    calibration_method: shared.CalibrationMethod = "histogram",
+    keep_on_host: shared.KeepOnHost = None,
+    precision: shared.Precision = None,
+    runner: shared.RunnerName = None,
+    passes: shared.Passes = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say why each host op was not delegated, what it costs, and what would change that."""
+    with session(verbose) as out:
+        if html:
+            files.require_writable(html)
+        flags = shared.Flags(
+            calibration, calibration_method, keep_on_host, precision, runner, passes
+        )
+        job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
+        from lowerdeck.diagnose import explain as pages
+
+        found = pages.explain(job.requests, job.only_method("explain"), with_errors=bool(html))
+        if html:
+            files.write_whole(html, pages.as_page(found, job.model_name).encode(errors="replace"))
+        out.json(found) if as_json else out.text(pages.as_text(found))
+
+
+def reduce(
+    arguments: shared.Arguments,
+    target: shared.TargetName = "xnnpack-fp32",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .pt2 to write. Its test goes beside it.")
+    ] = Path("reduced.pt2"),
+    calibration: shared.Calibration = None,
+    calibration_method: shared.CalibrationMethod = "histogram",
+    keep_on_host: shared.KeepOnHost = None,
+    precision: shared.Precision = None,
+    runner: shared.RunnerName = None,
+    passes: shared.Passes = None,
+    time_limit: Annotated[
+        int, typer.Option(min=1, help="Seconds after which one try counts as a hang.")
+    ] = 600,
+    verbose: Verbose = False,
+) -> None:
+    """Shrink a model that crashes or mismatches to a few ops that fail in the same way."""
+    with session(verbose) as out:
+        files.require_writable(output)
+        flags = shared.Flags(
+            calibration, calibration_method, keep_on_host, precision, runner, passes
+        )
+        job = shared.load_job(arguments, [target], flags)
+        from lowerdeck.diagnose import reduce as reducer
+
+        found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit)
+        words = [f"--target={_anchored(target)}", *job.target_flags, *_words(found.request, flags)]
+        test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
+        case = _TEST_CASE.format(model=output.name, flags=words, timeout=time_limit + 60)
+        files.write_together({output: reducer.archive(found.program), test: case.encode()})
+        out.text(f"{len(found.ops)} of {found.ops_before} ops fail: {found.failure.message}")
+        out.text("".join(f"  {op}\n" for op in found.ops) + f"wrote {output} and {test}")
+
+
+def _words(request: "Request", flags: shared.Flags) -> list[str]:
+    """The flags that make `lowerdeck lower` repeat the request, from any folder."""
+    given: dict[str, Iterable[object]] = {
+        "calibration": [p.resolve() for p in flags.calibration or () if request.calibration],
+        "calibration-method": [flags.calibration_method],
+        "keep-on-host": request.keep_on_host,
+        "precision": [f"{what}={name}" for what, name in request.precision.items()],
+        "runner": filter(None, [flags.runner]),
+        "pass": map(_anchored, flags.passes or ()),
+    }
+    return [f"--{flag}={value}" for flag, values in given.items() for value in values]
+
+
+def _anchored(spec: str) -> str:
+    location, _, name = spec.rpartition(":")
+    return f"{Path(location).resolve()}:{name}" if Path(location).is_file() else spec

@@ -1,0 +1,125 @@
+"""The options that `lower`, `explain` and `reduce` share, and the request that they make up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lowerdeck import progress, registry
+from lowerdeck.cli import options
+from lowerdeck.errors import InputError
+
+if TYPE_CHECKING:
+    from lowerdeck.diagnose.request import Request
+
+_SELECTOR = "a module's path or class name, or an op such as aten.softmax"
+TARGET_HELP = "A target's name, or file.py:object for a target object of your own."
+
+Arguments = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL [TARGET OPTIONS]",
+        help="A .pt2 file, or file.py:function that returns a module and its example inputs. "
+        "`lowerdeck targets NAME` lists a target's options.",
+    ),
+]
+TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP)]
+Calibration = Annotated[
+    list[Path] | None, typer.Option(help="A .npy, .npz or .pt file, or a folder of them.")
+]
+CalibrationMethod = Annotated[str, typer.Option(help="histogram or minmax.")]
+KeepOnHost = Annotated[list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")]
+Precision = Annotated[
+    list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
+]
+RunnerName = Annotated[str | None, typer.Option(help="Keep the host to this runner's kernels.")]
+Passes = Annotated[
+    list[str] | None,
+    typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
+]
+
+
+@dataclass(frozen=True)
+class Flags:
+    calibration: list[Path] | None
+    calibration_method: str
+    keep_on_host: list[str] | None
+    precision: list[str] | None
+    runner: str | None
+    passes: list[str] | None
+
+
+@dataclass(frozen=True)
+class Job:
+    model_name: str
+    model: Any
+    requests: list["Request"]
+    target_flags: list[str]
+
+    def only_method(self, command: str) -> Any:
+        if isinstance(self.model, dict):
+            raise InputError(f"{command} takes one method, and {self.model_name} has several")
+        return self.model
+
+
+def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> Job:
+    """With several targets, each takes those of the options that it has."""
+    for name in targets:
+        if ":" not in name:
+            registry.backend_of(name)
+    progress.announce("load")
+    from lowerdeck.cli.models import load_model, load_object
+    from lowerdeck.diagnose.request import Request
+
+    classes = {name: None if ":" in name else registry.target_class(name) for name in targets}
+    settings, rest = options.parse_for_each(classes, arguments)
+    chosen = [
+        _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
+        for name in targets
+    ]
+    name = options.only_argument(rest, "model")
+    model, passes = load_model(name), list(map(load_object, flags.passes or ()))
+    requests = [
+        Request(
+            target,
+            None if target.schemes[0].is_float else _calibration(flags.calibration, model),
+            flags.calibration_method,
+            flags.keep_on_host or (),
+            dict(map(_precision, flags.precision or ())),
+            flags.runner,
+            [each() if isinstance(each, type) else each for each in passes],
+        )
+        for target in chosen
+    ]
+    return Job(name, model, requests, [word for word in arguments if word != name])
+
+
+def _own_target(spec: str) -> Any:
+    from lowerdeck.cli.models import load_object
+    from lowerdeck.target import Target
+
+    target = load_object(spec)
+    if not isinstance(target, Target):
+        raise InputError(f"{spec} is not a target object")
+    return target
+
+
+def _calibration(paths: list[Path] | None, model: Any) -> Any:
+    from lowerdeck.tensor_files import CalibrationFiles
+
+    if not paths:
+        return None
+    if isinstance(model, dict):
+        return {
+            name: CalibrationFiles([p / name for p in paths], each) for name, each in model.items()
+        }
+    return CalibrationFiles(paths, model)
+
+
+def _precision(text: str) -> tuple[str, str]:
+    selector, equals, name = text.rpartition("=")
+    if not equals:
+        raise InputError(f"--precision takes WHAT=PRECISION, such as head=float, not {text!r}")
+    return selector, name

@@ -1,0 +1,76 @@
+"""Measures how error builds up along a model, on the target's own executor."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.utils import _pytree as pytree
+
+from lowerdeck import compare, placement, progress
+from lowerdeck.diagnose.request import Request
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.ir import ops
+from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.nodes import MOVEMENT, is_float
+from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.program import copy_program, results
+from lowerdeck.method import LoweredMethod
+from lowerdeck.preparation import working_copy
+from lowerdeck.quantize.loss import layer_losses
+from lowerdeck.quantize.masks import MASKED_BELOW
+from lowerdeck.stages import Stages
+
+_MOST_PROBES = 64
+
+
+def layer_errors(request: Request, method: LoweredMethod) -> dict[str, dict[str, float]]:
+    """Decibels by the model's op: "total" up to and including it, and its "own" rounding."""
+    if method.example is None:
+        return {"total": {}, "own": {}}
+    own = layer_losses(method.plan.editor.program, method.example)
+    return {
+        "total": _accumulated(request, method, method.example),
+        "own": {origin.name: ratio for origin, ratio in own},
+    }
+
+
+def _accumulated(request: Request, method: LoweredMethod, inputs: list[Any]) -> dict[str, float]:
+    """Lowers the model again with more outputs, taken only where no fusion is lost by it."""
+    ends = {
+        key_of([m for m in placement.with_fused(node) if m.target is not ops.FAKE_QUANTIZE][-1])
+        for node in method.plan.editor.graph.nodes
+        if placement.is_op(node) and node.target not in (*MOVEMENT, *placement.CONVERSIONS)
+    }
+    source = working_copy(method.source, (), Stages())
+    names = [node.name for node in source.graph.nodes if is_float(node) and node.name in ends]
+    names = names[:: -(len(names) // -_MOST_PROBES) or 1]
+    if not names:
+        return {}
+    probed = _with_outputs(source, names)
+    expected = dict(zip(names, Evaluator(probed)(inputs)[-len(names) :], strict=True))
+    try:
+        with progress.hidden(), warnings.catch_warnings(action="ignore"):
+            actual = request.lower(probed).run(*inputs)[-len(names) :]
+    except LowerdeckError:
+        return {}  # More outputs can break a memory budget, or the demand for integer outputs.
+    ratios = {}
+    for name, value in zip(names, actual, strict=True):
+        real = expected[name] > MASKED_BELOW
+        ratios[name] = compare.snr_db(value[real], expected[name][real])
+    return ratios
+
+
+def _with_outputs(source: ExportedProgram, names: list[str]) -> ExportedProgram:
+    program = copy_program(source)
+    graph, by_name = program.graph, {node.name: node for node in program.graph.nodes}
+    graph.output_node().args = ((*results(graph), *(by_name[name] for name in names)),)
+    specs = program.graph_signature.output_specs
+    specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(name), None) for name in names]
+    count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
+    entry = program.module_call_graph[0]
+    flat = pytree.tree_structure((0,) * count)
+    signature = dataclasses.replace(entry.signature, out_spec=flat)  # type: ignore[type-var]
+    program._module_call_graph = [dataclasses.replace(entry, signature=signature)]
+    return program

@@ -1,0 +1,52 @@
+"""The arguments of one lowering, kept so that they can be applied to other programs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from lowerdeck.api import lower
+from lowerdeck.errors import InputError
+from lowerdeck.lowered import Lowered
+from lowerdeck.pass_manager import Pass
+from lowerdeck.preparation import working_copy
+from lowerdeck.selection import Choices
+from lowerdeck.stages import Stages
+from lowerdeck.target import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields are arguments of `lowerdeck.lower`."""
+
+    target: Target
+    calibration: Any = None
+    calibration_method: Any = "histogram"
+    keep_on_host: Sequence[str] = ()
+    precision: Mapping[str, str] = field(default_factory=dict)
+    runner: str | None = None
+    passes: Sequence[Pass] = ()
+    external_weights: bool = False
+
+    def lower(self, model: Any) -> Lowered:
+        return lower(model, **vars(self))
+
+    def narrowed_to(self, part: ExportedProgram) -> "Request":
+        """For a part of the model, which has inputs of its own and only some of the modules."""
+        copy = working_copy(part, (), Stages())
+
+        def matches(selector: str) -> bool:
+            with contextlib.suppress(InputError):
+                Choices(selector, {}, []).apply([copy], strict=True)
+                return True
+            return False
+
+        return dataclasses.replace(
+            self,
+            calibration=None,
+            keep_on_host=list(filter(matches, self.keep_on_host)),
+            precision={key: name for key, name in self.precision.items() if matches(key)},
+        )

@@ -1,0 +1,59 @@
+"""One method of a lowered program, with what it takes to run it and to lower it again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from lowerdeck.ir import ops
+from lowerdeck.ir.program import user_inputs
+from lowerdeck.pipeline import Pipeline, Plan
+from lowerdeck.runtime import Executor
+from lowerdeck.signature import zero_inputs
+from lowerdeck.stages import Stages
+
+
+@dataclass
+class LoweredMethod:
+    source: ExportedProgram
+    example: list[Any] | None
+    pipeline: Pipeline
+    plan: Plan
+    prepare: Callable[[Stages], ExportedProgram]  # makes its working copy again
+
+    def replay(self, stages: Stages) -> None:
+        """Run the same passes again, up to quantization, for `stages` to watch."""
+        self.pipeline.restarted(self.prepare(stages), stages).laid_out()
+
+    def with_debug_handles(self) -> ExportedProgram:
+        """The model's own graph, marked with the handles that the emitted calls carry."""
+        program = self.prepare(Stages())
+        for node in program.graph.nodes:
+            if origin := node.meta.pop("origin", None):
+                node.meta["debug_handle"] = origin.handle
+        return program
+
+    @property
+    def trial_inputs(self) -> list[Any]:
+        return zero_inputs(self.source) if self.example is None else self.example
+
+    def as_stored(self, inputs: Sequence[Any]) -> list[Any]:
+        """Copies of the inputs, in the memory layouts that the program reads."""
+        stored = []
+        for node, value in zip(user_inputs(self.plan.editor.program), inputs, strict=True):
+            if isinstance(value, torch.Tensor):
+                nhwc = any(user.target is ops.AS_STORED for user in node.users)
+                layout = torch.channels_last if nhwc else torch.contiguous_format
+                value = value.detach().clone(memory_format=layout)
+            stored.append(value)
+        return self.plan.boundary.quantized(stored)
+
+    def run(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
+        outputs = executor.run(self.pipeline.method, self.as_stored(inputs))
+        # The runtime returns the inputs that the model writes to before the model's own outputs.
+        specs = self.plan.editor.program.graph_signature.output_specs
+        count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
+        return self.plan.boundary.dequantized(outputs[len(outputs) - count :])
