@@ -17,7 +17,7 @@ from lowerdeck.pte import Pte
 from lowerdeck_qnn import sdk
 from lowerdeck_qnn.compiler import traffic
 
-# Without this variable the stock flow downloads an SDK, so it is set before any of that is imported.
+# Without this variable the stock flow downloads an SDK, so it is set before the imports.
 if sdk.sdk_root() is None:
     _root = tempfile.TemporaryDirectory()
     Path(_root.name, "lib").mkdir()

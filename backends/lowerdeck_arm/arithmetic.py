@@ -14,7 +14,7 @@ from lowerdeck_arm.tosa import INT48, PROPAGATE_NAN, Tensor, constant, scalar
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 INT16_MAX = 2**15 - 1
-# A 16-bit table interpolates between entries this far apart, and its result has that many bits more.
+# A 16-bit table interpolates between entries this far apart, and scales its result by as much.
 TABLE_STEP = 128
 # The U55 adds in one pass only if the coarser operand is shifted left by just this much.
 _ADD_SHIFTS = {torch.int8: 19, torch.int16: 14}

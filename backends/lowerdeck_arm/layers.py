@@ -8,6 +8,7 @@ import tosa_serializer as ts
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.shapes import squarest
 from lowerdeck.quantize.encodings import Encoding, WeightEncoding
 from lowerdeck.rules import Op, Rules
 from lowerdeck_arm import arithmetic, windows
@@ -52,16 +53,10 @@ def convolution(op: Op, out: Builder) -> None:
 @rules.add(aten.linear.default, fuses_clamp=True)
 def linear(op: Op, out: Builder) -> None:
     x = read_real(op, out)
-    height, width = _squarest(x.size // x.shape[-1])
+    height, width = squarest(x.size // x.shape[-1])
     image, axes = out.reshape(x, (1, height, width, -1)), [Axis(height), Axis(width)]
     y = windows.convolve(out, image, _kernel(op), axes, encoding_of(op.output))
     out.write(op, arithmetic.clamp(out, y, *op.clamp))
-
-
-def _squarest(count: int) -> tuple[int, int]:
-    """The NPU works on blocks of pixels, which a single row would leave half empty."""
-    height = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
-    return height, count // height
 
 
 @rules.add(aten.matmul.default, fuses_clamp=True)
@@ -129,7 +124,7 @@ def sum_or_mean(op: Op, out: Builder) -> None:
 def _window(op: Op, count: int) -> tuple[int, int]:
     """An image keeps its own height and width, which saves the NPU a reshape."""
     sizes = [op.input.shape[dim] for dim in op.dim]
-    return (sizes[0], sizes[1]) if len(sizes) == 2 else _squarest(count)
+    return (sizes[0], sizes[1]) if len(sizes) == 2 else squarest(count)
 
 
 def _around(out: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:

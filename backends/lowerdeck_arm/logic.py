@@ -104,7 +104,7 @@ def where(op: Op, out: Builder) -> None:
 
 
 def _saturated(out: Builder, condition: Tensor, x: Tensor, sign: int) -> Tensor:
-    """The highest value on `x`'s grid where the condition holds, else the lowest; or the reverse."""
+    """The top of `x`'s grid where the condition holds, else the bottom; or the reverse."""
     info = torch.iinfo(x.dtype)
     if condition.data is not None:
         chosen = torch.where(condition.data == (sign > 0), info.max, info.min)

@@ -52,7 +52,9 @@ class ArmTarget(Target):
     macs: int | None = _option(None, "MACs per cycle (default: 128 on the U55, 256 on the U85)")
     system_config: str | None = _option(None, "a System_Config section of Vela's ini file")
     memory_mode: str | None = _option(None, "a Memory_Mode section of Vela's ini file")
-    vela_config: Path | None = _option(None, "an ini file to use in place of Vela's own")
+    vela_config: Path | None = field(
+        default=None, metadata={"help": "an ini file in place of Vela's"}
+    )
     vela_flag: tuple[str, ...] = _option(
         (), "one more argument for Vela: --vela-flag=--optimise=Size"
     )

@@ -11,11 +11,13 @@ from lowerdeck.errors import InputError, require
 from lowerdeck.forms.layers import AVERAGE_POOLS, MAX_POOLS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import MOVEMENT, aten, is_float
+from lowerdeck.partition import reshape_beside_host
+from lowerdeck.passes.ranks import lower_ranks
 from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
-from lowerdeck_coreml import BACKEND, partitioner, passes, precision, ranks, runner
+from lowerdeck_coreml import BACKEND, passes, precision, runner
 from lowerdeck_coreml.builder import Builder
 from lowerdeck_coreml.limits import Settings
 from lowerdeck_coreml.rules import RULES
@@ -104,10 +106,10 @@ class CoreMLTarget(Target):
         super().check(op)
 
     def prepare(self, editor: Editor) -> None:
-        ranks.lower_ranks(editor)
+        lower_ranks(editor)
         precision.mark_int64(editor)
         if self.schemes[0].half:
             precision.mark_fp32(editor)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
-        return partitioner.not_worth_delegating(ops)
+        return reshape_beside_host(ops)

@@ -8,7 +8,7 @@ import numpy as np
 from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
 
 from lowerdeck_qnn import sdk
-from lowerdeck_qnn.graph import Call, Graph, Grid, Tensor
+from lowerdeck_qnn.graph import Call, ChannelGrids, Graph, Grid, Tensor
 
 _PLAIN_TYPES = {
     "bool": "BOOL_8",
@@ -111,9 +111,9 @@ def _stored_data(tensor: Tensor) -> np.ndarray:
         return np.empty(0)
     if tensor.data.ndim == 0:
         return np.zeros(tensor.shape, tensor.dtype)
-    data = np.ascontiguousarray(tensor.data)
+    data, grid = np.ascontiguousarray(tensor.data), tensor.grid
     # A 4-bit value takes a byte, whose high half must be clear.
-    is_narrow = getattr(tensor.grid, "bits", 8) == 4 and getattr(tensor.grid, "blocks") is None
+    is_narrow = isinstance(grid, ChannelGrids) and grid.bits == 4 and grid.blocks is None
     return data & 0x0F if is_narrow else data
 
 

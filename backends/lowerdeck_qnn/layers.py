@@ -8,6 +8,7 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.shapes import squarest
 from lowerdeck.quantize.encodings import WeightEncoding
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
@@ -29,20 +30,17 @@ def require_float(op: Op) -> None:
     require(op.input.dtype.is_floating_point, "the HTP computes it on floats only")
 
 
-def require_unquantized(op: Op) -> None:
-    require(op.scheme.activations is None, "the HTP computes it well in fp16 only")
-
-
 def _weights(op: Op, out: Builder, order: Sequence[int], axis: int) -> list[Tensor]:
     """The weight, whose output channels are on `axis` once it is permuted, and the bias."""
     require_float(op)
-    encoding = op.weight.encoding
+    encoding, data = op.weight.encoding, op.weight.data
+    data = data[:, :, None, None] if data is not None and data.ndim == 2 else data
     if not isinstance(encoding, WeightEncoding):
         require(not encoding, "the HTP needs constant weights to quantize a layer")
-        if op.weight.data is None:
+        if data is None:
             weight = out.transpose(out.read(op.weight), order)
         else:
-            weight = constant(op.weight.data.permute(*order))
+            weight = constant(data.permute(*order))
         return [weight, *([out.read(op.bias)] if op.bias else [])]
     scales = encoding.scale.reshape(op.weight.shape[order[axis]], -1).numpy()
     if op.scheme.weights and op.scheme.weights.granularity == "block":
@@ -50,7 +48,7 @@ def _weights(op: Op, out: Builder, order: Sequence[int], axis: int) -> list[Tens
         grids = ChannelGrids(axis, unit[:, 0], 4, (scales / unit).round().astype(np.uint8))
     else:
         grids = ChannelGrids(axis, scales[:, 0], encoding.bits)
-    weight = constant(op.weight.data.permute(*order), grids)
+    weight = constant(data.permute(*order), grids)
     if not op.bias:
         return [weight]
     bias, scales = op.bias.data, grids.scales * np.float32(op.input.encoding.scale)
@@ -92,10 +90,13 @@ def convolution(op: Op, out: Builder) -> None:
 
 @rules.add(aten.linear.default, fuses_clamp=True)
 def linear(op: Op, out: Builder) -> None:
+    """As a convolution: the HTP miscompiles a FullyConnected that is reshaped to some shapes."""
     source, result = out.read(op.input), computed(op.output)
-    rows = math.prod(source.shape[:-1])
-    inputs = [out.reshape(source, [rows, source.shape[-1]]), *_weights(op, out, (0, 1), 0)]
-    out.finish_op(op, out.add("FullyConnected", inputs, result.shaped([rows, result.shape[-1]])))
+    image = [1, *squarest(math.prod(source.shape[:-1]))]
+    inputs = [out.reshape(source, [*image, source.shape[-1]]), *_weights(op, out, (2, 3, 1, 0), 3)]
+    window = {"stride": [1, 1], "pad_amount": _both_ends([0, 0]), "dilation": [1, 1]}
+    result = result.shaped([*image, result.shape[-1]])
+    out.finish_op(op, out.add("Conv2d", inputs, result, **window, group=1))
 
 
 @rules.add(aten.matmul.default)
@@ -163,15 +164,29 @@ def _window(op: Op) -> dict[str, Sequence[object]]:
 def max_pool(op: Op, out: Builder) -> None:
     require_float(op)
     require(max(op.dilation) == 1, "the HTP's pooling has no dilation")
+    even = any(k % 2 == 0 and p for k, p in zip(op.kernel_size, op.padding, strict=True))
+    in_bytes = op.input.stored_dtype == torch.uint8
+    require(in_bytes or not even, "the HTP pads a window of even size wrongly")
     out.emit(op, "PoolMax2d", [out.read(op.input)], **_window(op))
 
 
 @rules.add(aten.avg_pool2d.default, channels_last=True)
 def avg_pool(op: Op, out: Builder) -> None:
+    """As a depthwise convolution: the HTP's own average is wrong for many padded windows."""
     require_float(op)
-    counted = op.count_include_pad and any(op.padding)
-    require(not (counted and op.ceil_mode), "the HTP counts either all of the padding or none")
-    out.emit(op, "PoolAvg2d", [out.read(op.input)], **_window(op), count_pad_for_edges=counted)
+    whole = not op.ceil_mode and (op.count_include_pad or not any(op.padding))
+    require(op.divisor_override or whole, "its windows differ in size")
+    op.ignore("count_include_pad")
+    source, factor = out.read(op.input), 1 / (op.divisor_override or math.prod(op.kernel_size))
+    channels = source.shape[3]
+    ones = torch.ones(*op.kernel_size, 1, channels)
+    if source.grid:
+        grids = ChannelGrids(3, np.full(channels, factor / 127, np.float32), 8)
+        weight = constant((ones * 127).to(torch.int8), grids)
+    else:
+        weight = constant(ones * factor)
+    window = {key: value for key, value in _window(op).items() if key != "filter_size"}
+    out.emit(op, "DepthWiseConv2d", [source, weight], **window, dilation=[1, 1])
 
 
 @rules.add(aten.mean.dim, aten.sum.dim_IntList)

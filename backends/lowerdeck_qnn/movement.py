@@ -1,5 +1,9 @@
 """QNN's rules for ops that move data and compute nothing."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch.fx import Node
@@ -7,10 +11,10 @@ from torch.fx import Node
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import MOVEMENT, arg, aten, dtype_of
+from lowerdeck.ir.nodes import MOVEMENT, arg, aten
 from lowerdeck.rules import Op, Rules, Value
-from lowerdeck_qnn.builder import Builder, computed, limits
-from lowerdeck_qnn.graph import Grid
+from lowerdeck_qnn.builder import Builder, computed, constant, limits
+from lowerdeck_qnn.graph import Grid, Tensor
 
 MOVEMENT_RULES = rules = Rules()
 
@@ -59,9 +63,15 @@ def slice_(op: Op, out: Builder) -> None:
 def expand(op: Op, out: Builder) -> None:
     op.ignore("size")
     require_narrow(op.input)
-    source, sizes = out.read(op.input), computed(op.output).shape
-    times = [new // old for new, old in zip(sizes, source.shape, strict=True)]
-    out.emit(op, "Tile", [source], multiples=times)
+    out.define(op, _broadcast(out, out.read(op.input), computed(op.output).shape))
+
+
+def _broadcast(out: Builder, source: Tensor, shape: Sequence[int]) -> Tensor:
+    source = out.reshape(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
+    times = [new // old for new, old in zip(shape, source.shape, strict=True)]
+    if max(times) == 1:
+        return source
+    return out.add("Tile", [source], source.shaped(shape), multiples=times)
 
 
 @rules.add(aten.cat.default, shares_scale=True)
@@ -76,7 +86,7 @@ def pad(op: Op, out: Builder) -> None:
     source, value = out.read(op.input), float(op.value)
     if isinstance(source.grid, Grid):
         steps = op.output.encoding.quantize(torch.tensor(value))
-        filler = np.int32(steps.item())
+        filler: Any = np.int32(steps.item())
     else:
         require(abs(value) <= limits(source)[1], "its padding value is too large for fp16")
         filler = value
@@ -95,7 +105,7 @@ def index_select(op: Op, out: Builder) -> None:
 def embedding(op: Op, out: Builder) -> None:
     require_narrow(op.weight)
     table, indices, result = out.read(op.weight), out.read(op.indices), computed(op.output)
-    indices = out.reshape(indices, [int(np.prod(indices.shape))])
+    indices = out.reshape(indices, [math.prod(indices.shape)])
     rows = result.shaped([*indices.shape, table.shape[1]])
     out.finish_op(op, out.add("Gather", [table, indices], rows, axis=np.int32(0)))
 
@@ -105,3 +115,36 @@ def gather(op: Op, out: Builder) -> None:
     require_narrow(op.input)
     source, indices = out.read(op.input), out.read(op.index)
     out.emit(op, "GatherElements", [source, indices], axis=op.dim % len(source.shape))
+
+
+@rules.add(aten.index_put.default, shares_scale=True)
+def put(op: Op, out: Builder) -> None:
+    require(op.input.dtype.is_floating_point, "the HTP scatters floats only")
+    leading = all(i and i.dtype in (torch.int32, torch.int64) for i in op.indices)
+    require(leading, "the HTP scatters by integer indices into the leading dimensions only")
+    require(
+        not (op.accumulate and op.output.encoding), "the HTP adds scattered values in fp16 only"
+    )
+    source, depth = out.read(op.input), len(op.indices)
+    picked = tuple(torch.broadcast_shapes(*(index.shape for index in op.indices))) or (1,)
+    count, rest = math.prod(picked), source.shape[depth:]
+    columns = [
+        out.reshape(_broadcast(out, _from_start(out, out.read(index), size), picked), [count, 1])
+        for index, size in zip(op.indices, source.shape, strict=False)
+    ]
+    indices = columns[0]
+    if depth > 1:
+        indices = out.add("Concat", columns, indices.shaped([count, depth]), axis=1)
+    require(op.values.rank <= len(picked + rest), "its values have too many dimensions")
+    values = out.reshape(_broadcast(out, out.read(op.values), picked + rest), [count, *rest])
+    out.emit(op, "ScatterNd", [source, indices, values], reduction=int(op.accumulate))
+
+
+def _from_start(out: Builder, index: Tensor, size: int) -> Tensor:
+    """PyTorch counts a negative index from the end."""
+    if index.data is not None:
+        return constant(torch.from_numpy(index.data % size))
+    zero, length = (constant(torch.tensor([n])) for n in (0, size))
+    negative = out.add("ElementWiseLess", [index, zero], Tensor(index.shape, "bool"))
+    wrapped = out.add("ElementWiseAdd", [index, length], index.shaped(index.shape))
+    return out.add("ElementWiseSelect", [negative, wrapped, index], index.shaped(index.shape))

@@ -10,7 +10,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import Builder, computed, constant
 from lowerdeck_qnn.graph import Grid, Tensor
-from lowerdeck_qnn.layers import LAYER_RULES, require_float, require_unquantized
+from lowerdeck_qnn.layers import LAYER_RULES, require_float
 from lowerdeck_qnn.movement import MOVEMENT_RULES, require_narrow
 
 rules = Rules()

@@ -47,7 +47,7 @@ def library_folder() -> Path:
 def load_libraries(folder: Path) -> None:
     """ExecuTorch opens them by bare name, which finds a library that is already loaded.
 
-    Load ExecuTorch's native code first: these bring a second C++ runtime, which it must not bind to.
+    Load ExecuTorch's native code first: it must not bind to the C++ runtime that these bring.
     """
     for name in _NAMES:
         try:

@@ -8,16 +8,19 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError
-from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.editor import Editor
+from lowerdeck.partition import reshape_beside_host
+from lowerdeck.passes.ranks import lower_ranks
 from lowerdeck.quantize.schemes import FP16, Activations, Scheme, Weights
-from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
-from lowerdeck.target import Delegate, Target
-from lowerdeck_qnn import BACKEND, options, partitioner, passes
+from lowerdeck.target import Target
+from lowerdeck_qnn import BACKEND, options
 from lowerdeck_qnn.builder import Builder
 from lowerdeck_qnn.compiler import compiler_for
+from lowerdeck_qnn.layers import BLOCK_SCALE_STEPS
 from lowerdeck_qnn.rules import RULES
 
+_BLOCK_MULTIPLE = 16
 _WIDE = Activations(torch.uint16)
 A8W8 = Scheme("8a8w", Activations(torch.uint8), Weights(8))
 A16W8 = Scheme("16a8w", _WIDE, Weights(8))
@@ -32,19 +35,24 @@ class QnnTarget(Target):
     timeout: float = field(default=600.0, metadata={"help": "seconds for each call of QNN's tools"})
 
     rules = RULES
-    rewrites = passes.REWRITES + REWRITES
     executor = "qnn-htp-x86-emulator"
     dynamic_shapes = False
+    keeps_cheap_ops_float = False
 
     def __post_init__(self) -> None:
         if self.name not in BACKEND.targets:
             raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
         if self.soc not in options.SOCS:
             raise InputError(f"unknown SoC {self.soc!r}; choose from {', '.join(options.SOCS)}")
+        if self.block_size <= 0 or self.block_size % _BLOCK_MULTIPLE:
+            raise InputError(f"block_size must be a positive multiple of {_BLOCK_MULTIPLE}")
+        if not self.timeout > 0:
+            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}")
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
-        blocks = Scheme("16a4w-block", _WIDE, Weights(4, "block", self.block_size))
+        weights = Weights(4, "block", self.block_size, scale_steps=BLOCK_SCALE_STEPS)
+        blocks = Scheme("16a4w-block", _WIDE, weights)
         return {
             "qnn-fp16": (FP16,),
             "qnn-8a8w": (A8W8, FP16),
@@ -52,6 +60,14 @@ class QnnTarget(Target):
             "qnn-16a4w": (A16W4, A16W8, FP16),
             "qnn-16a4w-block": (blocks, A16W4, A16W8, FP16),
         }[self.name]
+
+    @property
+    def named_schemes(self) -> tuple[Scheme, ...]:
+        wider = () if self.schemes[0].is_float else (A16W8,)
+        return tuple(dict.fromkeys((*self.schemes, *wider)))
+
+    def prepare(self, editor: Editor) -> None:
+        lower_ranks(editor)
 
     def builder(self) -> Builder:
         return Builder(functools.partial(compiler_for(self.soc).compile, timeout=self.timeout))
@@ -62,9 +78,4 @@ class QnnTarget(Target):
         compiler_for(self.soc).validate(builder.calls, self.timeout)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
-        return partitioner.not_worth_delegating(ops)
-
-    def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
-        """Unlike the default, this keeps a zero: no spill is worth knowing."""
-        names = dict.fromkeys(name for delegate in delegates for name in delegate.cost)
-        return {name: sum(d.cost.get(name, 0) for d in delegates) for name in names}
+        return reshape_beside_host(ops)

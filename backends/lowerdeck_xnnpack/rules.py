@@ -132,7 +132,6 @@ def convert(op: Op, out: Builder) -> None:
 
 @rules.add(ops.AS_STORED)
 def as_stored(op: Op, out: Builder) -> None:
-    require_float(op)
     out.as_stored(op)
 
 

@@ -16,8 +16,9 @@ from lowerdeck.errors import Refusal, UnsupportedError, first_line, require
 from lowerdeck.forms import FORMS
 from lowerdeck.host import Host
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import is_composite, tensor_inputs
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.nodes import HEAVY, is_composite, tensor_inputs
+from lowerdeck.ir.ops import AS_STORED
+from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.quantize.schemes import Scheme
 from lowerdeck.rewrites import Rewrite
@@ -67,6 +68,8 @@ class Legalizer:
             rule = self.target.rules[node.target]
             computed = [s for s in tensor_inputs(node) if s not in self.editor.constants]
             require(computed, "it reads no computed tensor")
+            # A quantize before it would hide from the emitter how the input lies in memory.
+            require(not (node.target is AS_STORED and scheme.activations), "it reads a float input")
             if self.editor.dynamic:
                 values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
                 require(not free_unbacked_symbols(values), "a size depends on the data")
@@ -92,11 +95,22 @@ class Legalizer:
         if missing is None:
             placement.put_on_host(node, reason)
             return
+        mark = node.prev
         for rewrite in self._rewrites(node, trail):
             deeper = (*trail, (rewrite, node.target))
             if self._rewrite(node, rewrite, functools.partial(self._place, trail=deeper)) is None:
+                if not trail:
+                    self._gather_on_host(_pieces_after(mark, origin), reason)
                 return
         raise Refusal(f"{reason}, and {missing}" if schemes else missing)
+
+    def _gather_on_host(self, pieces: list[Node], reason: str) -> None:
+        """Cheap pieces of an op that needs the host anyway would only add calls and roundings."""
+        pieces = list(filter(placement.is_op, pieces))
+        if not all(map(placement.on_target, pieces)):
+            for piece in filter(placement.on_target, pieces):
+                if piece.target not in HEAVY and self.host.refusal(piece) is None:
+                    placement.put_on_host(piece, reason)
 
     def _fit(self, node: Node, scheme: Scheme, careful: bool, trail: _Trail) -> str | None:
         """Put the node on the target, whole or in pieces, or say why that cannot be done."""
@@ -160,6 +174,14 @@ class Legalizer:
         graph.erase_node(holder)
         self.editor.replace(node, result)
         return None
+
+
+def _pieces_after(mark: Node, origin: Origin) -> list[Node]:
+    pieces, node = [], mark.next
+    while node.op == "placeholder" or node.meta.get("origin") is origin:
+        pieces.append(node)
+        node = node.next
+    return pieces
 
 
 def _needs_placing(node: Node) -> bool:

@@ -13,7 +13,8 @@ from lowerdeck import alone, compare, placement, progress
 from lowerdeck.compiling import Rejected, compile_partition
 from lowerdeck.constants import mutated_targets
 from lowerdeck.errors import ExecutionError, PassError, Refusal
-from lowerdeck.ir.nodes import MOVEMENT, is_float
+from lowerdeck.ir.nodes import MOVEMENT, is_float, op_name
+from lowerdeck.ir.ops import plain_op
 from lowerdeck.ir.origin import Origin, describe, key_of, origin_of
 from lowerdeck.method import LoweredMethod
 from lowerdeck.partition import make_partition
@@ -122,8 +123,9 @@ def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[O
                 continue  # It cannot stand alone, which says nothing of its numbers.
             for verdict in found:
                 if verdict.problem:
+                    piece = op_name(plain_op(node.target))
                     ratio = -math.inf if verdict.snr_db is None else verdict.snr_db
-                    yield origin_of(node), ratio, f"alone, its result {verdict.problem}"
+                    yield origin_of(node), ratio, f"its {piece}, run alone, {verdict.problem}"
 
 
 def _judge_on_target(

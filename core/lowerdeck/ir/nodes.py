@@ -15,6 +15,8 @@ aten = torch.ops.aten
 MOVEMENT = frozenset(
     {aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default}
 )
+# Ops that do far more arithmetic than they move data.
+HEAVY = (aten.convolution.default, aten.linear.default, aten.matmul.default)
 
 
 def is_tensor(node: object) -> bool:

@@ -134,3 +134,9 @@ def _on_meta(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.empty(tuple(map(settled, value.shape)), dtype=value.dtype, device=_META)
     return value
+
+
+def squarest(count: int) -> tuple[int, int]:
+    """Rows as an image. NPUs work on blocks of pixels, which one row would leave half empty."""
+    height = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
+    return height, count // height

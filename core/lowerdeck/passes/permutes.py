@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from lowerdeck.forms.movement import pad_list, pad_pairs
 from lowerdeck.forms.reductions import REDUCTIONS
@@ -189,12 +189,15 @@ class _Region:
                     restored = editor.permute(node, back, node)
                 for user in others:
                     user.replace_input_with(node, restored)
+        # One source's replacement may be another source, so all are swapped at once.
+        swaps: dict[Node, Node] = {}
         for source in self.sources:
-            users = [user for user in source.users if user in self.inside]
-            with editor.graph.inserting_before(min(users)):
-                reordered = self._reordered(source, order, min(users))
-            for user in users:
-                user.replace_input_with(source, reordered)
+            first = min(user for user in source.users if user in self.inside)
+            with editor.graph.inserting_before(first):
+                swaps[source] = self._reordered(source, order, first)
+        for node in self.nodes:
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda s: swaps.get(s, s))
+        for source in self.sources:
             editor.erase_unused(source)
         for user in [user for node in self.nodes for user in node.users]:
             if self._is_permute(user) and arg(user, 1) == sorted(arg(user, 1)):

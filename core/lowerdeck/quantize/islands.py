@@ -6,12 +6,10 @@ from torch.fx import Node
 
 from lowerdeck import placement
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import MOVEMENT, aten, is_float
+from lowerdeck.ir.nodes import HEAVY, MOVEMENT, is_float
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.legalize import Legalizer
 from lowerdeck.quantize.masks import softmax_feeders
-
-_HEAVY = (aten.convolution.default, aten.linear.default, aten.matmul.default)
 
 
 class _Source(enum.IntEnum):
@@ -35,7 +33,7 @@ def keep_cheap_ops_float(legalizer: Legalizer) -> None:
         if node in constants or not is_float(node):
             continue
         if node.target is ops.FAKE_QUANTIZE or (
-            in_integers(node) and ops.plain_op(node.target) in _HEAVY
+            in_integers(node) and ops.plain_op(node.target) in HEAVY
         ):
             source[node] = _Source.INTEGER
         elif in_integers(node):
@@ -45,7 +43,7 @@ def keep_cheap_ops_float(legalizer: Legalizer) -> None:
     for node in reversed(graph.nodes):
         if not (placement.is_op(node) and in_integers(node) and node in source):
             continue
-        if ops.plain_op(node.target) in _HEAVY or origin_of(node).precision:
+        if ops.plain_op(node.target) in HEAVY or origin_of(node).precision:
             continue
         last = placement.last_fused(node)
         integer_users = [in_integers(u) or u.target is ops.FAKE_QUANTIZE for u in last.users]

@@ -3,6 +3,7 @@
 from lowerdeck.rewrites import (  # noqa: F401
     arithmetic,
     convolution,
+    indexing,
     movement,
     pooling,
     recurrent,

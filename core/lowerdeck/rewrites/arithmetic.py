@@ -178,3 +178,18 @@ def log_sigmoid_as_log1p(x: Tensor) -> Tensor:
 def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     power = 10.0 ** abs(decimals)
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
+
+
+@REWRITES.add(aten.log1p.default, fragile=True)
+def log1p_as_log(x: Tensor) -> Tensor:
+    """The quotient makes up for what rounding 1 + x loses."""
+    require(x.is_floating_point(), "it takes integers")
+    near = x.clamp(max=1)
+    kept = (near + 1) - 1
+    return torch.where(kept == 0, x, (x + 1).log() * (near / kept))
+
+
+@REWRITES.add(aten.expm1.default, fragile=True)
+def expm1_as_tanh(x: Tensor) -> Tensor:
+    """Unlike exp(x) - 1, this does not cancel near zero."""
+    return (x * 0.5).tanh() * (x.exp() + 1)

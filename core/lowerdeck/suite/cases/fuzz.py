@@ -80,8 +80,9 @@ class _Draft:
 
     def make_unary(self, i: int) -> Step:
         function: Any = self.random.choice(
-            (F.relu, F.relu6, torch.tanh, torch.sigmoid, torch.abs, torch.neg, F.gelu, F.silu, F.hardswish,
-             F.leaky_relu, F.elu, torch.erf, torch.clone, lambda x: x.clamp(-0.5, 0.7), lambda x: 1 - x / 2)
+            (F.relu, F.relu6, torch.tanh, torch.sigmoid, torch.abs, torch.neg, F.gelu, F.silu,
+             F.hardswish, F.leaky_relu, F.elu, torch.erf, torch.clone,
+             lambda x: x.clamp(-0.5, 0.7), lambda x: 1 - x / 2)
         )  # fmt: skip
         return lambda _, v: function(v[i])
 
@@ -153,8 +154,9 @@ class _Draft:
             self.random.random() < 0.5,
         )
         function: Any = self.random.choice(
-            (lambda x: x.mean(dims, keep), lambda x: x.sum(dims[0], keep), lambda x: x.amax(dims, keep),
-             lambda x: x.softmax(dims[-1]), lambda x: x.flip(dims), lambda x: x.cumsum(dims[0]),
+            (lambda x: x.mean(dims, keep), lambda x: x.sum(dims[0], keep),
+             lambda x: x.amax(dims, keep), lambda x: x.softmax(dims[-1]),
+             lambda x: x.flip(dims), lambda x: x.cumsum(dims[0]),
              lambda x: x.unsqueeze(dims[0]).expand(*x.shape[: dims[0]], 3, *x.shape[dims[0] :]) * 1)
         )  # fmt: skip
         return lambda _, v: function(v[i])

@@ -1,4 +1,4 @@
-"""Brings ops on tensors above rank 5 down to a rank that Core ML takes.
+"""Brings ops on tensors of higher rank down to rank 5, which is the most that some targets take.
 
 Each is wrapped in reshapes, and those between two such ops cancel. A tensor of high rank is then
 left only where the host reads or writes it, and the host reshapes without copying.
@@ -24,7 +24,8 @@ from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import Shape, same_size
 from lowerdeck.ir.tracer import Tracer, result_of
 from lowerdeck.rewrites.movement import around, cat_at_lower_rank, slice_at_lower_rank
-from lowerdeck_coreml.limits import MAX_RANK
+
+MAX_RANK = 5
 
 
 def lower_ranks(editor: Editor) -> None:
