@@ -2,30 +2,31 @@
 
 import gc
 import importlib
-import os
-import tempfile
+import re
 import time
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 import lowerdeck
-from benchmarks.models import workload
+from benchmarks.models import Workload
 from lowerdeck import exir, registry
 from lowerdeck.compare import snr_db
-from lowerdeck.pte import Pte
+from lowerdeck.pte import Pte, is_built_in, kernel_name
 
 
 @dataclass
 class Result:
     seconds: float
+    peak_bytes: int
     pte: bytes
     partitions: int
     host_calls: int
-    snr_db: float
+    snr_db: float | None
     cost: dict[str, float] = field(default_factory=dict)
 
 
@@ -34,41 +35,63 @@ def peer_of(target: str) -> Any:
     return importlib.import_module(f"benchmarks.stock_{registry.backend_of(target).name}")
 
 
-def measure(target: str, name: str, stock: bool) -> Result:
-    warnings.simplefilter("ignore")
-    with tempfile.TemporaryFile() as chatter:
-        os.dup2(chatter.fileno(), 1)
-        os.dup2(chatter.fileno(), 2)
-    peer = peer_of(target)
+def _lower(target: str, stock: bool, program: Any, calibration: list[Any]) -> Any:
+    if stock:
+        return peer_of(target).lower(target, program, calibration)
+    return lowerdeck.lower(program, target=target, calibration=calibration)
 
-    def lower(program: torch.export.ExportedProgram, calibration: list[Any]) -> Any:
-        if stock:
-            return peer.lower(target, program, calibration)
-        return lowerdeck.lower(program, target=target, calibration=calibration)
 
-    # Both flows import some modules on first use. An unrelated tiny model gets that done.
+def warm_up(target: str, stock: bool) -> None:
+    """Both flows import some modules on first use. An unrelated tiny model gets that done."""
     tiny = (torch.randn(1, 2, 4, 4),)
-    warm_up = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Flatten(), nn.Linear(32, 2)).eval()
-    lower(torch.export.export(warm_up, tiny), [tiny])
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Flatten(), nn.Linear(32, 2)).eval()
+    _lower(target, stock, torch.export.export(model, tiny), [tiny])
 
-    work = workload(name)
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
+    """The result, the seconds, and how far memory rose in this process and in its workers."""
+    gc.collect()
+    processes = [Path("/proc/self")]
+    for children in Path("/proc/self/task").glob("*/children"):
+        processes += [Path("/proc", child) for child in children.read_text().split()]
+    for process in processes:
+        (process / "clear_refs").write_text("5")  # starts the peak again
+    before, start = _memory(processes, "VmRSS"), time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - start, _memory(processes, "VmHWM") - before
+
+
+def _memory(processes: list[Path], figure: str) -> int:
+    status = "".join((process / "status").read_text() for process in processes)
+    return 1024 * sum(map(int, re.findall(rf"{figure}:\s+(\d+)", status)))
+
+
+def measure(target: str, work: Workload, stock: bool) -> Result:
+    if not stock:
+        warm_up(target, stock)  # A forked process has to start its own workers.
     with torch.no_grad():
         expected = torch.cat([work.model(*inputs) for inputs in work.held_out])
     program = torch.export.export(work.model, work.example)
-    gc.collect()
-    start = time.perf_counter()
-    lowered = lower(program, work.calibration)
-    pte = lowered.buffer
-    seconds = time.perf_counter() - start
-
-    actual = torch.cat([lowered.run(*inputs)[0] for inputs in work.held_out])
-    (plan,) = Pte(pte).plans.values()
-    calls = [type(instruction.instr_args) for instruction in plan.chains[0].instructions]
+    lowered, seconds, peak = timed(lambda: _lower(target, stock, program, work.calibration))
+    try:
+        ratio = snr_db(torch.cat([lowered.run(*inputs)[0] for inputs in work.held_out]), expected)
+    except lowerdeck.LowerdeckError:
+        if not stock:
+            raise
+        ratio = None  # The stock program calls something that nothing here can run.
+    (plan,) = Pte(lowered.buffer).plans.values()
+    calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
+    kernels = [
+        kernel_name(plan.operators[call.op_index])
+        for call in calls
+        if isinstance(call, exir.schema.KernelCall)
+    ]
     return Result(
         seconds,
-        pte,
-        calls.count(exir.schema.DelegateCall),
-        calls.count(exir.schema.KernelCall),
-        snr_db(actual, expected),
-        peer.cost(target, lowered),
+        peak,
+        lowered.buffer,
+        sum(isinstance(call, exir.schema.DelegateCall) for call in calls),
+        sum(not is_built_in(name) for name in kernels),
+        ratio,
+        peer_of(target).cost(target, lowered),
     )

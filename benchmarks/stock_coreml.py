@@ -47,7 +47,4 @@ def cost(target: str, lowered: Any) -> dict[str, float]:
     pte = Pte(lowered.buffer)
     blobs = [bytes(blob.data) for blob in pte.file.program.backend_delegate_data]
     models = [serialize.load_model(blob, pte.named_data) for blob in blobs]
-    return {
-        "mil_ops": sum(serialize.count_ops(model.function) for model in models),
-        "file_bytes": len(lowered.buffer),
-    }
+    return {"mil_ops": sum(serialize.count_ops(model.function) for model in models)}

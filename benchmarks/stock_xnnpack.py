@@ -1,8 +1,9 @@
 """The stock XNNPACK flow, as ExecuTorch's documentation gives it, and inference latency."""
 
+import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,16 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     get_symmetric_quantization_config,
 )
 from executorch.exir import to_edge_transform_and_lower
+from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from benchmarks.models import Workload
 from lowerdeck.runtime import StockExecutor
 
 TARGETS = ("xnnpack-fp32", "xnnpack-int8")
-_ROUNDS, _WARM_UP_ROUNDS = 300, 20
+_ROUNDS, _WARM_UP_ROUNDS = 150, 10
 
 
 @dataclass
@@ -48,14 +51,36 @@ def cost(target: str, lowered: Any) -> dict[str, float]:
     return {}
 
 
-def race(programs: Sequence[bytes], inputs: Sequence[torch.Tensor]) -> list[dict[str, float]]:
-    """Median latencies of interleaved runs, so that all programs see the same machine."""
-    loaded = [Runtime.get().load_program(pte) for pte in programs]
-    methods = [program.load_method("forward") for program in loaded]
-    times: list[list[float]] = [[] for _ in programs]
+def race(target: str, stock: bytes, ours: bytes, work: Workload) -> list[dict[str, float]]:
+    """Latencies of the two programs, and of the float model on other runtimes, on one thread."""
+    portable_lib._unsafe_reset_threadpool(1)
+    loaded = [Runtime.get().load_program(pte) for pte in (stock, ours)]
+    runs = [functools.partial(p.load_method("forward").execute, work.example) for p in loaded]
+    theirs, mine = ({"latency, ms": ms} for ms in _medians(runs))
+    if target != "xnnpack-fp32":
+        return [theirs, mine, {}]
+    with torch.no_grad():
+        others = _medians([_onnx_runtime(work), functools.partial(work.model, *work.example)])
+    return [theirs, mine, dict(zip(("ONNX Runtime, ms", "eager, ms"), others, strict=True))]
+
+
+def _onnx_runtime(work: Workload) -> Callable[[], Any]:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    model = torch.onnx.export(work.model, work.example).model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+    feed = {session.get_inputs()[0].name: work.example[0].numpy()}
+    return functools.partial(session.run, None, feed)
+
+
+def _medians(runs: Sequence[Callable[[], Any]]) -> list[float]:
+    """Milliseconds. The runs are interleaved, so that all see the same machine."""
+    times: list[list[float]] = [[] for _ in runs]
     for _ in range(_WARM_UP_ROUNDS + _ROUNDS):
-        for method, samples in zip(methods, times, strict=True):
+        for run, samples in zip(runs, times, strict=True):
             start = time.perf_counter()
-            method.execute(inputs)
+            run()
             samples.append(time.perf_counter() - start)
-    return [{"latency_ms": 1000 * statistics.median(t[_WARM_UP_ROUNDS:])} for t in times]
+    return [1000 * statistics.median(samples[_WARM_UP_ROUNDS:]) for samples in times]

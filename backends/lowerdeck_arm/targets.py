@@ -53,7 +53,7 @@ class ArmTarget(Target):
     system_config: str | None = _option(None, "a System_Config section of Vela's ini file")
     memory_mode: str | None = _option(None, "a Memory_Mode section of Vela's ini file")
     vela_config: Path | None = field(
-        default=None, metadata={"help": "an ini file in place of Vela's"}
+        default=None, metadata={"help": "an ini file to replace Vela's"}
     )
     vela_flag: tuple[str, ...] = _option(
         (), "one more argument for Vela: --vela-flag=--optimise=Size"

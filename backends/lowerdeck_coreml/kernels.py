@@ -232,7 +232,8 @@ def _scatter(
     mode: str,
     validate_indices: bool = False,
 ) -> ndarray:
-    result, where = data.copy(), (*[slice(None)] * (axis % data.ndim), indices)
+    result = data.copy()
+    where: Any = (*[slice(None)] * (axis % data.ndim), indices)
     if mode == "update":
         result[where] = updates
     else:

@@ -26,7 +26,7 @@ def _image(op: Op, out: Builder) -> Tensor:
 
 def _fixed(op: Op, out: Builder, value: Value | None) -> Tensor | None:
     require(value is None or value.data is not None, "Core ML needs its parameters to be constant")
-    return value and out.read(op, value)
+    return out.read(op, value) if value else None
 
 
 def _padding(before: list[int], after: list[int]) -> dict[str, Any]:

@@ -122,9 +122,7 @@ def put(op: Op, out: Builder) -> None:
     require(op.input.dtype.is_floating_point, "the HTP scatters floats only")
     leading = all(i and i.dtype in (torch.int32, torch.int64) for i in op.indices)
     require(leading, "the HTP scatters by integer indices into the leading dimensions only")
-    require(
-        not (op.accumulate and op.output.encoding), "the HTP adds scattered values in fp16 only"
-    )
+    require(not (op.accumulate and op.output.encoding), "the HTP accumulates in fp16 only")
     source, depth = out.read(op.input), len(op.indices)
     picked = tuple(torch.broadcast_shapes(*(index.shape for index in op.indices))) or (1,)
     count, rest = math.prod(picked), source.shape[depth:]

@@ -35,7 +35,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Contents:
-    """From a manifest, or from a plain list of names for a stock runtime that was built elsewhere."""
+    """From a manifest, or from a list of names for a stock runtime that was built elsewhere."""
 
     kernels: frozenset[str]
     delegates: frozenset[str] | None  # None if the list names none, and so says nothing of them

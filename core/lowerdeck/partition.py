@@ -31,7 +31,7 @@ def schedule(editor: Editor, target: Target, method: str) -> list[Step]:
 
 
 def lone_reshape(heads: Sequence[Node]) -> str | None:
-    """For `Target.not_worth_delegating`: the host reshapes without copying, and a delegate cannot."""
+    """For `Target.not_worth_delegating`: only the host reshapes without copying."""
     only_reshapes = all(n.target in (aten.reshape.default, *placement.CONVERSIONS) for n in heads)
     return "a lone reshape is not worth a delegate call" if only_reshapes else None
 

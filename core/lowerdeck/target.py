@@ -102,7 +102,7 @@ class Target(ABC):
         return {name: sum(each.cost.get(name, 0) for each in delegates) for name in names}
 
     def memory_banks(self) -> Sequence[int]:
-        """The sizes of the memories that tensors are planned in, best first, if they are limited."""
+        """The sizes of the memories that tensors are planned in, best first, if limited."""
         return ()
 
     def accept(self, cost: Mapping[str, int]) -> None:  # noqa: B027
