@@ -14,7 +14,8 @@ from lowerdeck.quantize.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
-from lowerdeck_arm import BACKEND, partitioner, passes, vela
+from lowerdeck.worth import release_lone_movement
+from lowerdeck_arm import BACKEND, passes, vela
 from lowerdeck_arm.blob import BACKEND_ID
 from lowerdeck_arm.builder import Builder, Profile
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, artifact_name
@@ -128,7 +129,7 @@ class ArmTarget(Target):
         op.emit(Builder(self._profile))
 
     def optimize(self, editor: Editor) -> None:
-        partitioner.release_lone_movement(editor)
+        release_lone_movement(editor)
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         """Delegates run one at a time, so they share their SRAM."""

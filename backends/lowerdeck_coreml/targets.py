@@ -11,12 +11,12 @@ from lowerdeck.errors import InputError, require
 from lowerdeck.forms.layers import AVERAGE_POOLS, MAX_POOLS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import MOVEMENT, aten, is_float
-from lowerdeck.partition import reshape_beside_host
 from lowerdeck.passes.ranks import lower_ranks
 from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
+from lowerdeck.worth import reshape_beside_host
 from lowerdeck_coreml import BACKEND, passes, precision, runner
 from lowerdeck_coreml.builder import Builder
 from lowerdeck_coreml.limits import Settings

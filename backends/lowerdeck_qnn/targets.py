@@ -9,11 +9,11 @@ from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.ir.editor import Editor
-from lowerdeck.partition import reshape_beside_host
 from lowerdeck.passes.ranks import lower_ranks
 from lowerdeck.quantize.schemes import FP16, Activations, Scheme, Weights
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
+from lowerdeck.worth import reshape_beside_host
 from lowerdeck_qnn import BACKEND, options
 from lowerdeck_qnn.builder import Builder
 from lowerdeck_qnn.compiler import compiler_for

@@ -9,11 +9,11 @@ from torch.fx import Node
 from lowerdeck.errors import InputError
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
-from lowerdeck.partition import lone_reshape
 from lowerdeck.passes.width_folding import fold_input_width
 from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.target import Target
+from lowerdeck.worth import lone_reshape
 from lowerdeck_xnnpack import BACKEND, passes
 from lowerdeck_xnnpack.builder import Builder
 from lowerdeck_xnnpack.rules import RULES

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck import frontend, registry, trial
-from lowerdeck.errors import ExecutionError, InputError, LoweringError
+from lowerdeck.errors import ExecutionError, InputError, LoweringError, UnsupportedError
 from lowerdeck.host import Host
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.lowered import Lowered
@@ -16,6 +16,7 @@ from lowerdeck.method import LoweredMethod
 from lowerdeck.pass_manager import Pass
 from lowerdeck.pipeline import Pipeline
 from lowerdeck.preparation import working_copy
+from lowerdeck.pte import is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
 from lowerdeck.selection import Choices
@@ -85,7 +86,7 @@ def lower(
         frontend.check_separate_state(programs)
         choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
-    host, methods = Host(runner.kernels() if runner else target.host_kernels()), {}
+    host, methods = Host(target.host_kernels(runner.kernels() if runner else None)), {}
     for name, program in programs.items():
         data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
         pipeline = Pipeline(name, program, target, host, data, stage)
@@ -96,7 +97,12 @@ def lower(
     target.accept(
         target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
     )
-    return _proven(target, methods, stage, external_weights)
+    lowered = _proven(target, methods, stage, external_weights)
+    for kernel in lowered.report.kernels:
+        # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
+        if kernel not in host and not is_built_in(kernel):
+            raise UnsupportedError(f"the program needs {kernel}, which {target.name}'s host lacks")
+    return lowered
 
 
 def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -29,6 +29,9 @@ class Host:
     def __init__(self, kernels: Container[str]) -> None:
         self._kernels = kernels
 
+    def __contains__(self, kernel: str) -> bool:
+        return kernel in self._kernels
+
     def refusal(self, node: Node) -> str | None:
         op = node.target
         if op in CONTROL_FLOW or op in _ERASED_BY_EMITTER or op is ops.AS_STORED:

@@ -1,9 +1,11 @@
 """The result of lowering."""
 
+import copy
 import functools
 import os
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,10 @@ class Lowered:
             else (emitted.buffer, None)
         )
         self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
+        needs = [delegate.backend_id for delegate in self._delegates]
+        self._load: Callable[[], Executor] = functools.partial(
+            execution.load, self.buffer, needs, self.artifacts, self.weights
+        )
         size = len(self.buffer) + len(self.weights or b"")
         self.report = summarize(target, methods, emitted.executorch_program, size, stages)
 
@@ -116,9 +122,12 @@ class Lowered:
         programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
         return exir.to_executorch(programs, self._target.memory_banks())
 
-    def _load(self) -> Executor:
-        needs = [delegate.backend_id for delegate in self._delegates]
-        return execution.load(self.buffer, needs, self.artifacts, self.weights)
+    def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
+        """The same program, whose `run` and `verify` use another executor."""
+        twin = copy.copy(self)
+        twin._load = load
+        vars(twin).pop("_executor", None)
+        return twin
 
     @functools.cached_property
     def _executor(self) -> Executor:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from lowerdeck import placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import arg, aten, is_size, is_tensor
+from lowerdeck.ir.nodes import arg, is_size, is_tensor
 from lowerdeck.rules import Op, value_of
 from lowerdeck.target import Partition, Target
 
@@ -28,20 +28,6 @@ def schedule(editor: Editor, target: Target, method: str) -> list[Step]:
         elif heads:
             steps.append(make_partition(editor, target, method, heads))
     return steps
-
-
-def lone_reshape(heads: Sequence[Node]) -> str | None:
-    """For `Target.not_worth_delegating`: only the host reshapes without copying."""
-    only_reshapes = all(n.target in (aten.reshape.default, *placement.CONVERSIONS) for n in heads)
-    return "a lone reshape is not worth a delegate call" if only_reshapes else None
-
-
-def reshape_beside_host(heads: Sequence[Node]) -> str | None:
-    """Like `lone_reshape`, unless it is the whole program, which then needs no kernel."""
-    reason = lone_reshape(heads)
-    ours = set(heads)
-    others = (n for n in heads[0].graph.nodes if placement.is_op(n) and n not in ours)
-    return reason if reason and any(others) else None
 
 
 def _waves(editor: Editor) -> list[tuple[list[Node], list[Node]]]:

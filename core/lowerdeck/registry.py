@@ -4,6 +4,7 @@ import difflib
 import functools
 import importlib.util
 import pkgutil
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
@@ -29,6 +30,10 @@ def python_package(module: str, extra: str | None = None) -> Requirement:
     return Requirement(
         module, f"{command} (in Lowerdeck's checkout)", lambda: importlib.util.find_spec(module)
     )
+
+
+def debian_program(name: str, package: str) -> Requirement:
+    return Requirement(name, f"apt-get install {package}", lambda: shutil.which(name))
 
 
 @dataclass(frozen=True)

@@ -108,9 +108,9 @@ class Target(ABC):
     def accept(self, cost: Mapping[str, int]) -> None:  # noqa: B027
         """Raise `LoweringError` if the whole program is over one of the user's budgets."""
 
-    def host_kernels(self) -> Collection[str]:
-        """The kernels that the processor beside the target has, unless a runner says otherwise."""
-        return runtime.stock_kernels()
+    def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
+        """The kernels that the processor beside the target has, given the chosen runner's."""
+        return runtime.stock_kernels() if of_runner is None else of_runner
 
     def options(self) -> dict[str, Any]:
         """The options, for the report."""

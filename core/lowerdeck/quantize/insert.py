@@ -19,6 +19,8 @@ from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
 from lowerdeck.quantize.schemes import Weights
 from lowerdeck.quantize.weights import has_weights, quantize_layer, quantized_constant
 
+_PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
+
 
 def quantize(legalizer: Legalizer, calibration: Calibration) -> None:
     editor = legalizer.editor
@@ -113,7 +115,7 @@ class _Inserter:
         schemes = self._legalizer.target.schemes_for(node)
         if origin_of(node).precision == "float" or not schemes or schemes[0].weights is None:
             return None
-        return Weights(8, "channel")
+        return Weights(8, "channel") if _PER_CHANNEL in self._legalizer.host else None
 
     def _as(self, source: Node, encoding: Encoding | None, user: Node) -> Node:
         """`source` on the given grid, or in float."""

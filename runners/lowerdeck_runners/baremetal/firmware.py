@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.manifest import Manifest
 from lowerdeck.pte import Pte
 from lowerdeck.runners import Execution, Runner
@@ -25,6 +25,12 @@ IMAGE = "firmware.elf"
 _SHARED_FILES = ("CMakeLists.txt", "main.c", "board.h")
 
 
+def require_room(what: str, size: int, memory: str, capacity: int, advice: str = "") -> None:
+    if size > capacity:
+        message = f"{what} needs {size:,} bytes, and {memory} holds {capacity:,}{advice}"
+        raise LoweringError(message, "build")
+
+
 @dataclass(frozen=True)
 class FirmwareRunner(Runner):
     kernel: tuple[str, ...] = field(
@@ -33,6 +39,10 @@ class FirmwareRunner(Runner):
     custom_kernel: tuple[str, ...] = field(
         default=(), metadata={"help": "NAME=FILE: your own C for a kernel"}
     )
+    toolchain_file: Path | None = field(
+        default=None, metadata={"help": "a CMake toolchain file to use in place of the default"}
+    )
+    define: tuple[str, ...] = field(default=(), metadata={"help": "NAME=VALUE, for CMake"})
     timeout: float = field(default=120, metadata={"help": "seconds after which a run is a hang"})
 
     name: ClassVar[str]
@@ -57,6 +67,13 @@ class FirmwareRunner(Runner):
     def emulator(self) -> Sequence[str]:
         """The command that boots `IMAGE` in its folder, with the board's stream on stdio."""
 
+    def definitions(self) -> list[str]:
+        """NAME=VALUE, for CMake."""
+        file = self.toolchain_file
+        if file and not Path(file).is_file():
+            raise InputError(f"cannot read {file}: No such file")
+        return [*self.define, *([f"CMAKE_TOOLCHAIN_FILE={Path(file).resolve()}"] if file else [])]
+
     def services(self, pte: Pte, artifacts: Mapping[str, bytes]) -> Mapping[int, Service]:
         """What answers the board's own messages, by their tags."""
         return {}
@@ -66,6 +83,7 @@ class FirmwareRunner(Runner):
 
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         program = self._build(pte, folder)
+        # Binutils reads the sizes of any processor's image, so a user's toolchain needs no tool.
         listing = subprocess.check_output([self.size_tool, IMAGE], cwd=folder, text=True)
         text, data, zeroed = map(int, listing.splitlines()[1].split()[:3])
         sizes = {
@@ -85,9 +103,9 @@ class FirmwareRunner(Runner):
     @contextlib.contextmanager
     def boot(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Iterator[Session]:
         """Build in `folder` and start the emulator, for any number of runs."""
-        program = self._build(pte, folder)
+        command, program = self.emulator(), self._build(pte, folder)
         services = self.services(pte, artifacts)
-        with Session(self.emulator(), folder, program.methods, self.timeout, services) as session:
+        with Session(command, folder, program.methods, self.timeout, services) as session:
             yield session
 
     def _kernel_set(self) -> KernelSet:
@@ -107,5 +125,5 @@ class FirmwareRunner(Runner):
         cmake.write_project(folder, files | program.files | {"program.cmake": listing.encode()})
         # An image of an earlier program must not outlive a build that fails.
         (folder / IMAGE).unlink(missing_ok=True)
-        cmake.build_project(folder)
+        cmake.build_project(folder, self.definitions())
         return program

@@ -25,6 +25,9 @@ class Program:
     kept_functions: list[str]  # what the linker must keep, though nothing calls it
     weight_bytes: int
     arena_bytes: int
+    # With what aligning each array may add.
+    padded_weight_bytes: int
+    padded_arena_bytes: int
 
 
 def generate(pte: Pte, kernels: KernelSet, extra: Collection[str] = ()) -> Program:
@@ -54,6 +57,8 @@ def generate(pte: Pte, kernels: KernelSet, extra: Collection[str] = ()) -> Progr
         kept,
         sum(map(len, needs.constants)),
         sum((arenas | scratch).values()),
+        sum(len(data) + ALIGNMENT for data in needs.constants),
+        sum(size + ALIGNMENT for size in (arenas | scratch).values()),
     )
 
 

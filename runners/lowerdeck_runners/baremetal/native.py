@@ -30,6 +30,23 @@ CHECKED = (
     *("-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
     *("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wno-overlength-strings", "-Werror"),
 )
+# The kernels that this process has compiled, by their sources and flags.
+_objects: dict[tuple[Any, ...], bytes] = {}
+
+
+def _compile(folder: Path, arguments: Sequence[str]) -> None:
+    # Without contraction, results do not depend on whether the processor has FMA.
+    options = ["-std=c11", "-ffp-contract=off", "-fno-math-errno", "-Ikernels"]
+    built = subprocess.run(
+        [*_compiler(), *options, *arguments],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if built.returncode:
+        raise ExecutionError(f"the C compiler failed:\n{built.stderr[:2000]}", "load")
 
 
 class NativeExecutor:
@@ -46,22 +63,22 @@ class NativeExecutor:
             raise ExecutionError(f"this program needs {COMPILER.name}: {COMPILER.install}", "load")
         program = generate(pte, kernels)
         harness = {n: (PROJECT / n).read_bytes() for n in ("main.c", "native.c", "board.h")}
+        headers = tuple((n, text) for n, text in program.files.items() if n.startswith("kernels/"))
+        generated = [name for name in program.sources if not name.startswith("kernels/")]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             cmake.write_project(folder, program.files | harness)
-            # Without contraction, results do not depend on whether the processor has FMA.
-            options = ["-std=c11", "-ffp-contract=off", "-fno-math-errno", "-Ikernels", *flags]
-            sources = [*program.sources, "main.c", "native.c"]
-            built = subprocess.run(
-                [*_compiler(), *options, *sources, "-lm", "-o", "model"],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                check=False,
-            )
-            if built.returncode:
-                raise ExecutionError(f"the C compiler failed:\n{built.stderr[:2000]}", "load")
+            objects = []
+            for name in sorted({*program.sources, "native.c"} - set(generated)):
+                key = (name, headers, *flags)
+                if key not in _objects:
+                    _compile(folder, [*flags, "-c", name, "-o", "part.o"])
+                    _objects[key] = (folder / "part.o").read_bytes()
+                objects.append(folder / f"{len(objects)}.o")
+                objects[-1].write_bytes(_objects[key])
+            # The generated code is only calls, which gain nothing from being optimized.
+            linked = [*generated, "main.c", *(path.name for path in objects), "-lm"]
+            _compile(folder, [*flags, "-O0", *linked, "-o", "model"])
             self._session = Session(["./model"], folder, program.methods, timeout)
         self.close = finalize(self, self._session.close)
 

@@ -20,7 +20,7 @@ from lowerdeck_runners.baremetal.tensors import Tensor, as_bytes, dense_strides
 # Answers one of the board's own messages, whose tag has been read.
 Service = Callable[["Session"], None]
 
-_FINISHED = 0
+_FINISHED, _RESTART = 0, 2**32 - 1
 _PROBLEMS = (  # by ld_status, from 1
     "an index is out of range",
     "an integer was divided by zero",
@@ -63,6 +63,11 @@ class Session:
         self._process.wait()
         for stream in (self._to, self._from, self._log):
             stream.close()
+
+    def restarted(self) -> "Session":
+        """Gives mutable buffers their first values back."""
+        self.write(struct.pack("<I", _RESTART))
+        return self
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         names = [each.name for each in self._methods]
@@ -120,7 +125,8 @@ class Session:
         except subprocess.TimeoutExpired:
             return ExecutionError("the firmware closed its stream")
         self._log.seek(0)
-        told = self._log.read(2000).decode(errors="replace").strip()
+        lines = self._log.read(2000).decode(errors="replace").splitlines()
+        told = "\n".join(line for line in lines if ": warning: " not in line)
         return ExecutionError(f"the firmware ended with status {status}" + (told and f": {told}"))
 
 

@@ -3,8 +3,8 @@
 import shutil
 import subprocess
 
-from lowerdeck.registry import Requirement, RunnerEntry
-from lowerdeck_runners.cmake import CMAKE
+from lowerdeck.registry import Requirement, RunnerEntry, debian_program
+from lowerdeck_runners.cmake import CMAKE, MAKE
 
 _COMPILER = "arm-none-eabi-gcc"
 
@@ -24,15 +24,9 @@ RUNNER = RunnerEntry(
     "lowerdeck_runners.corstone.runner:CorstoneRunner",
     [
         CMAKE,
-        Requirement("make", "apt-get install make", lambda: shutil.which("make")),
-        Requirement(
-            _COMPILER, "apt-get install gcc-arm-none-eabi", lambda: shutil.which(_COMPILER)
-        ),
+        MAKE,
+        debian_program(_COMPILER, "gcc-arm-none-eabi"),
         Requirement("newlib", "apt-get install libnewlib-arm-none-eabi", _has_newlib),
-        Requirement(
-            "qemu-system-arm",
-            "apt-get install qemu-system-arm",
-            lambda: shutil.which("qemu-system-arm"),
-        ),
+        debian_program("qemu-system-arm", "qemu-system-arm"),
     ],
 )

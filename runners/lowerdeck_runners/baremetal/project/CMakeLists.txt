@@ -19,7 +19,7 @@ target_link_options(model INTERFACE "LINKER:--gc-sections" ${MODEL_KEPT_FUNCTION
 
 if(PROJECT_IS_TOP_LEVEL)
   add_executable(firmware main.c)
-  target_include_directories(firmware PRIVATE kernels)
+  target_include_directories(firmware PRIVATE . kernels)
   target_compile_options(firmware PRIVATE -O2 -ffunction-sections -fdata-sections)
   target_link_libraries(firmware PRIVATE model)
   set_target_properties(firmware PROPERTIES SUFFIX .elf RUNTIME_OUTPUT_DIRECTORY

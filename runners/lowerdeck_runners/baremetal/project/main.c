@@ -4,10 +4,15 @@
 #include "model.h"
 
 enum { FINISHED = 0 };
+#define RESTART UINT32_MAX /* in place of a method's number */
 
 int main(void) {
   model_init();
   for (uint32_t number; board_read(&number, sizeof number);) {
+    if (number == RESTART) {
+      model_init();
+      continue;
+    }
     if (number >= MODEL_METHOD_COUNT) return 1;
     const model_method *method = &model_methods[number];
     for (int i = 0; i < method->input_count; i++) {

@@ -1,4 +1,6 @@
-"""What the target could run, and is still better left to the host."""
+"""What a target could run, and is still better left to the host."""
+
+from collections.abc import Sequence
 
 from torch.fx import Node
 
@@ -30,3 +32,17 @@ def release_lone_movement(editor: Editor) -> None:
 def _is_ours(node: Node) -> bool:
     """The permutes that the layout stage has just made are not placed yet."""
     return placement.on_target(node) or (placement.is_op(node) and not placement.is_placed(node))
+
+
+def lone_reshape(heads: Sequence[Node]) -> str | None:
+    """For `Target.not_worth_delegating`: only the host reshapes without copying."""
+    only_reshapes = all(n.target in (aten.reshape.default, *placement.CONVERSIONS) for n in heads)
+    return "a lone reshape is not worth a delegate call" if only_reshapes else None
+
+
+def reshape_beside_host(heads: Sequence[Node]) -> str | None:
+    """Like `lone_reshape`, unless it is the whole program, which then needs no kernel."""
+    reason = lone_reshape(heads)
+    ours = set(heads)
+    others = (n for n in heads[0].graph.nodes if placement.is_op(n) and n not in ours)
+    return reason if reason and any(others) else None

@@ -1,0 +1,28 @@
+"""The Cadence backend: int8 `cadence::` kernel calls for Xtensa DSPs, with no delegate."""
+
+from typing import TYPE_CHECKING, Any
+
+from lowerdeck.registry import Backend, debian_program, python_package
+
+if TYPE_CHECKING:
+    from lowerdeck_cadence.targets import CadenceTarget
+
+__all__ = ["BACKEND", "CadenceTarget"]
+
+NAMESPACE = "cadence"
+BACKEND = Backend(
+    name="cadence",
+    targets={"cadence-int8": "Cadence Xtensa DSPs, int8 activations and per-tensor int8 weights"},
+    target_class="lowerdeck_cadence.targets:CadenceTarget",
+    requirements=[python_package("yaml", "cadence"), debian_program("cc", "gcc")],
+    loaders={NAMESPACE: "lowerdeck_cadence.runner:load"},
+    flows="lowerdeck_cadence.flows",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "CadenceTarget":
+        from lowerdeck_cadence.targets import CadenceTarget
+
+        return CadenceTarget
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""The Cadence target and its options."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+import torch
+
+from lowerdeck.errors import InputError
+from lowerdeck.ir.editor import Editor
+from lowerdeck.quantize.schemes import Activations, Scheme, Weights
+from lowerdeck.rewrites import REWRITES
+from lowerdeck.target import Target
+from lowerdeck.worth import release_lone_movement
+from lowerdeck_cadence import BACKEND, passes
+from lowerdeck_cadence.builder import Builder
+from lowerdeck_cadence.cores import Core, kernels_of
+from lowerdeck_cadence.rules import RULES
+
+# HiFi's convolution reads one weight scale, whatever it is given.
+INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "tensor"))
+
+
+@dataclass(frozen=True)
+class CadenceTarget(Target):
+    name: str = "cadence-int8"
+    core: Core = field(default="hifi", metadata={"help": "whose runtime's kernels to keep to"})
+    memory_bank: tuple[int, ...] = field(
+        default=(), metadata={"help": "one bank's size, such as 256K; repeat it, fastest first"}
+    )
+
+    rules = RULES
+    rewrites = REWRITES + passes.REWRITES
+    executor = "lowerdeck-c-kernels"
+    dynamic_shapes = False
+
+    def __post_init__(self) -> None:
+        if self.name not in BACKEND.targets:
+            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        if self.core not in get_args(Core):
+            raise InputError(f"core must be one of {', '.join(get_args(Core))}, not {self.core!r}")
+        if not isinstance(self.memory_bank, tuple | list) or min(self.memory_bank, default=1) <= 0:
+            raise InputError(f"memory_bank must be positive sizes, not {self.memory_bank!r}")
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        return (INT8,)
+
+    def builder(self) -> Builder:
+        return Builder(kernels_of(self.core))
+
+    def optimize(self, editor: Editor) -> None:
+        release_lone_movement(editor)
+
+    def memory_banks(self) -> Sequence[int]:
+        return self.memory_bank
+
+    def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
+        own = kernels_of(self.core)
+        return own if of_runner is None else own.intersection(of_runner)

@@ -1,0 +1,13 @@
+set(board "${CMAKE_CURRENT_LIST_DIR}")
+target_sources(firmware PRIVATE "${board}/startup.c")
+target_link_options(firmware PRIVATE -nostartfiles "-L${board}" "-T${board}/link.ld")
+set_target_properties(firmware PROPERTIES LINK_DEPENDS "${board}/link.ld;${board}/memory.ld")
+
+set(ETHOSU_DRIVER "" CACHE PATH "A copy of Arm's ethos-u-core-driver, for a board or an FVP")
+if(ETHOSU_DRIVER)
+  add_subdirectory("${ETHOSU_DRIVER}" ethosu_driver)
+  target_sources(firmware PRIVATE "${board}/npu.c")
+  target_link_libraries(model PUBLIC ethosu_core_driver)
+else()
+  target_sources(firmware PRIVATE "${board}/stand_in.c")
+endif()
