@@ -37,6 +37,7 @@ class Builder:
         self._calls: list[Call] = []
         self._tensors: dict[Any, Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
+        self._views: dict[Any, Tensor] = {}
 
     @property
     def has_real_scales(self) -> bool:
@@ -98,9 +99,23 @@ class Builder:
         source = self._reshaped_from.get(x, x)
         if (source.shape, source.encoding) == (shape, encoding):
             return source
-        result = self.add("RESHAPE", [source, shape], Tensor(shape, x.dtype, encoding))
-        self._reshaped_from[result] = source
-        return result
+        key = (source, shape, encoding)
+        if key not in self._views:
+            self._views[key] = self.add(
+                "RESHAPE", [source, shape], Tensor(shape, x.dtype, encoding)
+            )
+            self._reshaped_from[self._views[key]] = source
+        return self._views[key]
+
+    def as_produced(self, *operands: Tensor) -> list[Tensor]:
+        """Operands of one shape, in that of the image that one of them was reshaped from.
+
+        Vela fuses nothing across a reshape, and copies a tensor that is read in two shapes.
+        """
+        images = [s for x in operands if (s := self._reshaped_from.get(x)) and s.rank == 4]
+        if not images or len({x.shape for x in operands}) > 1:
+            return list(operands)
+        return [self.reshape(x, images[-1].shape) for x in operands]
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         shape = [x.shape[axis] for axis in order]

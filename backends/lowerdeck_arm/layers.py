@@ -109,9 +109,7 @@ def sum_or_mean(op: Op, out: Builder) -> None:
     height, width = _window(op, count)
     if after > 1 and before == 1 and windows.kernel_fits(height, width):
         image = out.reshape(x, (1, height, width, after))
-        out.write(
-            op, windows.window_sums(out, image, [Axis(1, height), Axis(1, width)], factor, to)
-        )
+        out.write(op, windows.image_sums(out, image, factor, to))
         return
     rows = out.transpose(x, (0, 2, 1))
     if out.profile.npu and count > MAX_AXIS:

@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.shapes import squarest
 from lowerdeck.quantize.encodings import Encoding
 from lowerdeck.rules import Op, Rules
 from lowerdeck_arm.arithmetic import (
@@ -26,12 +27,14 @@ from lowerdeck_arm.arithmetic import (
 )
 from lowerdeck_arm.builder import MAX_AXIS, Builder, encoding_of
 from lowerdeck_arm.tosa import Tensor, constant, scalar
+from lowerdeck_arm.windows import Axis, Kernel, convolve
 
 NORMALIZATION_RULES = rules = Rules()
 # Further below its row's largest than this, a score's exponential is zero in 16 bits.
 _NEGLIGIBLE_SCORE = 12.0
 # How far beyond the output's range a row's largest probability may be before the row is distorted.
 _HEADROOM = 8
+_FEWEST_CHANNELS = 16
 
 
 def _rows(op: Op, out: Builder, length: int) -> tuple[Tensor, Encoding]:
@@ -68,10 +71,21 @@ def _of_mantissa(out: Builder, x: Tensor, shift: Tensor, function: Function, low
     return table(out, index, lambda m: function((m + 0.5).clamp(min=low)), int16(1.0))
 
 
+def _row_maxima(out: Builder, x: Tensor) -> Tensor:
+    """The NPU pools each channel apart, so the rows have to be its channels."""
+    *outer, rows, length = x.shape
+    if not out.profile.npu or rows < _FEWEST_CHANNELS:
+        return extreme(out, x, x.rank - 1)
+    columns = out.transpose(x, (*range(len(outer)), x.rank - 1, x.rank - 2))
+    height, width = squarest(length)
+    partial = extreme(out, out.reshape(columns, (1, -1, width, rows)), 2)
+    return _as_column(out, extreme(out, out.reshape(partial, (1, -1, height, rows)), 2), x)
+
+
 def _exponentials(out: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each score less its row's largest, and the exponential of that, both in int16."""
     step = x.scale / TABLE_STEP if x.dtype == torch.int8 else _NEGLIGIBLE_SCORE / INT16_MAX
-    largest = extreme(out, x, x.rank - 1)
+    largest = _row_maxima(out, x)
     below = add(out, x, largest, Encoding(torch.int16, step), "SUB")
     return largest, table(out, below, lambda d: d.clamp(max=0).exp(), int16(1.0))
 
@@ -89,6 +103,7 @@ def _as_column(out: Builder, vector: Tensor, x: Tensor) -> Tensor:
 def softmax(op: Op, out: Builder) -> None:
     require(op.dim == op.input.rank - 1, "the target takes softmax over the last dimension")
     x, to = _rows(op, out, op.input.shape[-1])
+    x = out.reshape(x, (-1, *x.shape[-2:]))  # as a matmul gives it, or Vela would copy it
     _, powers = _exponentials(out, x)
     sums = _row_totals(out, powers)
     shift = _wide(out, "SUB", _leading_zeros(out, sums), 1)
@@ -152,6 +167,9 @@ def _normalize(op: Op, out: Builder, length: int, affine_shape: list[int]) -> No
     y = out.reshape(
         _standardized(out, x, op.eps, int16(_reach(length, weight, bias, to))), op.input.shape
     )
+    if len(affine_shape) == 1 and weight is not None and _are_constants(weight, bias):
+        out.write(op, _affine_layer(out, y, weight, bias, to))
+        return
     if weight is not None:
         grid = to if bias is None else int16(_largest(to) + _magnitudes(bias).max().item())
         y = multiply(out, y, out.reshape(_in_int16(out, weight), affine_shape), grid)
@@ -160,13 +178,32 @@ def _normalize(op: Op, out: Builder, length: int, affine_shape: list[int]) -> No
     out.write(op, y)
 
 
+def _are_constants(*tensors: Tensor | None) -> bool:
+    return all(x is None or x.data is not None for x in tensors)
+
+
+def _affine_layer(
+    out: Builder, x: Tensor, gain: Tensor, bias: Tensor | None, to: Encoding
+) -> Tensor:
+    """As a 1x1 depthwise convolution, which reads its constants once, and not once for each row."""
+    gains, shifts = (torch.zeros(1) if t is None else _real(t).double() for t in (gain, bias))
+    # A channel's one weight is exact in its own scale, which must not be too fine to rescale.
+    scales = (gains.abs() / 127).clamp(min=2.0**-28 * to.scale / x.scale)
+    weight = (gains / scales).round().to(torch.int8).reshape(-1, 1, 1, 1)
+    kernel = Kernel(weight, (shifts / (scales * x.scale)).round().long(), scales, depthwise=True)
+    height, width = squarest(x.size // len(gains))
+    image = out.reshape(x, (1, height, width, -1))
+    return convolve(out, image, kernel, [Axis(height), Axis(width)], to)
+
+
+def _real(x: Tensor) -> torch.Tensor:
+    assert x.encoding is not None and x.data is not None
+    return x.encoding.dequantize(x.data)
+
+
 def _magnitudes(x: Tensor) -> torch.Tensor:
     assert x.encoding is not None
-    return (
-        torch.tensor(_largest(x.encoding))
-        if x.data is None
-        else x.encoding.dequantize(x.data).abs()
-    )
+    return torch.tensor(_largest(x.encoding)) if x.data is None else _real(x).abs()
 
 
 def _reach(length: int, weight: Tensor | None, bias: Tensor | None, to: Encoding) -> float:
@@ -183,7 +220,7 @@ def _in_int16(out: Builder, x: Tensor) -> Tensor:
     grid = Encoding(torch.int16, x.scale / TABLE_STEP if x.dtype == torch.int8 else x.scale)
     if x.data is None or x.encoding is None:
         return requantize(out, x, grid)
-    return constant(grid.quantize(x.encoding.dequantize(x.data)), grid)
+    return constant(grid.quantize(_real(x)), grid)
 
 
 @rules.add(aten.layer_norm.default)

@@ -71,7 +71,7 @@ def _as_table(op: Op, out: Builder) -> Tensor:
         keywords = {name: given(arguments[name]) for name, keyword in flags if keyword}
         return op.target(*positional, **keywords).clamp(*op.clamp)
 
-    return arithmetic.table(out, out.read(tensors[0]), function, to)
+    return arithmetic.table(out, out.as_produced(out.read(tensors[0]))[0], function, to)
 
 
 @rules.add(*_TABLES)
@@ -104,6 +104,7 @@ def add_subtract_multiply(op: Op, out: Builder) -> None:
     if a.dtype == torch.int8 and (_is_number(op.input) or _is_number(op.other) or a is b):
         out.write(op, _as_table(op, out))
         return
+    a, b = out.as_produced(a, b)
     if op.target is aten.mul.Tensor:
         y = arithmetic.multiply(out, a, b, to)
     else:

@@ -1,5 +1,6 @@
 """Sliding windows over NHWC images, fitted to TOSA's exact sizes and to the NPU's limits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from lowerdeck.errors import require
 from lowerdeck.quantize.encodings import Encoding
 from lowerdeck_arm import arithmetic
-from lowerdeck_arm.builder import Builder, like, resized
+from lowerdeck_arm.builder import MAX_AXIS, Builder, like, resized
 from lowerdeck_arm.tosa import INT48, PROPAGATE_NAN, TYPES, Tensor, constant, scalar
 
 _U55_MAX_STRIDE = 3
@@ -19,6 +20,7 @@ _MAX_WEIGHT_SUM = 127 * 65536
 _ACCUMULATORS = {torch.int8: torch.int32, torch.int16: INT48, torch.float32: torch.float32}
 # The NPU multiplies this many input channels at a time, however few the image has.
 _CHANNELS_AT_ONCE = 8
+_TALL_KERNEL = 6
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ def convolve(
     out: Builder, x: Tensor, kernel: Kernel, axes: Sequence[Axis], to: Encoding | None
 ) -> Tensor:
     axes = [replace(axis, stride=1) if axis.count == 1 else axis for axis in axes]
-    for dim in (2, 1):
+    # Height first takes the simpler transpose, if the channels leave room for both.
+    for dim in (
+        (1, 2) if x.shape[3] * axes[0].stride * axes[1].stride <= _CHANNELS_AT_ONCE else (2, 1)
+    ):
         if out.profile.npu and not kernel.depthwise and _gains_by_folding(out, x, axes, dim):
             x, kernel, axes[dim - 1] = _fold_stride(out, x, kernel, axes[dim - 1], dim)
     if out.profile.npu:
@@ -84,6 +89,16 @@ def window_sums(
     one = torch.tensor(1, dtype=torch.int8) if to else torch.tensor(factor)
     weight = one.expand(x.shape[3], axes[0].kernel, axes[1].kernel, 1)
     return convolve(out, x, Kernel(weight, None, factor, depthwise=True), axes, to)
+
+
+def image_sums(out: Builder, x: Tensor, factor: float, to: Encoding) -> Tensor:
+    """Each channel's sum. One window with one output would leave most of the NPU idle."""
+    _, height, width, _ = x.shape
+    if out.profile.npu and x.dtype == torch.int8 and min(height, width) > 2:
+        # These hold the sums of columns exactly.
+        exact = Encoding(torch.int16, x.scale / (arithmetic.INT16_MAX // (255 * height)))
+        x, height = window_sums(out, x, [Axis(1, height), Axis(width)], 1, exact), 1
+    return window_sums(out, x, [Axis(1, height), Axis(1, width)], factor, to)
 
 
 def max_pool(out: Builder, x: Tensor, axes: Sequence[Axis]) -> Tensor:
@@ -138,24 +153,33 @@ def _gains_by_folding(out: Builder, x: Tensor, axes: Sequence[Axis], dim: int) -
         return False
     if out.profile.u55 and axis.stride > _U55_MAX_STRIDE:
         return True
-    # Along the width, folding is only a reshape, and it fills multipliers that would be idle.
-    is_free = dim == 2 and x.shape[2] % axis.stride == 0
-    return is_free and axis.kernel > 1 and x.shape[3] * axis.stride <= _CHANNELS_AT_ONCE
+    # Folding fills multipliers that would be idle. Along the width it is only a reshape, and along
+    # the height a transpose, which a tall kernel repays.
+    is_cheap = x.shape[2] % axis.stride == 0 if dim == 2 else axis.kernel >= _TALL_KERNEL
+    return is_cheap and axis.kernel > 1 and x.shape[3] * axis.stride <= _CHANNELS_AT_ONCE
 
 
 def _fold_stride(
     out: Builder, x: Tensor, kernel: Kernel, axis: Axis, dim: int
 ) -> tuple[Tensor, Kernel, Axis]:
     """Stack each `stride` neighbouring pixels on the channels, which leaves a stride of one."""
-    stride, lead = axis.stride, -axis.padding % axis.stride
+    stride, rest = axis.stride, x.shape[dim + 1 :]
+    # If the image has to be padded anyway, doing it in front keeps the kernel from growing a tap.
+    front = axis.padding % stride if x.shape[dim] % stride else 0
+    lead = (front - axis.padding) % stride
     taps = -(-(lead + axis.kernel) // stride)
     amounts = [0, 0] * (3 - dim) + [lead, taps * stride - lead - axis.kernel]
     weight = F.pad(kernel.weight, amounts).unflatten(dim, (taps, stride))
     weight = weight.movedim(dim + 1, 3).flatten(3)
-    size = -(-x.shape[dim] // stride)
-    x = out.window(x, dim, 0, size * stride)
+    size = -(-(front + x.shape[dim]) // stride)
     shape = (*resized(x.shape[:3], dim, size), -1)
+    # Copying pixels of a few channels is slow, so they are padded as whole rows where they can be.
+    row = math.prod(rest)
+    if size * stride != x.shape[dim] and size * stride * row <= MAX_AXIS:
+        x = out.window(out.reshape(x, (*x.shape[:dim], -1)), dim, -front * row, size * stride * row)
+    else:
+        x = out.window(x, dim, -front, size * stride)
     if dim == 1:
-        x = out.transpose(out.reshape(x, (-1, stride, *x.shape[2:])), (0, 2, 1, 3))
-    folded = Axis(axis.count, taps, 1, (axis.padding + lead) // stride)
+        x = out.transpose(out.reshape(x, (-1, stride, *rest)), (0, 2, 1, 3))
+    folded = Axis(axis.count, taps, 1, (axis.padding - front + lead) // stride)
     return out.reshape(x, shape), replace(kernel, weight=weight), folded

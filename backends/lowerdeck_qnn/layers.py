@@ -18,6 +18,7 @@ from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
 LAYER_RULES = rules = Rules()
 
 BLOCK_SCALE_STEPS = 16
+_FEW_CHANNELS = 4
 _REDUCTIONS = {
     aten.mean.dim: "ReduceMean",
     aten.sum.dim_IntList: "ReduceSum",
@@ -81,6 +82,8 @@ def convolution(op: Op, out: Builder) -> None:
         out.emit(op, "TransposeConv2d", inputs, **window, output_padding=op.output_padding)
         return
     op.ignore("output_padding")
+    few = op.groups > 1 and source.shape[3] <= _FEW_CHANNELS and max(op.stride) > 1
+    require(not few, "the HTP miscompiles a strided convolution of a few channels in groups")
     inputs = [source, *_weights(op, out, (2, 3, 1, 0), 3)]
     if 1 < op.groups == source.shape[3] == op.output.shape[3]:
         out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=op.dilation)
@@ -179,14 +182,18 @@ def avg_pool(op: Op, out: Builder) -> None:
     op.ignore("count_include_pad")
     source, factor = out.read(op.input), 1 / (op.divisor_override or math.prod(op.kernel_size))
     channels = source.shape[3]
-    ones = torch.ones(*op.kernel_size, 1, channels)
+    is_dense = channels <= _FEW_CHANNELS  # See `convolution`.
+    ones = (torch.eye(channels) if is_dense else torch.ones(1, channels)).repeat(
+        *op.kernel_size, 1, 1
+    )
     if source.grid:
         grids = ChannelGrids(3, np.full(channels, factor / 127, np.float32), 8)
         weight = constant((ones * 127).to(torch.int8), grids)
     else:
         weight = constant(ones * factor)
     window = {key: value for key, value in _window(op).items() if key != "filter_size"}
-    out.emit(op, "DepthWiseConv2d", [source, weight], **window, dilation=[1, 1])
+    kind = "Conv2d" if is_dense else "DepthWiseConv2d"
+    out.emit(op, kind, [source, weight], **window, dilation=[1, 1])
 
 
 @rules.add(aten.mean.dim, aten.sum.dim_IntList)
@@ -194,7 +201,21 @@ def avg_pool(op: Op, out: Builder) -> None:
 def reduce(op: Op, out: Builder) -> None:
     require_float(op)
     op.ignore("keepdim")
-    out.emit(op, _REDUCTIONS[op.target], [out.read(op.input)], axes=op.dim, keep_dims=True)
+    source, result, kind = out.read(op.input), computed(op.output), _REDUCTIONS[op.target]
+    is_pooling = op.input.rank == 4 and op.dim == [1, 2]
+    if kind == "ReduceMean" and source.dtype == "uint8" and not is_pooling:
+        # In 8 bits, the HTP rounds such a mean on its input's coarser grid.
+        source = out.quantize(source, _in_16_bits(source))
+        result = out.add(kind, [source], source.shaped(result.shape), axes=op.dim, keep_dims=True)
+        out.define(op, out.quantize(result, computed(op.output)))
+    else:
+        out.emit(op, kind, [source], axes=op.dim, keep_dims=True)
+
+
+def _in_16_bits(narrow: Tensor) -> Tensor:
+    assert isinstance(narrow.grid, Grid)
+    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
+    return Tensor(narrow.shape, "uint16", grid)
 
 
 @rules.add(aten.argmax.default, aten.argmin.default)

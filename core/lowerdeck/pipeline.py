@@ -20,6 +20,7 @@ from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import canonical_editor
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.permutes import cancel_permutes
+from lowerdeck.passes.splitting import split_sliced_layers
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
@@ -141,6 +142,8 @@ def _canonical(program: ExportedProgram, target: Target, stages: Stages) -> Expo
         fold_into_weights(editor)
     if came_quantized and quantizes and any(scheme.is_float for scheme in target.named_schemes):
         pt2e.respect_float_ops(editor)
+    with stages.a_pass("split_sliced_layers", program):
+        split_sliced_layers(editor)
     with stages.a_pass(f"{target.name}.prepare", program):
         expose_input_layouts(editor)
         target.prepare(editor)

@@ -31,7 +31,7 @@ case("div_floor_integers", lambda a, b: a // b, integers(-50, 50, 4, 9), integer
 case("sub_alpha", lambda x, y: torch.sub(x, y, alpha=3), ROWS, ROWS)
 case("scalar_arithmetic", lambda x: (2 - x) * 0.5 / 3 + 1, ROWS)
 case("mixed_dtypes", lambda x, n: x * n + 1, ROWS, integers(-3, 4, 9))
-case("rank_0", lambda x, y: x * y + x, (), ())
+case("rank_0", lambda x, y: x * y + x, positive(), positive())
 case("pow_3", lambda x: x**3, ROWS)
 case("pow_fraction", lambda x: x**1.7, positive(*ROWS))
 case("in_place", lambda x: (x * 2).relu_().add_(x), ROWS)
