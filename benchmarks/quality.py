@@ -14,9 +14,8 @@ from lowerdeck.compare import snr_db
 def _float_match(name: str) -> None:
     lowered = lowerdeck.lower(*getattr(pretrained, name)(), "xnnpack-fp32")
     (check,), report = lowered.verify(), lowered.report
-    print(
-        f"{name} fp32: {check.outputs[0].snr_db:.1f} dB, {len(report.partitions)} delegates, {len(report.fallbacks)} host ops"
-    )
+    counts = f"{len(report.partitions)} partitions, {len(report.fallbacks)} host ops"
+    print(f"{name} fp32: {check.outputs[0].snr_db:.1f} dB, {counts}")
 
 
 def _resnet_int8() -> None:

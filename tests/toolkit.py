@@ -1,20 +1,54 @@
 """Helpers that several test files share."""
 
-import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 
 import lowerdeck
-from lowerdeck import compare
+from lowerdeck import compare, registry, support
+from lowerdeck.suite import Outcome, judge
 from lowerdeck.suite.cases import built_in
 from lowerdeck.suite.cases.tools import Lambda
 
+ROOT = Path(__file__).parents[1]
 CASES = {case.name: case for case in built_in()}
-needs_cxx = pytest.mark.skipif(
-    not (shutil.which("c++") and shutil.which("make")), reason="apt-get install g++ make"
-)
+CONV3D = [name for name in CASES if name.startswith("conv3d/")]
+REPORTED = [name for name in CASES if name.startswith("reported/")]
+
+
+def needs_runner(name):
+    needs = registry.runner_entry(name).requirements
+    missing = [each.install for each in needs if not each.is_present()]
+    return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
+
+
+def assert_passes(flow, case, wholly=False):
+    """Runs a built-in case, or "fuzz/SEED", as the suite does."""
+    group, _, seed = case.partition("/")
+    source = f"fuzz:cases:{seed},1" if group == "fuzz" else None
+    source = f"lowerdeck.suite.cases.{source}" if source else "lowerdeck.suite.cases:built_in"
+    result = judge.run_case(flow, (source,), case)
+    assert result.outcome.is_pass, result.description
+    assert not wholly or result.outcome is Outcome.PASSED, result.host_ops
+
+
+def assert_support_table_is_current(backend):
+    (found,) = (each for each in registry.backends() if each.name == backend)
+    written = (ROOT / "docs" / "support" / f"{backend}.md").read_text("utf-8")
+    assert written == support.table(found), "run scripts/support-tables"
+
+
+def mlp():
+    layers = nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 2)
+    return nn.Sequential(*layers).eval()
+
+
+def lowered_case(name, target="xnnpack-fp32", **options):
+    model, inputs, _ = CASES[name].sample()
+    return lowerdeck.lower(model, inputs, target, calibration=[inputs], **options), model, inputs
 
 
 def export(model, *inputs, **parts):

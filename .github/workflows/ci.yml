@@ -27,7 +27,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04]
-        backend: [xnnpack, arm, qnn, coreml]
+        backend: [xnnpack, arm, qnn, coreml, cadence]
         include:
           # Only macOS has the real Core ML runtime.
           - os: macos-15

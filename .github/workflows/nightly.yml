@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [xnnpack, arm, qnn, coreml]
+        backend: [xnnpack, arm, qnn, coreml, cadence]
         shard: [1, 2, 3, 4]
     env:
       BACKEND: ${{ matrix.backend }}
@@ -67,5 +67,26 @@ jobs:
           python-version: "3.11"
       - run: scripts/install-toolchains
       - run: scripts/test -m slow
-      - if: ${{ !cancelled() }}
-        run: scripts/suite xnnpack --fuzz 1000 --seed "$((GITHUB_RUN_NUMBER * 1000))" >> "$GITHUB_STEP_SUMMARY"
+
+  fuzz:
+    name: fuzz ${{ matrix.flow }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { backend: xnnpack, flow: xnnpack-fp32 }
+          - { backend: arm, flow: ethos-u55 }
+          - { backend: qnn, flow: qnn-fp16 }
+          - { backend: coreml, flow: coreml-fp16 }
+          - { backend: cadence, flow: cadence-int8 }
+    env:
+      BACKEND: ${{ matrix.backend }}
+      FLOW: ${{ matrix.flow }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/suite "$BACKEND" --flow "$FLOW" --fuzz 2000 --seed "$((GITHUB_RUN_NUMBER * 2000))" >> "$GITHUB_STEP_SUMMARY"

@@ -32,6 +32,11 @@ class Host:
     def __contains__(self, kernel: str) -> bool:
         return kernel in self._kernels
 
+    @property
+    def reads_channels_last(self) -> bool:
+        """Without this kernel, a program takes all of its inputs contiguous."""
+        return exir.kernel_name(exir.TO_DIM_ORDER) in self._kernels
+
     def refusal(self, node: Node) -> str | None:
         op = node.target
         if op in CONTROL_FLOW or op in _ERASED_BY_EMITTER or op is ops.AS_STORED:

@@ -54,7 +54,7 @@ class Pipeline:
         self._host, self._stages = host, stages
         self.excluded: Exclusions = {}
         with stages("canonicalize"):
-            self.canonical = _canonical(program, target, stages)
+            self.canonical = _canonical(program, target, host, stages)
 
     def restarted(self, program: ExportedProgram, stages: Stages) -> "Pipeline":
         """A pipeline for another working copy, which knows of this one's late rejections."""
@@ -128,7 +128,9 @@ class Pipeline:
         return self.emit(Plan(editor, schedule(editor, self.target, self.method), {}))
 
 
-def _canonical(program: ExportedProgram, target: Target, stages: Stages) -> ExportedProgram:
+def _canonical(
+    program: ExportedProgram, target: Target, host: Host, stages: Stages
+) -> ExportedProgram:
     came_quantized = pt2e.came_quantized(program)
     quantizes = not target.schemes[0].is_float
     if came_quantized:
@@ -145,7 +147,8 @@ def _canonical(program: ExportedProgram, target: Target, stages: Stages) -> Expo
     with stages.a_pass("split_sliced_layers", program):
         split_sliced_layers(editor)
     with stages.a_pass(f"{target.name}.prepare", program):
-        expose_input_layouts(editor)
+        if host.reads_channels_last:
+            expose_input_layouts(editor)
         target.prepare(editor)
     with stages.a_pass("remove_permutes", program):
         cancel_permutes(editor)

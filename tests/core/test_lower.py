@@ -18,16 +18,10 @@ from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_xnnpack import XnnpackTarget
 from lowerdeck_xnnpack.builder import Builder
-from toolkit import CASES, assert_matches, export, host_ops, lowered_and_verified
+from toolkit import CASES, assert_matches, export, host_ops, lowered_and_verified, mlp
 
 aten = torch.ops.aten
 X = torch.randn(3, 8)
-
-
-def mlp():
-    return nn.Sequential(
-        nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 2)
-    ).eval()
 
 
 def test_saved_file_runs_on_the_stock_runtime(tmp_path):

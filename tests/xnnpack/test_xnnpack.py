@@ -1,0 +1,67 @@
+"""XNNPACK's targets, on the stock runtime."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.models import MODELS, workload
+from toolkit import (
+    CASES,
+    CONV3D,
+    REPORTED,
+    assert_passes,
+    assert_support_table_is_current,
+    host_ops,
+    lowered_and_verified,
+)
+
+# These seeds once swapped two operands while a permute was moved.
+SEEDS = [*range(40), 719, 991]
+
+
+@pytest.mark.parametrize("case", [*CASES, *(f"fuzz/{seed}" for seed in SEEDS)])
+def test_fp32(case):
+    assert_passes("xnnpack-fp32", case, wholly=case in CONV3D)
+
+
+@pytest.mark.parametrize("case", [*CONV3D, *REPORTED, *(n for n in CASES if "model/" in n)])
+def test_int8(case):
+    assert_passes("xnnpack-int8", case, wholly=case in CONV3D)
+
+
+@pytest.mark.parametrize("case", ["model/classifier", "model/encoder_dynamic_length", "layer/lstm"])
+@pytest.mark.parametrize("flow", ["xnnpack-fp16", "xnnpack-dynamic-int8", "xnnpack-8da4w"])
+def test_other_precisions(flow, case):
+    assert_passes(flow, case)
+
+
+@pytest.mark.parametrize(
+    ("target", "bits"), [("fp32", 32), ("fp16", 16), ("int8", 8), ("dynamic-int8", 8), ("8da4w", 4.5)]
+)
+def test_weights_have_the_size_in_the_targets_name(target, bits):
+    layer = nn.Linear(512, 512)
+    lowered = lowered_and_verified(layer, torch.randn(4, 512), target=f"xnnpack-{target}")
+    assert 8 * len(lowered.buffer) / layer.weight.numel() == pytest.approx(bits, abs=0.3)
+
+
+def test_layer_that_does_not_divide_into_blocks_is_reported():
+    lowered = lowered_and_verified(nn.Linear(40, 8), torch.randn(4, 40), target="xnnpack-8da4w")
+    (changed,) = lowered.report.substitutions
+    assert changed.precision == "dynamic-int8" and "blocks of 32" in changed.reason
+
+
+def test_lone_reshape_stays_on_the_host():
+    lowered = lowered_and_verified(lambda x: x.cumsum(0).reshape(-1).cumsum(0), torch.randn(3, 4))
+    assert host_ops(lowered) == ["cumsum", "reshape", "cumsum"]
+    assert "not worth" in lowered.report.fallbacks[1].reason
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_benchmark_model_is_one_delegate(name):
+    work = workload(name)
+    report = lowered_and_verified(work.model, *work.example).report
+    assert (len(report.partitions), report.kernels) == (1, [])
+
+
+def test_support_table():
+    assert_support_table_is_current("xnnpack")
