@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from lowerdeck.errors import require
+from lowerdeck.ir.nodes import MOVEMENT, arg, aten
 from lowerdeck.quantize.encodings import Encoding
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
@@ -15,6 +17,7 @@ from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
 
 MAX_RANK = 6
 MAX_AXIS = 2**16  # of an Ethos-U feature map
+POSITIONS = (aten.argmax.default, aten.argmin.default)
 _STORED_TYPES = (torch.float32, torch.int8, torch.int16, torch.int32, torch.bool)
 
 
@@ -60,7 +63,7 @@ class Builder:
         self._tensors[op.output.node] = self.relabel(tensor, encoding_of(op.output))
 
     def dtype_of(self, value: Value) -> torch.dtype:
-        dtype = value.stored_dtype
+        dtype = torch.int32 if _is_position(value.node) else value.stored_dtype
         require(dtype in _STORED_TYPES, f"the target has no {dtype}")
         require(dtype != torch.float32 or self.profile.floats, "the target has no float")
         require(value.rank <= MAX_RANK, f"TOSA stops at rank {MAX_RANK}")
@@ -174,17 +177,30 @@ class Builder:
 
     def finish(self, partition: Partition) -> Delegate:
         assert self._package is not None
+        wide = any(value.dtype == torch.int64 for value in partition.inputs)
+        require(not wide, "the target has no torch.int64")
         inputs = [self.read(value) for value in partition.inputs]
         taken, outputs = set(inputs), []
         for value in partition.outputs:
             # Each output needs memory of its own, which a mere reshape does not have.
             tensor = self._tensors[value.node]
+            if value.dtype == torch.int64:
+                # The runtime copies an output's bytes, so each position gets a high word of zero.
+                tensor = self.pad(self.reshape(tensor, (-1, 1)), [(0, 0), (0, 1)], 0)
             source = self._reshaped_from.get(tensor, tensor)
             if source in taken or tensor.data is not None:
                 tensor = self.add("IDENTITY", [tensor], like(tensor, tensor.shape))
             taken.add(source)
             outputs.append(tensor)
         return self._package(serialize(self._calls, inputs, outputs), partition)
+
+
+def _is_position(node: Node) -> bool:
+    """Whether the node is int64, and holds indices that the target has found, which fit int32."""
+    moved = node
+    while moved.target in MOVEMENT:
+        moved = arg(moved)
+    return moved.target in POSITIONS and "host_reason" not in moved.meta
 
 
 def like(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rules for comparisons, booleans and selection. The U55 has none, and computes with 0 and 1."""
+"""Rules for comparisons, booleans and selection. The U55 has no booleans, and uses 0 and 1."""
 
 import torch
 
@@ -7,11 +7,12 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.quantize.encodings import Encoding
 from lowerdeck.rules import Op, Rules
 from lowerdeck_arm import arithmetic
-from lowerdeck_arm.builder import Builder, encoding_of
-from lowerdeck_arm.tosa import Tensor, constant, scalar
+from lowerdeck_arm.builder import POSITIONS, Builder, encoding_of
+from lowerdeck_arm.tosa import PROPAGATE_NAN, Tensor, constant, scalar
 
 LOGIC_RULES = rules = Rules()
 _BYTES = Encoding(torch.int8, 1.0)
+_U55_MOST_POSITIONS = 127
 _STRETCHED = {torch.int8: _BYTES, torch.int16: Encoding(torch.int16, 1 / 512)}
 # TOSA's operator, whether the operands swap, and whether the result is inverted.
 _COMPARISONS = {
@@ -86,6 +87,24 @@ def any_or_all(op: Op, out: Builder) -> None:
     else:
         result = Tensor((*x.shape[:axis], 1, *x.shape[axis + 1 :]), torch.bool)
         out.write(op, out.add("REDUCE_ANY" if is_any else "REDUCE_ALL", [x], result, axis))
+
+
+@rules.add(*POSITIONS)
+def position(op: Op, out: Builder) -> None:
+    op.ignore("keepdim")
+    x, axis = out.read(op.input), op.dim
+    require(x.dtype in (torch.int8, torch.float32), "the target takes it only for int8 and float")
+    require(
+        not out.profile.u55 or x.shape[axis] <= _U55_MOST_POSITIONS,
+        f"the U55 finds it among at most {_U55_MOST_POSITIONS} values",
+    )
+    if op.target is aten.argmin.default and x.encoding:
+        x = arithmetic.table(out, out.relabel(x, _BYTES), lambda n: -1 - n, _BYTES)
+    elif op.target is aten.argmin.default:
+        x = out.elementwise("SUB", scalar(0, x.dtype), x)
+    rows = out.transpose(x, [*(d for d in range(x.rank) if d != axis), axis])
+    rows = out.reshape(rows, (-1, x.shape[axis]))
+    out.write(op, out.add("ARGMAX", [rows], Tensor(rows.shape[:1], torch.int32), 1, PROPAGATE_NAN))
 
 
 @rules.add(aten.where.self, shares_scale=True)

@@ -206,7 +206,7 @@ def reduce(op: Op, out: Builder) -> None:
     if kind == "ReduceMean" and source.dtype == "uint8" and not is_pooling:
         # In 8 bits, the HTP rounds such a mean on its input's coarser grid.
         source = out.quantize(source, _in_16_bits(source))
-        result = out.add(kind, [source], source.shaped(result.shape), axes=op.dim, keep_dims=True)
+        result = out.add(kind, [source], _in_16_bits(result), axes=op.dim, keep_dims=True)
         out.define(op, out.quantize(result, computed(op.output)))
     else:
         out.emit(op, kind, [source], axes=op.dim, keep_dims=True)

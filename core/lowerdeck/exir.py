@@ -180,7 +180,10 @@ def read_ptd(ptd: bytes) -> dict[str, bytes]:
 
 def deserialize(pte: bytes) -> Any:
     """A `PTEFile`: its `program`, `mutable_data` and `named_data`."""
-    return deserialize_pte_binary(pte)
+    file = deserialize_pte_binary(pte)
+    # Segments that are all empty stay listed, and would take the place of those written later.
+    file.program.segments = []
+    return file
 
 
 def reserialize(file: Any) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from lowerdeck import placement
-from lowerdeck.ir.nodes import aten, op_name
+from lowerdeck.ir.nodes import MOVEMENT, aten, op_name
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.method import LoweredMethod
 from lowerdeck.pipeline import Plan
@@ -72,15 +72,19 @@ def _integer_io(method: str, plan: Plan) -> list[IntegerTensor]:
 
 def host_reasons(plan: Plan) -> dict[Origin, str]:
     """Conversions at a partition's edges are not the model's ops, so they are not listed."""
-    reasons: dict[Origin, str] = {}
+    pieces: dict[Origin, list[Node]] = {}
     for step in plan.steps:
         if (
             isinstance(step, Node)
             and placement.is_op(step)
             and step.target not in placement.CONVERSIONS
         ):
-            reasons.setdefault(origin_of(step), placement.host_reason(step))
-    return reasons
+            pieces.setdefault(origin_of(step), []).append(step)
+    # Data movement is often on the host only because the piece that computes is.
+    return {
+        origin: placement.host_reason(min(nodes, key=lambda node: node.target in MOVEMENT))
+        for origin, nodes in pieces.items()
+    }
 
 
 def _fallbacks(method: str, plan: Plan) -> list[Fallback]:

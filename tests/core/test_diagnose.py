@@ -22,7 +22,7 @@ from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_xnnpack import XnnpackTarget
 from toolkit import CASES, export, lowered_case
 
-PLANTED = '''
+PLANTED = """
 import os
 
 import torch
@@ -62,7 +62,7 @@ def forgets_the_clamp(op, out):
 
 
 faulty = type("Faulty", (XnnpackTarget,), {"rules": XnnpackTarget.rules + rules})()
-'''
+"""
 HOSTILE = '<img src=x onerror="alert(1)"></script>'
 
 

@@ -10,7 +10,9 @@ from lowerdeck.runtime import StockExecutor
 from toolkit import lowered_case
 
 
-@pytest.mark.parametrize("name", ["model/mutable_buffer", "model/cond", "model/encoder", "op/split"])
+@pytest.mark.parametrize(
+    "name", ["model/mutable_buffer", "model/cond", "model/encoder", "op/split"]
+)
 def test_host_instructions_give_what_the_runtime_gives(name):
     lowered, model, inputs = lowered_case(name)
     lowered, _, _ = lowered_case(name, keep_on_host=type(model))

@@ -118,7 +118,7 @@ def test_pt2e_model_keeps_its_scales(case, qat, per_channel):
     )
     observed(*inputs)
     converted = move_exported_model_to_eval(convert_pt2e(observed))
-    given = [n.args[1] for n in converted.graph.nodes if n.name.startswith("quantize_per_tensor")]
+    given = [n.args[1] for n in converted.graph.nodes if ".quantize_per_tensor" in str(n.target)]
     lowered = lowerdeck.lower(converted, inputs, INT8, calibration=[(inputs[0] * 9,)])
     lowered.verify()
     assert set(np.float32(scales(lowered))) == set(np.float32(given))

@@ -12,7 +12,7 @@ from lowerdeck.suite import Outcome, render
 from lowerdeck.suite.results import CaseResult, Results
 from toolkit import assert_passes
 
-FAULTY = '''
+FAULTY = """
 import ctypes, time
 from dataclasses import dataclass
 
@@ -68,7 +68,7 @@ FLOW = Scripted(
         ExpectedFailure("no/such/case", Outcome.CRASH, "stale"),
     ],
 )
-'''
+"""
 FAULTY_RUN = ["--flow", "faulty:FLOW", "--flow", "absent:FLOW", "--cases", "faulty:CASES"]
 
 
@@ -86,7 +86,9 @@ def test_every_outcome_and_every_rule(tmp_path, jobs):
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert len(results["cases"]) == len(Outcome) + 4
     assert all(each["outcome"] == each["case"].split("/")[0] for each in results["cases"])
-    assert {each["case"]: each["status"] for each in results["cases"] if each["status"] != "failed"} == {
+    assert {
+        each["case"]: each["status"] for each in results["cases"] if each["status"] != "failed"
+    } == {
         "passed": "ok",
         "passed_with_host_ops": "ok",
         "refused/listed": "expected_failure",
@@ -104,7 +106,9 @@ def test_every_outcome_and_every_rule(tmp_path, jobs):
 
 
 def test_a_real_shard_passes(tmp_path):
-    done = run_suite(tmp_path, "--flow", "xnnpack-fp32", "-k", "op/s?n", "-k", "op/cos", "--shard", "2/2")
+    done = run_suite(
+        tmp_path, "--flow", "xnnpack-fp32", "-k", "op/s?n", "-k", "op/cos", "--shard", "2/2"
+    )
     assert done.returncode == 0, done.stderr
     assert [result.case for result in Results.load(tmp_path / "out").cases] == ["op/sin"]
 

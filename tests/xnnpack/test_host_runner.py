@@ -28,7 +28,9 @@ def test_runner_needs_no_python_and_links_only_what_it_must(cli, tmp_path):
 
     np.save(tmp_path / "x.npy", inputs[0])
     assert "median_ms" in run("x.npy", "--output", "out", "--repeat", "3").stdout
-    assert torch.equal(torch.tensor(np.load(tmp_path / "out/output_0.npy")), lowered.run(*inputs)[0])
+    assert torch.equal(
+        torch.tensor(np.load(tmp_path / "out/output_0.npy")), lowered.run(*inputs)[0]
+    )
     np.save(tmp_path / "x.npy", inputs[0][:, :2])
     assert run("x.npy").returncode == 2
 

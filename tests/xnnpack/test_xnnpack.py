@@ -36,7 +36,8 @@ def test_other_precisions(flow, case):
 
 
 @pytest.mark.parametrize(
-    ("target", "bits"), [("fp32", 32), ("fp16", 16), ("int8", 8), ("dynamic-int8", 8), ("8da4w", 4.5)]
+    ("target", "bits"),
+    [("fp32", 32), ("fp16", 16), ("int8", 8), ("dynamic-int8", 8), ("8da4w", 4.5)],
 )
 def test_weights_have_the_size_in_the_targets_name(target, bits):
     layer = nn.Linear(512, 512)
