@@ -21,6 +21,7 @@ from lowerdeck.pte import Pte
 from lowerdeck_coreml import CoreMLTarget, serialize
 from lowerdeck_coreml.vendor import ct, types
 from lowerdeck_runners.host.build import HostRunner
+from toolkit import CONV3D, REPORTED, assert_passes, assert_support_table_is_current
 
 FLOAT_TARGETS = ("coreml-fp32", "coreml-fp16")
 off_the_mac = pytest.mark.skipif(sys.platform == "darwin", reason="it tests the evaluator")
@@ -369,10 +370,11 @@ def test_the_report_and_the_runner_say_what_runs_here(tmp_path):
             runner.build(Pte(lowered.buffer), {}, tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet18", "minilm"])
-def test_pretrained_model_is_one_partition_in_fp16(name, request):
-    import runpy
+@pytest.mark.parametrize("case", [*CONV3D, *REPORTED, *(f"fuzz/{seed}" for seed in range(8))])
+@pytest.mark.parametrize("flow", ["coreml-fp32", "coreml-fp16"])
+def test_case(flow, case):
+    assert_passes(flow, case, wholly=case in CONV3D)
 
-    model, inputs = runpy.run_path(request.config.rootpath / "examples/pretrained.py")[name]()
-    assert len(checked(model, *inputs, target="coreml-fp16").report.partitions) == 1
+
+def test_support_table():
+    assert_support_table_is_current("coreml")

@@ -1,13 +1,15 @@
 """What all firmware runners share. A board supplies its files, its memories and its emulator."""
 
 import contextlib
-import subprocess
 import tempfile
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
+
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
 
 from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.manifest import Manifest
@@ -31,6 +33,16 @@ def require_room(what: str, size: int, memory: str, capacity: int, advice: str =
         raise LoweringError(message, "build")
 
 
+def _memory_use(image: Path) -> dict[str, int]:
+    """Initialized data counts twice: its first values are in flash."""
+    with image.open("rb") as file:
+        loaded = [s for s in ELFFile(file).iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC]
+    return {
+        "flash": sum(s["sh_size"] for s in loaded if s["sh_type"] != "SHT_NOBITS"),
+        "ram": sum(s["sh_size"] for s in loaded if s["sh_flags"] & SH_FLAGS.SHF_WRITE),
+    }
+
+
 @dataclass(frozen=True)
 class FirmwareRunner(Runner):
     kernel: tuple[str, ...] = field(
@@ -47,7 +59,6 @@ class FirmwareRunner(Runner):
 
     name: ClassVar[str]
     library: ClassVar[KernelSet] = LIBRARY
-    size_tool: ClassVar[str]  # binutils' `size` for this processor
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout < 1e6:
@@ -83,15 +94,8 @@ class FirmwareRunner(Runner):
 
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         program = self._build(pte, folder)
-        # Binutils reads the sizes of any processor's image, so a user's toolchain needs no tool.
-        listing = subprocess.check_output([self.size_tool, IMAGE], cwd=folder, text=True)
-        text, data, zeroed = map(int, listing.splitlines()[1].split()[:3])
-        sizes = {
-            "flash": text + data,
-            "ram": data + zeroed,
-            "weights": program.weight_bytes,
-            "arena": program.arena_bytes,
-        }
+        sizes = _memory_use(folder / IMAGE)
+        sizes |= {"weights": program.weight_bytes, "arena": program.arena_bytes}
         return Manifest(self.name, IMAGE, program.kernels, pte.delegates, sizes=sizes)
 
     def run(

@@ -27,7 +27,6 @@ class CorstoneRunner(FirmwareRunner):
 
     name = "corstone-300"
     library = LIBRARY | npu.KERNELS
-    size_tool = "arm-none-eabi-size"
 
     def board_files(self, pte: Pte, program: Program) -> Mapping[str, bytes]:
         for plan in pte.plans.values():

@@ -17,7 +17,6 @@ _MEMORY = 250 * 2**20  # of QEMU's 256 MiB, with room for code and stack
 class XtensaRunner(FirmwareRunner):
     name = "xtensa"
     library = KERNELS
-    size_tool = "xtensa-lx106-elf-size"
 
     def board_files(self, pte: Pte, program: Program) -> Mapping[str, bytes]:
         needed = program.padded_weight_bytes + program.padded_arena_bytes

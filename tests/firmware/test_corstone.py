@@ -1,0 +1,164 @@
+"""Corstone-300 firmware, in QEMU. The TOSA reference model stands in for the NPU."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from benchmarks.models import workload
+from examples import digits
+from torch import nn
+
+import lowerdeck
+from lowerdeck import ExecutionError, LoweringError, UnsupportedError
+from lowerdeck.pte import Pte
+from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck_arm import ArmTarget
+from lowerdeck_runners import cmake
+from lowerdeck_runners.corstone.runner import CorstoneRunner
+from toolkit import CASES, assert_passes, export, lowered_case, needs_runner
+
+pytestmark = needs_runner("corstone-300")
+PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
+
+
+def for_board(model, inputs, target="ethos-u55", **options):
+    options = {"calibration": [inputs], "runner": "corstone-300"} | options
+    return lowerdeck.lower(model.eval(), inputs, target, **options)
+
+
+def on_board(lowered, inputs, **options):
+    return CorstoneRunner(**options).run(Pte(lowered.buffer), lowered.artifacts, "forward", inputs)
+
+
+def symbols(folder):
+    return subprocess.check_output(["arm-none-eabi-nm", folder / "firmware.elf"], text=True)
+
+
+def built(cli, lowered, folder, *flags):
+    lowered.save(path := folder.with_suffix(".pte"))
+    status, _, err = cli("runner", "build", path, "--runner", "corstone-300", "-o", folder, *flags)
+    assert status == 0, err
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def test_image_has_the_kernels_that_its_program_needs(cli, tmp_path):
+    model, inputs, _ = CASES["conv3d/reflect_padding"].sample()
+    needy, folder = for_board(model, inputs, keep_on_host=["conv3d"]), tmp_path / "board é x"
+    needy.verify()
+    needy.save(tmp_path / "needy.pte")
+    torch.testing.assert_close(on_board(needy, inputs).outputs, needy.run(*inputs))
+    assert PER_CHANNEL in built(cli, needy, folder)["kernels"] and "per_channel" in symbols(folder)
+
+    plain = for_board(model, inputs)
+    assert PER_CHANNEL not in built(cli, plain, folder)["kernels"]
+    assert not any(name in symbols(folder) for name in ("per_channel", "malloc", "_sbrk"))
+    status, out, _ = cli("runner", "check", tmp_path / "needy.pte", folder)
+    assert status == 1 and f"missing kernel {PER_CHANNEL}" in out
+    assert PER_CHANNEL in built(cli, plain, folder, "--kernel", PER_CHANNEL)["kernels"]
+    assert "per_channel" in symbols(folder)
+
+
+def test_stock_program_that_leaves_a_dequantize_on_the_host():
+    from benchmarks import stock_arm
+
+    model, inputs, _ = CASES["conv3d/reflect_padding"].sample()
+    stock = stock_arm.lower("ethos-u55", export(model, *inputs), [inputs])
+    assert PER_CHANNEL in Pte(stock.buffer).kernels
+    (actual,) = on_board(stock, inputs).outputs
+    assert lowerdeck.compare.snr_db(actual, model(*inputs)) > 30
+    assert lowerdeck.compare.snr_db(actual, stock.run(*inputs)[0]) > 55
+
+
+def ds_cnn():
+    work = workload("ds_cnn")
+    return work.model, work.example
+
+
+@pytest.mark.parametrize("make", [ds_cnn, digits.trained, CASES["model/host_op_between"].sample])
+def test_model_runs_end_to_end(make):
+    model, inputs, *_ = make()
+    lowered = for_board(model, inputs)
+    lowered.verify()
+    assert len(lowered.report.partitions) == len(inputs)
+    torch.testing.assert_close(on_board(lowered, inputs).outputs, lowered.run(*inputs))
+
+
+def test_ds_cnn_is_small_and_counts_repeat(cli, tmp_path):
+    model, inputs = ds_cnn()
+    sizes = built(cli, for_board(model, inputs), tmp_path / "m")["sizes"]
+    assert sizes["flash"] - sizes["weights"] <= 32 * 1024
+    assert sizes["ram"] - sizes["arena"] <= 8 * 1024
+    torch.save(inputs, tmp_path / "x.pt")
+    command = ("run", tmp_path / "m.pte", tmp_path / "x.pt", "--runner", "corstone-300", "--json")
+    first, second = (json.loads(cli(*command)[1])["instructions"] for _ in range(2))
+    assert first == second > 0
+
+
+@pytest.mark.parametrize("case", ["op/topk", "op/median", "model/text", "model/mutable_buffer"])
+def test_suite_flow(case):
+    assert_passes("corstone-300", case)
+
+
+def test_missing_kernel_and_oversized_program_stop_the_build(tmp_path):
+    def build(lowered):
+        CorstoneRunner().build(Pte(lowered.buffer), lowered.artifacts, tmp_path)
+
+    noise = Lambda(lambda x: x + torch.rand(3)), (torch.ones(3),)
+    with pytest.raises(UnsupportedError, match="rand"):
+        for_board(*noise)
+    with pytest.raises(LoweringError, match="aten::rand.out"):
+        build(for_board(*noise, runner=None))
+    with pytest.raises(LoweringError, match="arena needs 8,388,6.. bytes.* 4,194,304"):
+        build(for_board(Lambda(torch.neg), (torch.ones(2**20),), keep_on_host="neg"))
+    with pytest.raises(LoweringError, match="Ethos-U85"):
+        build(lowered_case("layer/linear", "ethos-u85")[0])
+
+
+OWN_KERNEL = """
+#include "tensor.h"
+ld_status aten_neg_out(const ld_value *arguments, int count) {
+  const ld_tensor *x = &arguments[0].tensor, *y = &arguments[count - 1].tensor;
+  for (size_t i = 0; i < x->bytes / sizeof(float); i++) {
+    const float value = ((const float *)x->data)[i];
+    if (value == 1) __builtin_trap();
+    while (value == 2) __asm__ volatile("");
+    ((float *)y->data)[i] = value * 10;
+  }
+  return LD_OK;
+}
+"""
+
+
+@pytest.mark.parametrize(("value", "error"), [(3.0, None), (1.0, "fault"), (2.0, "hangs")])
+def test_own_kernel_runs_and_its_faults_become_errors(tmp_path, value, error):
+    (tmp_path / "own.c").write_text(OWN_KERNEL)
+    inputs, options = (
+        (torch.full([3], value),),
+        {"custom_kernel": (f"aten::neg.out={tmp_path}/own.c",)},
+    )
+    lowered = for_board(Lambda(torch.neg), inputs, keep_on_host="neg")
+    if error:
+        with pytest.raises(ExecutionError, match=error):
+            on_board(lowered, inputs, timeout=2 if error == "hangs" else 120, **options)
+    else:
+        assert on_board(lowered, inputs, **options).outputs[0].tolist() == [30] * 3
+
+
+def test_project_drops_into_other_firmware_and_names_stay_text(cli, tmp_path):
+    name = 'a"); */\n#error injected ??/\\'
+    model, inputs = nn.Sequential(), (torch.randn(2, 4),)
+    model.add_module(name, nn.Linear(4, 4))
+    options = {"keep_on_host": "linear", "calibration": {name: [inputs]}}
+    lowered = lowerdeck.lower({name: model}, {name: inputs}, ArmTarget(), **options)
+    built(cli, lowered, tmp_path / "model")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(mine C)\nadd_subdirectory(model)\n"
+        "add_executable(mine mine.c)\ntarget_link_libraries(mine model)\n"
+    )
+    (tmp_path / "mine.c").write_text(
+        '#include <stdio.h>\n#include "model.h"\n'
+        "int main(void) { fputs(model_methods[0].name, stdout); return model_init() || model_run(0); }"
+    )
+    cmake.build_project(tmp_path)
+    assert subprocess.check_output([tmp_path / "build/mine"], text=True) == name

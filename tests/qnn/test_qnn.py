@@ -1,0 +1,154 @@
+"""The QNN targets, on Qualcomm's compiler and its x86 HTP emulator."""
+
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+import torch
+from benchmarks.models import MODELS, workload
+from torch import nn
+
+from lowerdeck import InputError
+from lowerdeck.compare import snr_db
+from lowerdeck.pte import Pte
+from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck_qnn import BACKEND, QnnTarget, adaptor, compiler, options, sdk
+from lowerdeck_qnn.graph import ChannelGrids
+from lowerdeck_runners.host.build import HostRunner
+from toolkit import (
+    CONV3D,
+    REPORTED,
+    assert_passes,
+    assert_support_table_is_current,
+    host_ops,
+    lowered_and_verified,
+    lowered_case,
+    mlp,
+    needs_runner,
+)
+
+
+@pytest.mark.parametrize("case", CONV3D)
+@pytest.mark.parametrize("flow", BACKEND.targets)
+def test_conv3d(flow, case):
+    assert_passes(flow, case, wholly=True)
+
+
+@pytest.mark.parametrize("case", [*REPORTED, "model/text", *(f"fuzz/{seed}" for seed in range(8))])
+@pytest.mark.parametrize("flow", ["qnn-fp16", "qnn-8a8w"])
+def test_case(flow, case):
+    assert_passes(flow, case)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "ds_cnn" else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
+)
+def test_benchmark_model_is_one_partition(name):
+    work = workload(name)
+    report = lowered_and_verified(work.model, *work.example, target="qnn-8a8w").report
+    assert (len(report.partitions), report.fallbacks) == (1, [])
+    assert report.cost["ddr_bytes"] > 0 and "spill_bytes" in report.cost
+
+
+@pytest.mark.parametrize(
+    ("target", "activations", "bits", "blocks"),
+    [
+        ("qnn-fp16", "float16", None, None),
+        ("qnn-8a8w", "uint8", 8, None),
+        ("qnn-16a8w", "uint16", 8, None),
+        ("qnn-16a4w", "uint16", 4, None),
+        ("qnn-16a4w-block", "uint16", 4, (32, 2)),
+    ],
+)
+def test_graph_has_the_precision_in_the_targets_name(
+    monkeypatch, target, activations, bits, blocks
+):
+    graphs, real = [], compiler.Compiler.compile
+
+    def recording(self, graph, timeout):
+        graphs.append(graph)
+        return real(self, graph, timeout)
+
+    monkeypatch.setattr(compiler.Compiler, "compile", recording)
+    lowered = lowered_and_verified(nn.Linear(64, 32), torch.randn(4, 64), target=target)
+    (layer,) = (call for call in graphs[-1].calls if call.kind in ("Conv2d", "FullyConnected"))
+    source, weight, _ = layer.inputs
+    assert source.dtype == layer.outputs[0].dtype == activations
+    assert not lowered.report.substitutions
+    if bits is None:
+        assert weight.dtype == "float16"
+    else:
+        assert isinstance(weight.grid, ChannelGrids) and weight.grid.bits == bits
+        assert 2 ** (bits - 2) < np.abs(weight.data.astype(int)).max() <= 2 ** (bits - 1)
+        assert getattr(weight.grid.blocks, "shape", None) == blocks
+
+
+def test_block_weights_that_the_vendor_gets_wrong_are_replaced_and_reported():
+    conv, x = nn.Conv2d(64, 32, 3), torch.randn(1, 64, 6, 6)
+    (changed,) = lowered_and_verified(conv, x, target="qnn-16a4w-block").report.substitutions
+    assert changed.precision == "16a4w" and "block" in changed.reason
+
+
+@pytest.mark.parametrize("shape", [(7, 9), (3, 40, 50), (2, 2, 3, 4, 5)])
+def test_mean_far_finer_than_its_input(shape):
+    for _ in range(4):
+        lowered_and_verified(torch.mean, torch.randn(shape), target="qnn-8a8w")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(os.abort, "SIGABRT"), (time.sleep, "within 5 s")])
+def test_vendor_that_aborts_or_hangs_costs_one_op(monkeypatch, fault, reason):
+    real, x = compiler.Worker.call, torch.randn(9, 8)
+    model = Lambda(lambda x, a: a(x).sigmoid(), a=nn.Linear(8, 8))
+
+    def faulty(self, function, *args, timeout=None):
+        if function is adaptor.compile_graph and any(c.kind == "Sigmoid" for c in args[-1].calls):
+            function, args = fault, [600] * (fault is time.sleep)
+        return real(self, function, *args, timeout=timeout)
+
+    monkeypatch.setattr(compiler.Worker, "call", faulty)
+    lowered = lowered_and_verified(model, x, target=QnnTarget("qnn-fp16", timeout=5))
+    assert host_ops(lowered) == ["sigmoid"] and reason in lowered.report.fallbacks[0].reason
+
+
+def test_android_bundle_for_another_soc(cli, tmp_path):
+    lowered, model, inputs = lowered_case("layer/linear", QnnTarget(soc="SM8550"))
+    assert options.soc_of(Pte(lowered.buffer)) == "SM8550"
+    lowered.save(tmp_path / "m.pte")
+    np.save(tmp_path / "x.npy", inputs[0])
+    flags = ("--runner", "android-qnn", "--input", tmp_path / "x.npy", "--json")
+    status, out, err = cli("runner", "build", tmp_path / "m.pte", *flags)
+    assert status == 0, err
+    assert "lib/hexagon-v73/unsigned/libQnnHtpV73Skel.so" in json.loads(out)["libraries"]
+    folder = tmp_path / "m-android-qnn"
+    assert (folder / "input_0_0.raw").read_bytes() == inputs[0].numpy().tobytes()
+    expected = torch.tensor(np.fromfile(folder / "expected/output_0_0.raw", np.float32))
+    assert snr_db(expected, model(*inputs)) > 30
+
+
+@needs_runner("host")
+def test_host_runner_gives_the_emulators_numbers():
+    x = torch.randn(9, 8)
+    lowered = lowered_and_verified(mlp(), x, target="qnn-8a8w")
+    (output,) = HostRunner().run(Pte(lowered.buffer), {}, "forward", [x]).outputs
+    assert torch.equal(output, lowered.run(x)[0])
+
+
+def test_sdk_root_is_used_when_set(monkeypatch, tmp_path):
+    folder = sdk.library_folder()
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
+    with pytest.raises(InputError, match="correct QNN_SDK_ROOT"):
+        lowered_case("layer/linear", "qnn-fp16")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/x86_64-linux-clang").symlink_to(folder)
+    assert sdk.library_folder().is_relative_to(tmp_path)
+
+
+def test_unknown_soc_lists_the_known():
+    with pytest.raises(InputError, match="SM8650"):
+        QnnTarget(soc="SM1")
+
+
+def test_support_table():
+    assert_support_table_is_current("qnn")
