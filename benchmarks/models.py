@@ -55,17 +55,19 @@ class Workload:
     held_out: list[Inputs]
 
 
-def workload(name: str) -> Workload:
-    build, shape = MODELS[name]
-    torch.manual_seed(0)
-    model = build()
-    # With default batch-norm statistics the output is almost zero, and any comparison passes.
+def with_statistics(model: nn.Module, sample_shape: tuple[int, ...]) -> nn.Module:
+    """With default batch-norm statistics the output is almost zero, and any comparison passes."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None
     with torch.no_grad():
-        model.train()(torch.randn(8, *shape[1:]))
+        model.train()(torch.randn(8, *sample_shape))
+    return model.eval()
+
+
+def workload(name: str) -> Workload:
+    build, shape = MODELS[name]
+    torch.manual_seed(0)
+    model = with_statistics(build(), shape[1:])
     batches = [(torch.randn(shape),) for _ in range(1 + CALIBRATION_BATCHES + HELD_OUT_BATCHES)]
-    return Workload(
-        model.eval(), batches[0], batches[1:-HELD_OUT_BATCHES], batches[-HELD_OUT_BATCHES:]
-    )
+    return Workload(model, batches[0], batches[1:-HELD_OUT_BATCHES], batches[-HELD_OUT_BATCHES:])

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from lowerdeck.errors import InputError, LoweringError, require
+from lowerdeck import files
+from lowerdeck.errors import InputError, LoweringError, Refusal, require
 from lowerdeck.ir.editor import Editor
 from lowerdeck.quantize.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.rewrites import REWRITES
@@ -16,10 +17,11 @@ from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.worth import release_lone_movement
 from lowerdeck_arm import BACKEND, passes, vela
-from lowerdeck_arm.blob import BACKEND_ID
+from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_arm.builder import Builder, Profile
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, artifact_name
 from lowerdeck_arm.rules import RULES
+from lowerdeck_arm.tosa import Call, Tensor, serialize
 
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 INT16 = Scheme("int16", Activations(torch.int16, symmetric=True), Weights(8, "channel"))
@@ -157,20 +159,38 @@ class ArmTarget(Target):
         specs = {"tosa_spec": specification.encode(), "output_format": b"tosa"}
         return Delegate(TOSA_BACKEND_ID, graph, specs, artifacts={artifact_name(graph): graph})
 
-    def _compile(self, graph: bytes, partition: Partition) -> Delegate:
-        accelerator = f"{self.name}-{self.macs}"
-        config = Path(self.vela_config).resolve() if self.vela_config else "Arm/vela.ini"
+    @property
+    def _accelerator(self) -> str:
+        return f"{self.name}-{self.macs}"
+
+    def _vela(self, graph: bytes, *more_flags: str) -> tuple[Blob, dict[str, int]]:
         flags = [
-            f"--accelerator-config={accelerator}",
-            f"--config={config}",
+            f"--accelerator-config={self._accelerator}",
             f"--system-config={self.system_config}",
             f"--memory-mode={self.memory_mode}",
+            *([] if self.vela_config else ["--config=Arm/vela.ini"]),
             *self.vela_flag,
+            *more_flags,
         ]
-        blob, cost = vela.compile_graph(graph, flags)
+        ini = files.read_text(Path(self.vela_config)) if self.vela_config else None
+        try:
+            return vela.compile_graph(graph, flags, ini)
+        except Refusal:
+            # If the simplest graph fails too, the settings are at fault, and no op is.
+            source, copy = (Tensor((1, 1, 1, 16), torch.int8) for _ in range(2))
+            simplest = serialize([Call("IDENTITY", [source], copy, ())], [source], [copy])
+            try:
+                vela.compile_graph(simplest, flags, ini)
+            except Refusal as refusal:
+                settings = self.vela_config or "these settings"
+                raise InputError(f"nothing compiles with {settings}: {refusal}") from None
+            raise
+
+    def _compile(self, graph: bytes, partition: Partition) -> Delegate:
+        blob, cost = self._vela(graph)
         if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
             # Vela can often trade cycles for memory.
-            blob, cost = vela.compile_graph(graph, [*flags, f"--arena-cache-size={self.max_sram}"])
+            blob, cost = self._vela(graph, f"--arena-cache-size={self.max_sram}")
         for ports, values in ((blob.inputs, partition.inputs), (blob.outputs, partition.outputs)):
             # The runtime binds them by position, and looks for them in the scratch buffer.
             sizes = [torch.Size(v.shape).numel() * v.stored_dtype.itemsize for v in values]
@@ -178,7 +198,7 @@ class ArmTarget(Target):
             if any(port.region != _SCRATCH_REGION for port in ports):
                 raise InputError("the runtime cannot use Vela's separate input and output regions")
         packed = blob.pack()
-        specs = {"target": accelerator.encode()}
+        specs = {"target": self._accelerator.encode()}
         return Delegate(
             BACKEND_ID, packed, specs, cost=cost, artifacts={artifact_name(packed): graph}
         )

@@ -18,12 +18,17 @@ _TIME_LIMIT = 1800.0
 _worker = Worker()
 
 
-def compile_graph(graph: bytes, flags: Sequence[str]) -> tuple[Blob, dict[str, int]]:
+def compile_graph(
+    graph: bytes, flags: Sequence[str], ini: str | None = None
+) -> tuple[Blob, dict[str, int]]:
     """The command stream and Vela's estimates. Raises `Refusal` with Vela's own message."""
     with tempfile.TemporaryDirectory(prefix="lowerdeck-vela-") as name:
         folder = Path(name)
         source = folder / "graph.tosa"
         source.write_bytes(graph)
+        if ini is not None:
+            (folder / "vela.ini").write_text(ini, "utf-8")
+            flags = [*flags, f"--config={folder / 'vela.ini'}"]
         _run([*flags, "--output-format=raw", f"--output-dir={folder}", str(source)])
         results, summaries = list(folder.glob("*.npz")), list(folder.glob("*_summary_*.csv"))
         if not (results and summaries):

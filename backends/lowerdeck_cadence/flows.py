@@ -38,6 +38,7 @@ FLOWS = [
         name="cadence-int8",
         quantized=True,
         tolerance_db=QUANTIZED_DB,
+        refuses_random_programs=True,
         expected_failures=[
             ExpectedFailure(case, Outcome.REFUSED, reason)
             for reason, cases in _REFUSED.items()

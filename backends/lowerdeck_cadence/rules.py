@@ -31,7 +31,8 @@ _EVERY_STEP = torch.arange(LOWEST, HIGHEST + 1, dtype=torch.int8)
 def _sum(op: Op, a: Tensor, first: Encoding, b: Tensor, second: Encoding) -> Tensor:
     result = grid_of(op.output)
     operands = (a, first.scale, first.zero_point, b, second.scale, second.zero_point)
-    return call(_ADD, op.output.shape, *operands, result.scale, result.zero_point)
+    shape = torch.broadcast_shapes(a.shape, b.shape)
+    return call(_ADD, shape, *operands, result.scale, result.zero_point)
 
 
 def _times(grid: Encoding, factor: float) -> Encoding:

@@ -66,8 +66,8 @@ def _admitted(feature: Any, tensor: torch.Tensor) -> np.ndarray:
     return array
 
 
-def _search_paths() -> Sequence[Path]:
-    """Core ML is a system framework, so there is nothing to search, if this system has it."""
+def _vendor_libraries() -> Sequence[Path]:
+    """Core ML is a system framework, so there is nothing to link by path, if this system has it."""
     if sys.platform != "darwin":
         raise LoweringError(
             "the host runner links Core ML on macOS only; "
@@ -77,4 +77,4 @@ def _search_paths() -> Sequence[Path]:
     return ()
 
 
-HOST_LIBRARY = HostLibrary("executorch::backend_coreml", _search_paths)
+HOST_LIBRARY = HostLibrary("executorch::backend_coreml", _vendor_libraries)

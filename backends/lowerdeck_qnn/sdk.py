@@ -10,7 +10,7 @@ from lowerdeck.errors import InputError
 from lowerdeck.registry import Requirement
 
 BACKEND_ID = "QnnBackend"
-_NAMES = ("libQnnHtp.so", "libQnnSystem.so")
+NAMES = ("libQnnHtp.so", "libQnnSystem.so")
 
 
 def sdk_root() -> Path | None:
@@ -36,7 +36,7 @@ def library_folder() -> Path:
     folder = root / "lib" / "x86_64-linux-clang" if root else _wheel_folder()
     if folder is None:
         raise InputError(f"{LIBRARIES.name} are missing: {LIBRARIES.install}")
-    for name in _NAMES:
+    for name in NAMES:
         if not (folder / name).is_file():
             hint = "correct QNN_SDK_ROOT or unset it" if root else "QNN needs x86-64 Linux"
             raise InputError(f"{folder} has no {name}: {hint}")
@@ -49,7 +49,7 @@ def load_libraries(folder: Path) -> None:
 
     Load ExecuTorch's native code first: it must not bind to the C++ runtime that these bring.
     """
-    for name in _NAMES:
+    for name in NAMES:
         try:
             ctypes.CDLL(str(folder / name))
         except OSError as error:

@@ -101,7 +101,10 @@ def lower(
     for kernel in lowered.report.kernels:
         # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
         if kernel not in host and not is_built_in(kernel):
-            raise UnsupportedError(f"the program needs {kernel}, which {target.name}'s host lacks")
+            ops = (op for method in methods.values() if (op := method.op_that_needs(kernel)))
+            raise UnsupportedError(
+                f"{next(ops, 'the program')} needs {kernel}, which {target.name}'s host lacks"
+            )
     return lowered
 
 

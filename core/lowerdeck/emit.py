@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
@@ -57,6 +58,12 @@ def call_partition(
     return tracer.record(exir.CALL_DELEGATE, (module, *inputs), {}, outputs)
 
 
+def _row_major(data: torch.Tensor) -> torch.Tensor:
+    """The emitter also reads the strides of unit dimensions, which `contiguous` leaves alone."""
+    strides = make_contiguous_strides_for(data.shape)
+    return data if data.stride() == strides else data.contiguous().as_strided(data.shape, strides)
+
+
 def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
     root = editor.program.graph_module
     name = f"{stem}_{len(root._modules)}"
@@ -84,7 +91,7 @@ class Emitter:
             if spec.kind != InputKind.USER_INPUT:
                 # Without this mark, the runtime starts a mutable buffer as garbage.
                 copy.meta["et_init_buffer"] = True
-                data = deepcopy(constants.stored_tensor(source.program, spec)).contiguous()
+                data = _row_major(deepcopy(constants.stored_tensor(source.program, spec)))
                 constants.store_of(program, spec)[spec.target] = data
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
@@ -121,7 +128,7 @@ class Emitter:
             if "origin" in node.meta:
                 node.meta["debug_handle"] = node.meta["origin"].handle
         stored = self._editor.program.constants
-        stored.update({name: data.contiguous() for name, data in stored.items()})
+        stored.update({name: _row_major(data) for name, data in stored.items()})
         return self._editor.finish()
 
     def _result(self, result: Any, earlier: list[Any]) -> Any:

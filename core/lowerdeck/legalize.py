@@ -39,6 +39,8 @@ class Legalizer:
 
     def run(self) -> None:
         for node in list(self.editor.graph.nodes):
+            if "host_reason" in node.meta and self.host.refusal(node):
+                del node.meta["host_reason"]  # A pass has sent it to a host that lacks its kernel.
             if not node._erased and _needs_placing(node):
                 try:
                     self._place(node, ())

@@ -45,7 +45,7 @@ class Contents:
     def load(cls, path: Path) -> "Contents":
         path = path / MANIFEST_NAME if path.is_dir() else path
         try:
-            text = files.read_bytes(path).decode("utf-8-sig")
+            text = files.read_text(path)
             if not text.lstrip().startswith("{"):
                 return cls._from_list(text, path)
             data = json.loads(text)
@@ -54,8 +54,6 @@ class Contents:
                     f"{path} has format version {data['version']}: upgrade Lowerdeck to read it"
                 )
             return cls(frozenset(data["kernels"]), frozenset(data["delegates"]), False)
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text") from None
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not a runner's manifest ({error!r})") from None
 

@@ -8,8 +8,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from lowerdeck import exir
 from lowerdeck.ir import ops
-from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.origin import Origin
+from lowerdeck.ir.program import results, user_inputs
 from lowerdeck.pipeline import Pipeline, Plan
 from lowerdeck.runtime import Executor
 from lowerdeck.signature import zero_inputs
@@ -35,6 +37,14 @@ class LoweredMethod:
             if origin := node.meta.pop("origin", None):
                 node.meta["debug_handle"] = origin.handle
         return program
+
+    def op_that_needs(self, kernel: str) -> Origin | None:
+        """The emitter itself adds the copies that write a method's results to its buffers."""
+        program = self.pipeline.emit(self.plan)
+        calls = [n for n in program.graph.nodes if exir.kernel_name(n.target) == kernel]
+        pairs = zip(results(program.graph), program.graph_signature.output_specs, strict=True)
+        calls += [node for node, spec in pairs if spec.kind != OutputKind.USER_OUTPUT]
+        return next((node.meta["origin"] for node in calls if "origin" in node.meta), None)
 
     @property
     def trial_inputs(self) -> list[Any]:

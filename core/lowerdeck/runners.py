@@ -38,5 +38,5 @@ class HostLibrary:
     """How a backend joins the host runner."""
 
     cmake_target: str
-    # Folders in which the executable must find the vendor's shared libraries when it runs.
-    search_paths: Callable[[], Sequence[Path]] = tuple
+    # Shared libraries that the backend opens by bare name. Linking them is what lets it find them.
+    vendor_libraries: Callable[[], Sequence[Path]] = tuple

@@ -150,13 +150,16 @@ def test_integer_io_needs_no_kernel():
     assert [each.side for each in lowered.report.integer_io] == ["input", "output"]
     with pytest.raises(LoweringError, match="cumsum.* needs it in float"):
         lowered_and_verified(
-            lambda x: x.int().cumsum(0), torch.randn(3), target=ArmTarget(integer_io=True)
+            lambda x: x.cumsum(0), torch.randn(3), target=ArmTarget(integer_io=True)
         )
 
 
 def test_options_reach_vela(cli, tmp_path):
     ini = (resources.files("ethosu") / "config_files/Arm/vela.ini").read_text()
-    (tmp_path / "my board é.ini").write_text(ini.replace("Ethos_U55_High_End_Embedded", "Mine"))
+    own, broken = tmp_path / "my board é.ini", tmp_path / "broken.ini"
+    slower = ini.replace("OffChipFlash_clock_scale=0.125", "OffChipFlash_clock_scale=0.01")
+    own.write_text(slower, "utf-8-sig", newline="\r\n")
+    broken.write_text(f"no section\n{ini}")
 
     def lower(*flags):
         return cli("lower", "examples/demo.py:classifier", "-t", "ethos-u55", "--no-verify", *flags)
@@ -165,7 +168,9 @@ def test_options_reach_vela(cli, tmp_path):
         return json.loads(lower("--json", *flags)[1])["cost"]
 
     usual = cost()
-    assert cost("--vela-config", tmp_path / "my board é.ini", "--system-config=Mine") == usual
+    assert cost("--vela-config", own)["cycles"] > 2 * usual["cycles"]
+    status, _, err = lower("--vela-config", broken)
+    assert status == 2 and "broken.ini" in err
     assert cost("--macs=32")["cycles"] > usual["cycles"]
     assert cost("--vela-flag=--optimise=Size")["sram_bytes"] <= usual["sram_bytes"]
     status, _, err = lower("--max-sram", "1K")

@@ -49,9 +49,21 @@ def test_program_keeps_to_its_cores_kernels(core, case):
     assert {k for k in lowered.report.kernels if not is_built_in(k)} <= kernels_of(core)
 
 
-def test_op_without_a_kernel_on_the_dsp_is_refused():
-    with pytest.raises(UnsupportedError, match="aten.sin"):
-        lowered_case("op/sin", CADENCE)
+@pytest.mark.parametrize(("case", "op"), [("op/sin", "sin"), ("model/mutable_buffer", "add")])
+def test_op_without_a_kernel_on_the_dsp_is_refused_with_its_line(case, op):
+    with pytest.raises(UnsupportedError, match=rf"aten.{op}.*\.py:\d+"):
+        lowered_case(case, CADENCE)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: -x.sigmoid(), torch.tensor(0.3)),
+        (lambda x: x.tanh().expand(3, 4).sigmoid(), torch.linspace(-1, 1, 4)),
+    ],
+)
+def test_reduced_random_programs(function, x):
+    lowered_and_verified(function, x, target=CADENCE)
 
 
 def test_mobilenet_stays_in_int8_and_channels_last():

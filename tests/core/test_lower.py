@@ -209,6 +209,12 @@ def test_sizes_that_depend_on_data(function):
     lowered_and_verified(function, X)
 
 
+def test_constant_whose_unit_dimensions_look_channels_last():
+    floor = torch.randn(1, 1, 1, 3).permute(0, 3, 1, 2)
+    model = Lambda(lambda x, floor: x.maximum(floor), floor=floor)
+    lowered_and_verified(model, torch.randn(2, 3, 4, 4), keep_on_host="maximum")
+
+
 def test_channels_last_input_needs_no_permute():
     model, (x,), _ = CASES["model/classifier_channels_last"].sample()
     lowered = lowered_and_verified(model, x)

@@ -7,7 +7,8 @@ import random
 
 import pytest
 import torch
-from executorch.exir import EdgeCompileConfig, to_edge
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.utils import _pytree as pytree
 
 import lowerdeck.exir  # noqa: F401  (registers the quantized ops)
@@ -99,7 +100,7 @@ def movement(x, y, j, m, axis, layout, **_):
     index, tall, wide = j % 2, aten.repeat(x, [1, 4, 2, 2]), x[:1, :, :1]
     picks, corner = index.flatten()[:5], aten.narrow_copy(y, axis, 0, 1)
     return [
-        each("clone alias_copy detach_copy lift_fresh_copy tril diagonal_copy", x),
+        each("clone alias_copy detach_copy tril diagonal_copy", x),
         aten.select_copy(x, axis, 1),
         [aten.permute_copy(x, [2, 0, 3, 1]), aten.transpose_copy(x, axis, 1), aten.t_copy(x[0, 0])],
         [aten.squeeze_copy(wide, 2), aten.squeeze_copy(wide, [0, 2]), aten.unsqueeze_copy(x, axis)],
@@ -174,7 +175,7 @@ def checked(group, seed):
     return set(pte.kernels)
 
 
-def writes():
+def writes(in_place):
     class Writes(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -185,7 +186,10 @@ def writes():
             return self.cache * 2
 
     model, calls = Writes(), [(torch.randn(1, 3), torch.tensor([row])) for row in (2, 0)]
-    pte = Pte(lowerdeck.lower(model, calls[0], keep_on_host=Writes, runner="corstone-300").buffer)
+    config = ExecutorchBackendConfig(
+        passes=[InitializedMutableBufferPass(["cache"])], run_reinplace_pass=in_place
+    )
+    pte = Pte(to_edge(torch.export.export(model, calls[0])).to_executorch(config).buffer)
     executor = NativeExecutor(pte, flags=CHECKED)
     for inputs in calls:
         assert torch.equal(executor.run("forward", inputs)[0], model(*inputs))
@@ -195,7 +199,9 @@ def writes():
 
 
 def test_every_kernel():
-    covered = writes().union(*(checked(group, seed) for group in GROUPS for seed in range(2)))
+    covered = writes(True).union(
+        writes(False), *(checked(group, seed) for group in GROUPS for seed in range(2))
+    )
     assert set(LIBRARY.kernels) - covered == set()
 
 

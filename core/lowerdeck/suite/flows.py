@@ -46,6 +46,8 @@ class Flow(ABC):
     # Integer outputs and infinities may then differ from the float model's.
     quantized: bool = False
     expected_failures: Sequence[ExpectedFailure] = ()
+    # Random programs cannot be listed. With this, a clear refusal of one is expected.
+    refuses_random_programs: bool = False
     timeout: float = 120.0
 
     def load(self) -> str:

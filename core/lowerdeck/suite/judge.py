@@ -43,9 +43,12 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
         trial = flow.run(sample)
     except Exception as error:
         ours = isinstance(error, errors.LowerdeckError | MissingKernels)
-        return CaseResult(
+        result = CaseResult(
             flow.name, case, _outcome(error), str(error) if ours else errors.first_line(error)
         )
+        if flow.refuses_random_programs and case.startswith("fuzz/"):
+            result.expected, result.expected_reason = Outcome.REFUSED, "its host has few kernels"
+        return result
     problem, ratio = _compared(flow, trial.outputs, expected)
     wholly = trial.partitions and not trial.host_ops
     outcome = (

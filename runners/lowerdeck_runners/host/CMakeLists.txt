@@ -12,11 +12,10 @@ find_package(executorch REQUIRED CONFIG PATHS ${LOWERDECK_EXECUTORCH} NO_DEFAULT
 add_executable(lowerdeck-runner main.cpp npy.cpp)
 target_compile_features(lowerdeck-runner PRIVATE cxx_std_17)
 target_link_libraries(lowerdeck-runner PRIVATE ${LOWERDECK_LIBRARIES})
-set_target_properties(
-  lowerdeck-runner
-  PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
-             BUILD_RPATH "${LOWERDECK_SEARCH_PATHS}")
-if(LOWERDECK_SEARCH_PATHS AND NOT APPLE)
-  # Unlike a RUNPATH, an RPATH also serves the libraries that a backend opens by name.
-  target_link_options(lowerdeck-runner PRIVATE "LINKER:--disable-new-dtags")
+set_target_properties(lowerdeck-runner PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                  "${CMAKE_CURRENT_SOURCE_DIR}")
+if(LOWERDECK_VENDOR_LIBRARIES)
+  # They bring a C++ runtime of their own, which nothing else may bind to, so they come last.
+  target_link_libraries(lowerdeck-runner PRIVATE stdc++ gcc_s "-Wl,--no-as-needed"
+                                                 ${LOWERDECK_VENDOR_LIBRARIES})
 endif()

@@ -57,8 +57,8 @@ class HostRunner(Runner):
         settings = {
             "LOWERDECK_EXECUTORCH": list(executorch.__path__),
             "LOWERDECK_LIBRARIES": libraries,
-            "LOWERDECK_SEARCH_PATHS": [
-                path for backend in backends for path in backend.search_paths()
+            "LOWERDECK_VENDOR_LIBRARIES": [
+                path for backend in backends for path in backend.vendor_libraries()
             ],
         }
         config = "".join(

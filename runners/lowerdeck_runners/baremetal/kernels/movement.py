@@ -20,7 +20,7 @@ _CASTS = "ld_copy_* ld_cast"
 _views = torch.ops.aten
 
 
-@aten("clone.out", "alias_copy.out", "detach_copy.out", "lift_fresh_copy.out", functions=_COPIES)
+@aten("clone.out", "alias_copy.out", "detach_copy.out", functions=_COPIES)
 @aten("expand_copy.out", functions=_COPIES)
 @aten("_to_copy.out", functions=_CASTS)
 @LIBRARY.add("dim_order_ops::_clone_dim_order.out", functions=_COPIES)
