@@ -1,4 +1,4 @@
-"""Accuracy of pretrained models on XNNPACK: `python -m benchmarks.quality`."""
+"""Accuracy of trained models on real data: `python -m benchmarks.quality`."""
 
 import warnings
 
@@ -10,15 +10,27 @@ import lowerdeck
 from benchmarks import stock_xnnpack
 from lowerdeck.compare import snr_db
 
-
-def _float_match(name: str) -> None:
-    lowered = lowerdeck.lower(*getattr(pretrained, name)(), "xnnpack-fp32")
-    (check,), report = lowered.verify(), lowered.report
-    counts = f"{len(report.partitions)} partitions, {len(report.fallbacks)} host ops"
-    print(f"{name} fp32: {check.outputs[0].snr_db:.1f} dB, {counts}")
+_FOR_RESNET = ("xnnpack-fp32", "ethos-u55", "qnn-8a8w", "coreml-fp16", "cadence-int8")
+_FOR_MINILM = ("xnnpack-fp32", "xnnpack-dynamic-int8", "qnn-16a8w", "coreml-fp16")
 
 
-def _resnet_int8() -> None:
+def _placement(lowered: lowerdeck.Lowered) -> str:
+    return f"{len(lowered.report.partitions)} partitions, {len(lowered.report.fallbacks)} host ops"
+
+
+def _resnet() -> None:
+    """Tests on one photograph, and calibrates on the others."""
+    model, (photo,) = pretrained.resnet18()
+    others = [(x,) for x in pretrained.photographs().values() if not torch.equal(x, photo)]
+    for target in _FOR_RESNET:
+        lowered = lowerdeck.lower(model, (photo,), target, calibration=others)
+        (actual,), expected = lowered.run(photo), model(photo)
+        top = "the same" if actual.argmax() == expected.argmax() else "another"
+        ratio = snr_db(actual, expected)
+        print(f"resnet18 {target}: {ratio:.1f} dB, {top} top class, {_placement(lowered)}")
+
+
+def _resnet_beside_stock() -> None:
     """Calibrates on half of the photographs and tests on the others, and then the reverse."""
     model, example = pretrained.resnet18()
     program, photos = torch.export.export(model, example), list(pretrained.photographs().items())
@@ -28,15 +40,18 @@ def _resnet_int8() -> None:
         ours = lowerdeck.lower(program, target="xnnpack-int8", calibration=batches)
         for name, photo in unseen:
             theirs, mine = (snr_db(each.run(photo)[0], model(photo)) for each in (stock, ours))
-            print(f"resnet18 int8 on {name}: stock {theirs:.1f} dB, Lowerdeck {mine:.1f} dB")
+            print(f"resnet18 xnnpack-int8 on {name}: stock {theirs:.1f} dB, ours {mine:.1f} dB")
 
 
-def _minilm_dynamic() -> None:
+def _minilm() -> None:
+    """Tests on one sentence, and calibrates on the others."""
     model, example = pretrained.minilm()
-    lowered = lowerdeck.lower(model, example, "xnnpack-dynamic-int8")
-    sentences = map(pretrained.tokenized, pretrained.SENTENCES)
-    worst = min(cosine_similarity(lowered.run(*x)[0], model(*x)).item() for x in sentences)
-    print(f"minilm dynamic-int8: lowest cosine {worst:.4f}")
+    others = [pretrained.tokenized(sentence) for sentence in pretrained.SENTENCES[1:]]
+    for target in _FOR_MINILM:
+        lowered = lowerdeck.lower(model, example, target, calibration=others)
+        (actual,), expected = lowered.run(*example), model(*example)
+        ratio, cosine = snr_db(actual, expected), cosine_similarity(actual, expected).item()
+        print(f"minilm {target}: {ratio:.1f} dB, cosine {cosine:.4f}, {_placement(lowered)}")
 
 
 def _distilgpt2() -> None:
@@ -45,20 +60,19 @@ def _distilgpt2() -> None:
     (check,) = lowered.verify()
     same = (lowered.run(ids)[0].argmax(-1) == model(ids).argmax(-1)).float()
     print(
-        f"distilgpt2 8da4w: {check.outputs[0].snr_db:.1f} dB, the same next token at "
+        f"distilgpt2 xnnpack-8da4w: {check.outputs[0].snr_db:.1f} dB, the same next token at "
         f"{int(same.sum())} of {same.numel()} positions, {len(lowered.buffer) >> 20} MiB"
     )
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    print("digits: {:.1f}% in PyTorch, {:.1f}% in int8".format(*digits.accuracies("xnnpack-int8")))
+    for target in ("xnnpack-int8", "cadence-int8"):
+        in_float, as_lowered = digits.accuracies(target)
+        print(f"digits {target}: {as_lowered:.1f}%, and {in_float:.1f}% in PyTorch")
     with torch.no_grad():
-        _float_match("resnet18")
-        _float_match("minilm")
-        _resnet_int8()
-        _minilm_dynamic()
-        _distilgpt2()
+        for measure in (_resnet, _resnet_beside_stock, _minilm, _distilgpt2):
+            measure()
 
 
 if __name__ == "__main__":

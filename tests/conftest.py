@@ -1,5 +1,8 @@
 import os
+import re
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,5 +42,25 @@ def cli(capfd):
         with pytest.raises(SystemExit) as stop:
             app([str(word) for word in words], prog_name="lowerdeck")
         return stop.value.code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def run_page(cli, tmp_path, monkeypatch):
+    """Runs a page's Python blocks in one namespace, and the `$ lowerdeck` lines between them."""
+    (tmp_path / "examples").symlink_to(Path(__file__).parents[1] / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(page):
+        names = {"__name__": "manual"}
+        blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+        for language, code in blocks:
+            if language == "python":
+                exec(compile(code, str(page), "exec"), names)
+            for line in re.findall(r"^\$ lowerdeck (.*)", code, re.M):
+                status, _, err = cli(*shlex.split(line, comments=True))
+                assert status == 0, f"{line}: {err}"
 
     return run

@@ -97,7 +97,7 @@ def lower(
     target.accept(
         target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
     )
-    lowered = _proven(target, methods, stage, external_weights)
+    lowered = _proven(target, methods, stage)
     for kernel in lowered.report.kernels:
         # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
         if kernel not in host and not is_built_in(kernel):
@@ -105,6 +105,11 @@ def lower(
             raise UnsupportedError(
                 f"{next(ops, 'the program')} needs {kernel}, which {target.name}'s host lacks"
             )
+    if external_weights:
+        # Split only now: a trial run from a .ptd would hold one more copy of the weights.
+        del lowered
+        with stage("emit"):
+            lowered = Lowered(target, methods, stage, external_weights=True)
     return lowered
 
 
@@ -129,14 +134,12 @@ def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] 
     return flatten_inputs(program, args, kwargs | dict(keywords or {}))
 
 
-def _proven(
-    target: Target, methods: dict[str, LoweredMethod], stage: Stages, external_weights: bool
-) -> Lowered:
+def _proven(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
     """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
 
     def emitted() -> Lowered:
         with stage("emit"):
-            return Lowered(target, methods, stage, external_weights)
+            return Lowered(target, methods, stage, external_weights=False)
 
     lowered = emitted()
     if not target.trial_run or _trial_failure(lowered, methods, stage) is None:

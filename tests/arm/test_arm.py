@@ -22,6 +22,7 @@ from lowerdeck_arm.blob import Blob
 from toolkit import (
     CONV3D,
     REPORTED,
+    ROOT,
     assert_passes,
     assert_support_table_is_current,
     host_ops,
@@ -190,5 +191,6 @@ def test_long_softmax_and_layer_norm():
     assert not host_ops(lowered_and_verified(model, torch.randn(1, 20, 384), target="ethos-u55"))
 
 
-def test_support_table():
+def test_manual(run_page):
+    run_page(ROOT / "docs/backends/arm.md")
     assert_support_table_is_current("arm")

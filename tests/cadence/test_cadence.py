@@ -18,6 +18,7 @@ from lowerdeck_runners.xtensa.runner import XtensaRunner
 from toolkit import (
     CONV3D,
     REPORTED,
+    ROOT,
     assert_passes,
     assert_support_table_is_current,
     lowered_and_verified,
@@ -147,5 +148,6 @@ def test_digits_lose_at_most_a_point():
     assert in_float > 97 and as_lowered >= in_float - 1
 
 
-def test_support_table():
+def test_manual(run_page):
+    run_page(ROOT / "docs/backends/cadence.md")
     assert_support_table_is_current("cadence")

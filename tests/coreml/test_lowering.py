@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from toolkit import ROOT
+
 pytest.importorskip("coremltools")
 
 from executorch.backends.apple.coreml import executorchcoreml
@@ -376,5 +378,6 @@ def test_case(flow, case):
     assert_passes(flow, case, wholly=case in CONV3D)
 
 
-def test_support_table():
+def test_manual(run_page):
+    run_page(ROOT / "docs/backends/coreml.md")
     assert_support_table_is_current("coreml")

@@ -20,6 +20,7 @@ from lowerdeck_runners.host.build import HostRunner
 from toolkit import (
     CONV3D,
     REPORTED,
+    ROOT,
     assert_passes,
     assert_support_table_is_current,
     host_ops,
@@ -150,5 +151,6 @@ def test_unknown_soc_lists_the_known():
         QnnTarget(soc="SM1")
 
 
-def test_support_table():
+def test_manual(run_page):
+    run_page(ROOT / "docs/backends/qnn.md")
     assert_support_table_is_current("qnn")

@@ -9,6 +9,7 @@ from toolkit import (
     CASES,
     CONV3D,
     REPORTED,
+    ROOT,
     assert_passes,
     assert_support_table_is_current,
     host_ops,
@@ -64,5 +65,6 @@ def test_benchmark_model_is_one_delegate(name):
     assert (len(report.partitions), report.kernels) == (1, [])
 
 
-def test_support_table():
+def test_manual(run_page):
+    run_page(ROOT / "docs/backends/xnnpack.md")
     assert_support_table_is_current("xnnpack")

@@ -1,0 +1,61 @@
+"""Pretrained models on real photographs and sentences. Their weights are downloaded."""
+
+import pytest
+import torch
+from examples import digits, pretrained
+from torch.nn.functional import cosine_similarity
+
+import lowerdeck
+from lowerdeck.compare import snr_db
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("target", "least_db"),
+    [
+        ("xnnpack-fp32", 80),
+        ("xnnpack-int8", 25),
+        ("ethos-u55", 25),
+        ("ethos-u85", 25),
+        ("qnn-8a8w", 25),
+        ("coreml-fp16", 35),
+        ("cadence-int8", 15),
+    ],
+)
+def test_resnet18_keeps_its_top_class(target, least_db):
+    model, (photo,) = pretrained.resnet18()
+    others = [(x,) for x in pretrained.photographs().values() if not torch.equal(x, photo)]
+    lowered = lowerdeck.lower(model, (photo,), target, calibration=others)
+    (actual,), expected = lowered.run(photo), model(photo)
+    assert actual.argmax() == expected.argmax() and snr_db(actual, expected) >= least_db
+    assert (len(lowered.report.partitions), lowered.report.fallbacks) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("target", "least_db", "most_partitions"),
+    [
+        ("xnnpack-fp32", 80, 3),
+        ("xnnpack-dynamic-int8", 17, 3),
+        ("qnn-16a8w", 17, 3),
+        ("coreml-fp16", 35, 1),
+    ],
+)
+def test_minilm_embeds_sentences_alike(target, least_db, most_partitions):
+    model, example = pretrained.minilm()
+    others = [pretrained.tokenized(sentence) for sentence in pretrained.SENTENCES[1:]]
+    lowered = lowerdeck.lower(model, example, target, calibration=others)
+    (actual,), expected = lowered.run(*example), model(*example)
+    assert cosine_similarity(actual, expected) >= 0.99 and snr_db(actual, expected) >= least_db
+    assert len(lowered.report.partitions) <= most_partitions
+
+
+def test_distilgpt2_in_four_bits_takes_other_lengths():
+    model, (ids,), shapes = pretrained.distilgpt2()
+    lowered = lowerdeck.lower(model, (ids,), "xnnpack-8da4w", dynamic_shapes=shapes)
+    assert lowered.verify(ids[:, :9])[0].outputs[0].snr_db > 20
+
+
+def test_digits_lose_at_most_a_point():
+    in_float, as_lowered = digits.accuracies("xnnpack-int8")
+    assert in_float > 97 and as_lowered >= in_float - 1
