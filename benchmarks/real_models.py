@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 import lowerdeck
+from benchmarks.measure import warm_up
 from benchmarks.models import with_statistics
 from lowerdeck import progress
 from lowerdeck.cli.session import session
@@ -39,6 +40,9 @@ def _classifier(name: str) -> tuple[nn.Module, Any]:
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and not layer.weight.any():
             layer.reset_parameters()  # A head of zeros would make any comparison pass.
+        if isinstance(layer, nn.BatchNorm2d):
+            # Centred on their ReLUs, untrained layers amplify any rounding as trained ones do not.
+            nn.init.ones_(layer.bias)
     return with_statistics(model, shape), (torch.randn(1, *shape),)
 
 
@@ -81,6 +85,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with session() as out, progress.hidden():
+        for target in targets:
+            warm_up(target, stock=False)
         out.text("Partitions / host ops, accuracy against float, and time to lower.\n")
         out.text(f"| model | {' | '.join(targets)} |\n|---|{'---|' * len(targets)}")
         for name in options.model or MODELS:
