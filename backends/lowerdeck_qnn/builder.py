@@ -153,6 +153,12 @@ def constant(data: torch.Tensor, grid: Any = None) -> Tensor:
     return Tensor(array.shape, array.dtype.name, grid, array)
 
 
+def in_16_bits(narrow: Tensor) -> Tensor:
+    assert isinstance(narrow.grid, Grid)
+    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
+    return Tensor(narrow.shape, "uint16", grid)
+
+
 def limits(tensor: Tensor) -> tuple[float, float]:
     """The lowest and the highest number that a tensor can hold."""
     if tensor.dtype == "float16":

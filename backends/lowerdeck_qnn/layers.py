@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from lowerdeck.ir.shapes import squarest
 from lowerdeck.quantize.encodings import WeightEncoding
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import Builder, computed, constant
+from lowerdeck_qnn.builder import Builder, computed, constant, in_16_bits
 from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
 
 LAYER_RULES = rules = Rules()
@@ -201,21 +202,21 @@ def avg_pool(op: Op, out: Builder) -> None:
 def reduce(op: Op, out: Builder) -> None:
     require_float(op)
     op.ignore("keepdim")
-    source, result, kind = out.read(op.input), computed(op.output), _REDUCTIONS[op.target]
-    is_pooling = op.input.rank == 4 and op.dim == [1, 2]
-    if kind == "ReduceMean" and source.dtype == "uint8" and not is_pooling:
-        # In 8 bits, the HTP rounds such a mean on its input's coarser grid.
-        source = out.quantize(source, _in_16_bits(source))
-        result = out.add(kind, [source], _in_16_bits(result), axes=op.dim, keep_dims=True)
-        out.define(op, out.quantize(result, computed(op.output)))
+    kind, is_pooling = _REDUCTIONS[op.target], op.input.rank == 4 and op.dim == [1, 2]
+    if kind == "ReduceSum" or (kind == "ReduceMean" and not is_pooling):
+        _emit_in_16_bits(op, out, kind, axes=op.dim, keep_dims=True)
     else:
-        out.emit(op, kind, [source], axes=op.dim, keep_dims=True)
+        out.emit(op, kind, [out.read(op.input)], axes=op.dim, keep_dims=True)
 
 
-def _in_16_bits(narrow: Tensor) -> Tensor:
-    assert isinstance(narrow.grid, Grid)
-    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
-    return Tensor(narrow.shape, "uint16", grid)
+def _emit_in_16_bits(op: Op, out: Builder, kind: str, **parameters: Any) -> None:
+    """In 8 bits, the HTP's sums round their partial results, or are simply wrong."""
+    source, result = out.read(op.input), computed(op.output)
+    if source.dtype != "uint8":
+        out.emit(op, kind, [source], **parameters)
+        return
+    source = out.quantize(source, in_16_bits(source))
+    out.define(op, out.quantize(out.add(kind, [source], in_16_bits(result), **parameters), result))
 
 
 @rules.add(aten.argmax.default, aten.argmin.default)
@@ -229,9 +230,8 @@ def arg_extreme(op: Op, out: Builder) -> None:
 @rules.add(aten.cumsum.default)
 def cumulative_sum(op: Op, out: Builder) -> None:
     require_float(op)
-    source = out.read(op.input)
-    axis = op.dim % len(source.shape)
-    out.emit(op, "CumulativeSum", [source], axis=axis, exclusive=False, reverse=False)
+    axis = op.dim % max(op.input.rank, 1)
+    _emit_in_16_bits(op, out, "CumulativeSum", axis=axis, exclusive=False, reverse=False)
 
 
 @rules.add(aten.upsample_bilinear2d.vec, channels_last=True, shares_scale=True)

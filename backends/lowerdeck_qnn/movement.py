@@ -90,9 +90,17 @@ def pad(op: Op, out: Builder) -> None:
     else:
         require(abs(value) <= limits(source)[1], "its padding value is too large for fp16")
         filler = value
-    amounts = pad_pairs(op.input.rank, op.pad)
-    scheme = _CONSTANT_PADDING
-    out.emit(op, "Pad", [source], scheme=scheme, pad_amount=amounts, pad_constant_value=filler)
+    *amounts, (before, after) = pad_pairs(op.input.rank, op.pad)
+    options = {"scheme": _CONSTANT_PADDING, "pad_constant_value": filler}
+    if before or not after:
+        out.emit(op, "Pad", [source], pad_amount=[*amounts, [before, after]], **options)
+        return
+    # Padding only the end of the last axis scrambles many shapes, so one filler goes in front.
+    size = source.shape[-1]
+    shifted = source.shaped((*computed(op.output).shape[:-1], size + 1))
+    out.add("Pad", [source], shifted, pad_amount=[*amounts, [1, 0]], **options)
+    order = constant(torch.tensor([*range(1, size + 1), *[0] * after]))
+    out.emit(op, "Gather", [shifted, order], axis=np.int32(len(amounts)))
 
 
 @rules.add(aten.index_select.default, shares_scale=True)

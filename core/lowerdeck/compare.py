@@ -94,13 +94,11 @@ def judge_quantized(
         # Integers cannot hold the float model's infinities or NaNs, so compare the rest.
         finite = expected.isfinite() & references[0].isfinite()
         if not finite.all():
-            return judge_quantized(
-                actual[finite],
-                expected[finite],
-                [r[finite].nan_to_num() for r in references],
-                step,
-                float_db,
-            )
+            rest = [reference[finite].nan_to_num() for reference in references]
+            verdict = judge_quantized(actual[finite], expected[finite], rest, step, float_db)
+            # Those that rounding itself made are its cost, and the figures must show it.
+            is_spoilt = not torch.equal(finite, expected.isfinite())
+            return Verdict(verdict.problem, ratio, bar) if is_spoilt else verdict
         right = False
     if not right and step is not None:
         right = bool(((actual - references[0]).abs() <= step * 1.001).all())

@@ -154,6 +154,18 @@ def test_poor_quantization_warns_and_names_the_layer():
     assert lowered.report.verification[0].worst_layers[0].module == "coarse"
 
 
+def test_infinities_that_rounding_makes_are_reported():
+    model = Lambda(lambda x, layer: layer(x).sigmoid().log(), layer=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="only -inf dB"):
+        lowered_and_verified(
+            model,
+            torch.randn(50, 8) * 20,
+            target=INT8,
+            keep_on_host="log",
+            precision={"sigmoid": "int8"},
+        )
+
+
 def test_program_worse_than_its_reference_fails():
     lowered, _, _ = lowered_case("layer/linear", INT8)
     real = lowered._load()

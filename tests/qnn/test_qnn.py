@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from benchmarks.models import MODELS, workload
 from torch import nn
 
@@ -96,6 +97,20 @@ def test_block_weights_that_the_vendor_gets_wrong_are_replaced_and_reported():
 def test_mean_far_finer_than_its_input(shape):
     for _ in range(4):
         lowered_and_verified(torch.mean, torch.randn(shape), target="qnn-8a8w")
+
+
+@pytest.mark.parametrize("target", ["qnn-fp16", "qnn-8a8w"])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: F.pad(x, [0, 2]), (5, 7, 1, 9)),
+        (lambda x: F.pad(x, [0, 1, 1, 2]), (2, 5, 3)),
+        (lambda x: x.cumsum(1), (2, 3, 4, 5)),
+        (lambda x: x.sum(0), (2, 3, 4, 5)),
+    ],
+)
+def test_ops_that_the_htp_gets_wrong_as_they_stand(target, function, shape):
+    assert not host_ops(lowered_and_verified(function, torch.randn(shape), target=target))
 
 
 @pytest.mark.parametrize(("fault", "reason"), [(os.abort, "SIGABRT"), (time.sleep, "within 5 s")])

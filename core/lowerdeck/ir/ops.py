@@ -26,7 +26,8 @@ def _define(schema: str, function: Any) -> OpOverload:
 def _fake_quantize(x: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
     info = torch.iinfo(dtype)
     steps = (x.float() * (1 / scale)).round_().clamp_(info.min - zero_point, info.max - zero_point)
-    return steps.mul_(scale).to(x.dtype)
+    # No integer stands for NaN, which dividing two rounded zeros gives.
+    return steps.nan_to_num_(0).mul_(scale).to(x.dtype)
 
 
 def _fake_quantize_rows(x: Tensor) -> Tensor:

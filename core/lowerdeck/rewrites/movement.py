@@ -98,6 +98,19 @@ def flip_as_gather(x: Tensor, dims: list[int]) -> Tensor:
     return x
 
 
+@REWRITES.add(aten.roll.default)
+def roll_as_cat(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    require(dims, "it rolls the flattened tensor")
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        require(
+            isinstance(size, int) and isinstance(shift, int) and size, "it rolls a dynamic size"
+        )
+        if kept := -shift % size:
+            x = torch.cat([x.narrow(dim, kept, size - kept), x.narrow(dim, 0, kept)], dim)
+    return x
+
+
 @REWRITES.add(aten.expand.default)
 def expand_as_cat(x: Tensor, shape: list[int]) -> Tensor:
     for dim, size in enumerate(shape):
