@@ -21,7 +21,7 @@ from lowerdeck.cli.session import session
 from lowerdeck.forked import Forked
 from lowerdeck.worker import WorkerDied
 
-_TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-fp16", "coreml-fp16", "cadence-int8")
+_TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-16a8w", "coreml-fp16", "cadence-int8")
 # The smallest of each family. Images are small where the model allows, to spare the emulators.
 _CLASSIFIERS = {
     **dict.fromkeys(["alexnet", "convnext_tiny", "densenet121", "efficientnet_b0"], 64),
