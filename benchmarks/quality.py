@@ -3,11 +3,11 @@
 import warnings
 
 import torch
-from examples import digits, pretrained
 from torch.nn.functional import cosine_similarity
 
 import lowerdeck
 from benchmarks import stock_xnnpack
+from examples import digits, pretrained
 from lowerdeck.compare import snr_db
 
 _FOR_RESNET = ("xnnpack-fp32", "ethos-u55", "qnn-8a8w", "coreml-fp16", "cadence-int8")

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import torchvision
-from examples import pretrained
 from torch import nn
 from torch.export import ExportedProgram
 
 import lowerdeck
 from benchmarks.measure import warm_up
 from benchmarks.models import with_statistics
+from examples import pretrained
 from lowerdeck import progress
 from lowerdeck.cli.session import session
 from lowerdeck.forked import Forked

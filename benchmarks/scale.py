@@ -46,9 +46,8 @@ def main() -> None:
     for name, broken in (("a chain", False), ("many partitions", True)):
         with Forked(_seconds) as process:
             small, large = (process.call(ops, broken) for ops in _SIZES)
-        print(
-            f"{name}: {small:.2f} s for {_SIZES[0]} ops, {large:.2f} s for {_SIZES[1]}, {large / small:.1f} times"
-        )
+        times = f"{small:.2f} s for {_SIZES[0]} ops, {large:.2f} s for {_SIZES[1]}"
+        print(f"{name}: {times}, {large / small:.1f} times as long")
     for name, external in (("in the .pte", False), ("in a .ptd", True)):
         with Forked(_peak_gib) as process:
             print(f"1 GiB of weights {name}: {process.call(external):.2f} GiB on top of the model")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowerdeck import exir
 from lowerdeck.errors import require
-from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.ir.tracer import Traced, Tracer, emit, emit_typed, unfolded
 from lowerdeck.quantize.encodings import Encoding
@@ -69,12 +69,11 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     """At most one copy, however many permutes came just before."""
     if isinstance(x, Traced) and x.node.target is aten.permute_copy.default:
-        source, earlier = x.node.args
-        x, order = Traced(source), [earlier[axis] for axis in order]  # type: ignore[arg-type,index]
+        x, order = Traced(arg(x.node)), [arg(x.node, 1)[axis] for axis in order]
     moving = [axis for axis in order if x.shape[axis] > 1]
     if moving == sorted(moving):
         return reshaped(x, [x.shape[axis] for axis in order])
-    return x.permute(order)
+    return x.permute(*order)
 
 
 def fixed_point(scale: float) -> tuple[int, int]:

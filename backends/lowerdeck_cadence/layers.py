@@ -200,7 +200,7 @@ def scale_channels(op: Op, out: Builder, x: Value, gains: Value) -> None:
         if after == 1:
             operands = (reshaped(image, shape), reshaped(weight, (1, 1, count)), *arguments, None)
             return call(cadence.quantized_conv2d_nhwc.per_tensor, shape, *operands)
-        operands = (reshaped(image, shape), reshaped(weight, (count, 1, 1, 1)), *arguments)
-        return call(cadence.quantized_conv2d_nchw.per_tensor, shape, *operands)
+        tensors = reshaped(image, shape), reshaped(weight, (count, 1, 1, 1))
+        return call(cadence.quantized_conv2d_nchw.per_tensor, shape, *tensors, *arguments)
 
     out.define(op, product, x, gains)

@@ -23,7 +23,7 @@ class ArenaPlanner:
     def __call__(
         self, alignment: int, specs: Sequence[Any], module: Any, signature: Any, padding: int
     ) -> list[int]:
-        limits = list(self.banks) or [math.inf]
+        limits: Sequence[float] = self.banks or [math.inf]
         # The bodies of control-flow ops are planned first, and keep the start of each bank.
         reserved = [*getattr(module, "input_mem_buffer_sizes", [])[1:], *[0] * len(limits)]
         used = reserved[: len(limits)]

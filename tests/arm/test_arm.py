@@ -7,11 +7,11 @@ from importlib import resources
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.models import MODELS, workload
 from torch import nn
 from torch.export import Dim
 
 import lowerdeck
+from benchmarks.models import MODELS, workload
 from lowerdeck import InputError, LoweringError
 from lowerdeck.compare import snr_db
 from lowerdeck.errors import Refusal
@@ -149,7 +149,7 @@ def test_integer_io_needs_no_kernel():
         and Pte(lowered.buffer).inputs("forward")[0].dtype == torch.int8
     )
     assert [each.side for each in lowered.report.integer_io] == ["input", "output"]
-    with pytest.raises(LoweringError, match="cumsum.* needs it in float"):
+    with pytest.raises(LoweringError, match=r"cumsum.* needs it in float"):
         lowered_and_verified(
             lambda x: x.cumsum(0), torch.randn(3), target=ArmTarget(integer_io=True)
         )

@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 import torch
-from benchmarks.models import workload
-from examples import digits
 from torch import nn
 
 import lowerdeck
+from benchmarks.models import workload
+from examples import digits
 from lowerdeck import InputError, LoweringError, UnsupportedError, exir
 from lowerdeck.pte import Pte, is_built_in, kernel_name
 from lowerdeck.suite.cases.tools import Lambda, trained

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 import torch
-from benchmarks.models import workload
-from examples import digits
 from torch import nn
 
 import lowerdeck
+from benchmarks.models import workload
+from examples import digits
 from lowerdeck import ExecutionError, LoweringError, UnsupportedError
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
@@ -107,9 +107,9 @@ def test_missing_kernel_and_oversized_program_stop_the_build(tmp_path):
     noise = Lambda(lambda x: x + torch.rand(3)), (torch.ones(3),)
     with pytest.raises(UnsupportedError, match="rand"):
         for_board(*noise)
-    with pytest.raises(LoweringError, match="aten::rand.out"):
+    with pytest.raises(LoweringError, match=r"aten::rand\.out"):
         build(for_board(*noise, runner=None))
-    with pytest.raises(LoweringError, match="arena needs 8,388,6.. bytes.* 4,194,304"):
+    with pytest.raises(LoweringError, match=r"arena needs 8,388,6.. bytes.* 4,194,304"):
         build(for_board(Lambda(torch.neg), (torch.ones(2**20),), keep_on_host="neg"))
     with pytest.raises(LoweringError, match="Ethos-U85"):
         build(lowered_case("layer/linear", "ethos-u85")[0])
@@ -158,7 +158,8 @@ def test_project_drops_into_other_firmware_and_names_stay_text(cli, tmp_path):
     )
     (tmp_path / "mine.c").write_text(
         '#include <stdio.h>\n#include "model.h"\n'
-        "int main(void) { fputs(model_methods[0].name, stdout); return model_init() || model_run(0); }"
+        "int main(void) { fputs(model_methods[0].name, stdout);\n"
+        "return model_init() || model_run(0); }"
     )
     cmake.build_project(tmp_path)
     assert subprocess.check_output([tmp_path / "build/mine"], text=True) == name

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from examples import digits, pretrained
 from torch.nn.functional import cosine_similarity
 
 import lowerdeck
+from examples import digits, pretrained
 from lowerdeck.compare import snr_db
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.models import MODELS, workload
 from torch import nn
 
+from benchmarks.models import MODELS, workload
 from lowerdeck import InputError
 from lowerdeck.compare import snr_db
 from lowerdeck.pte import Pte

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from benchmarks.models import MODELS, workload
 from torch import nn
 
+from benchmarks.models import MODELS, workload
 from toolkit import (
     CASES,
     CONV3D,

@@ -86,7 +86,7 @@ def _column(request: Request, source: ExportedProgram, with_errors: bool) -> dic
         "target": request.target.name,
         "report": lowered.report.to_dict(),
         "places": _places(method.plan) | {each["name"]: _HOST for each in host_ops},
-        "host_ops": sorted(host_ops, key=lambda each: -each["share"]),  # type: ignore[operator]
+        "host_ops": sorted(host_ops, key=lambda each: -each["share"]),
         "errors_db": {
             kind: {name: max(min(db, _EXACT_DB), -_EXACT_DB) for name, db in found.items()}
             for kind, found in errors.items()

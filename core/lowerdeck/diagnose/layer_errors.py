@@ -71,6 +71,6 @@ def _with_outputs(source: ExportedProgram, names: list[str]) -> ExportedProgram:
     count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
     entry = program.module_call_graph[0]
     flat = pytree.tree_structure((0,) * count)
-    signature = dataclasses.replace(entry.signature, out_spec=flat)  # type: ignore[type-var]
+    signature = dataclasses.replace(entry.signature, out_spec=flat)
     program._module_call_graph = [dataclasses.replace(entry, signature=signature)]
     return program

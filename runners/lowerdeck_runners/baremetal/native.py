@@ -68,7 +68,7 @@ class NativeExecutor:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             cmake.write_project(folder, program.files | harness)
-            objects = []
+            objects: list[Path] = []
             for name in sorted({*program.sources, "native.c"} - set(generated)):
                 key = (name, headers, *flags)
                 if key not in _objects:
