@@ -17,7 +17,7 @@ TYPED = "asym8sxasym8s_asym8s"
 
 
 def layers(seed, sign):
-    """The oracle's linear, matmul and relu negate the multiplier, and Cadence's C++ does not."""
+    """The oracle negates some multipliers. So does Cadence's C++, where 1 << 31 is negative too."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch, height, width, channels = rng.randint(1, 2), *(rng.randint(5, 9) for _ in range(3))

@@ -38,8 +38,6 @@ class Scheme:
     weights: Weights | None = None
     dynamic: bool = False  # the input of a linear layer is quantized to int8 at run time
     half: bool = False  # float arithmetic is fp16
-    # The bound that the target's docs state for kernels that are coarser than one output step.
-    accuracy_db: float = math.inf
 
     @property
     def is_float(self) -> bool:
@@ -47,7 +45,7 @@ class Scheme:
 
     @property
     def needed_db(self) -> float:
-        return min(self.accuracy_db, FP16_DB if self.half else math.inf)
+        return FP16_DB if self.half else math.inf
 
 
 FP32 = Scheme("fp32")
