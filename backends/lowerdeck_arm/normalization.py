@@ -12,7 +12,6 @@ from lowerdeck.rules import Op, Rules
 from lowerdeck_arm.arithmetic import (
     INT16_MAX,
     TABLE_STEP,
-    Function,
     add,
     extreme,
     int16,
@@ -35,6 +34,8 @@ _NEGLIGIBLE_SCORE = 12.0
 # How far beyond the output's range a row's largest probability may be before the row is distorted.
 _HEADROOM = 8
 _FEWEST_CHANNELS = 16
+# By the root's degree: a straight line's intercept and fall, and the steps from it to 16 bits.
+_FIRST_GUESSES = {1: (48 / 17, 32 / 17, 2), 2: (2.13, 1.21, 3)}
 
 
 def _rows(op: Op, out: Builder, length: int) -> tuple[Tensor, Encoding]:
@@ -63,12 +64,32 @@ def _leading_zeros(out: Builder, x: Tensor) -> Tensor:
     return out.elementwise("CLZ", x, dtype=torch.int32)
 
 
-def _of_mantissa(out: Builder, x: Tensor, shift: Tensor, function: Function, low: float) -> Tensor:
-    """`function(m)`, at most 1, where m is `x << shift` over 2**31 and lies in [low, 1)."""
-    mantissa = _wide(out, "LOGICAL_LEFT_SHIFT", x, shift)
+def _mantissa(out: Builder, x: Tensor, shift: Tensor) -> Tensor:
+    """Over 2**31, it stands for a number m below 1."""
+    return _wide(out, "LOGICAL_LEFT_SHIFT", x, shift)
+
+
+def _log2(out: Builder, mantissa: Tensor) -> Tensor:
+    """For m from 0.5, in units of 1 / INT16_MAX."""
     centered = out.relabel(_wide(out, "SUB", mantissa, 2**30), int32(2.0**-31))
     index = rescale(out, centered, Encoding(torch.int16, 2.0**-16))
-    return table(out, index, lambda m: function((m + 0.5).clamp(min=low)), int16(1.0))
+    return widen(out, table(out, index, lambda m: (m + 0.5).clamp(min=0.5).log2(), int16(1.0)))
+
+
+def _half_inverse_root(out: Builder, mantissa: Tensor, degree: int) -> Tensor:
+    """0.5 / m**(1 / degree) for m from 2**-degree, in units of 1 / INT16_MAX.
+
+    By Newton's method, in 29 fractional bits: the U55 takes far longer to load a 16-bit table.
+    """
+    intercept, slope, steps = _FIRST_GUESSES[degree]
+    fall = product(out, mantissa, scalar(round(slope * 2**29), torch.int32), 31)
+    guess = _wide(out, "SUB", round(intercept * 2**29), fall)
+    for _ in range(steps):
+        near_one = product(out, mantissa, guess, 31)
+        if degree == 2:
+            near_one = product(out, near_one, guess, 29)
+        guess = product(out, guess, _wide(out, "SUB", (degree + 1) << 29, near_one), 28 + degree)
+    return product(out, guess, scalar(INT16_MAX, torch.int32), 30)
 
 
 def _row_maxima(out: Builder, x: Tensor) -> Tensor:
@@ -107,9 +128,9 @@ def softmax(op: Op, out: Builder) -> None:
     _, powers = _exponentials(out, x)
     sums = _row_totals(out, powers)
     shift = _wide(out, "SUB", _leading_zeros(out, sums), 1)
-    inverse = _of_mantissa(out, sums, shift, lambda m: 0.5 / m, 0.5)
+    inverse = _half_inverse_root(out, _mantissa(out, sums, shift), 1)
     # 1 / sum is (0.5 / m) * 2**(shift - 30). No sum is below 2**14, so the shift is at most 16.
-    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", widen(out, inverse), shift)
+    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", inverse, shift)
     inverse = out.relabel(inverse, int32(2.0**-30 / INT16_MAX / sums.scale))
     inverse = rescale(out, inverse, int16(min(_HEADROOM * _largest(to), 1.0)))
     out.write(op, multiply(out, powers, _as_column(out, inverse, x), to))
@@ -123,7 +144,7 @@ def log_softmax(op: Op, out: Builder) -> None:
     sums = _row_totals(out, powers)
     shift = _wide(out, "SUB", _leading_zeros(out, sums), 1)
     # In units of 1 / INT16_MAX, log2(sum) is log2(m) + 31 - shift + log2(the sum's scale).
-    fraction = widen(out, _of_mantissa(out, sums, shift, torch.log2, 0.5))
+    fraction = _log2(out, _mantissa(out, sums, shift))
     whole = product(out, shift, scalar(INT16_MAX, torch.int32))
     whole = _wide(out, "SUB", round(INT16_MAX * (31 + math.log2(sums.scale))), whole)
     logarithm = out.relabel(_wide(out, "ADD", whole, fraction), int32(math.log(2) / INT16_MAX))
@@ -148,8 +169,8 @@ def _standardized(out: Builder, x: Tensor, eps: float, to: Encoding) -> Tensor:
     half = _wide(out, "SUB", _leading_zeros(out, sums), 2)
     half = _wide(out, "ARITHMETIC_RIGHT_SHIFT", half, 1, True)
     shift = _wide(out, "ADD", half, half)
-    inverse = _of_mantissa(out, sums, shift, lambda m: 0.5 * m.rsqrt(), 0.25)
-    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", widen(out, inverse), half)
+    inverse = _half_inverse_root(out, _mantissa(out, sums, shift), 2)
+    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", inverse, half)
     inverse = out.relabel(inverse, int32(2 / INT16_MAX / math.sqrt(2**31 * unit)))
     # No result exceeds sqrt(length), so this shift leaves it below 2**27.
     spare = math.log2(math.sqrt(length) / (centered.scale * inverse.scale)) - 27

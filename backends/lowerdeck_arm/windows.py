@@ -122,12 +122,15 @@ def _require_npu_kernel(kernel: Kernel, axes: Sequence[Axis]) -> None:
 
 def _fit(out: Builder, x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, list[int]]:
     """TOSA wants the last window to end exactly where the padded image does."""
-    padding = []
+    padding, shape = [], x.shape
     for dim, axis in enumerate(axes, 1):
         reach = axis.span - axis.padding
         require(reach > 0, "its windows lie wholly in the padding")
         padding += [axis.padding, max(reach - x.shape[dim], 0)]
-        x = out.slice(x, dim, 0, min(reach, x.shape[dim]))
+        shape = resized(shape, dim, min(reach, x.shape[dim]))
+    if shape != x.shape:
+        # Vela reads through one slice without a copy, but not through two.
+        x = out.add("SLICE", [x, (0,) * x.rank, shape], like(x, shape))
     return x, padding
 
 
