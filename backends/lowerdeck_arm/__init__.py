@@ -1,6 +1,6 @@
 """The Arm backend: TOSA graphs, and Ethos-U command streams compiled from them by Vela."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend, python_package
 
@@ -25,11 +25,4 @@ BACKEND = Backend(
     loaders=dict.fromkeys(("EthosUBackend", "TOSABackend"), "lowerdeck_arm.runner:load"),
     flows="lowerdeck_arm.flows",
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name == "ArmTarget":
-        from lowerdeck_arm.targets import ArmTarget
-
-        return ArmTarget
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = BACKEND.exported

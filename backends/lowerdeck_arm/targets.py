@@ -70,8 +70,7 @@ class ArmTarget(Target):
     dynamic_shapes = False
 
     def __post_init__(self) -> None:
-        if self.name not in BACKEND.targets:
-            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        BACKEND.require_target(self.name)
         for option in fields(self):
             if (
                 option.name in self._foreign_options

@@ -1,6 +1,6 @@
 """The Cadence backend: int8 `cadence::` kernel calls for Xtensa DSPs, with no delegate."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend, debian_program, python_package
 
@@ -18,11 +18,4 @@ BACKEND = Backend(
     loaders={NAMESPACE: "lowerdeck_cadence.runner:load"},
     flows="lowerdeck_cadence.flows",
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name == "CadenceTarget":
-        from lowerdeck_cadence.targets import CadenceTarget
-
-        return CadenceTarget
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = BACKEND.exported

@@ -35,8 +35,7 @@ class CadenceTarget(Target):
     dynamic_shapes = False
 
     def __post_init__(self) -> None:
-        if self.name not in BACKEND.targets:
-            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        BACKEND.require_target(self.name)
         if self.core not in get_args(Core):
             raise InputError(f"core must be one of {', '.join(get_args(Core))}, not {self.core!r}")
         if not isinstance(self.memory_bank, tuple | list) or min(self.memory_bank, default=1) <= 0:

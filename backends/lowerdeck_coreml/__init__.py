@@ -1,6 +1,6 @@
 """The Core ML backend: Apple's CPU, GPU and Neural Engine."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend, python_package
 
@@ -24,11 +24,4 @@ BACKEND = Backend(
     host_libraries={DELEGATE_ID: "lowerdeck_coreml.runner:HOST_LIBRARY"},
     flows="lowerdeck_coreml.flows",
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name == "CoreMLTarget":
-        from lowerdeck_coreml.targets import CoreMLTarget
-
-        return CoreMLTarget
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = BACKEND.exported

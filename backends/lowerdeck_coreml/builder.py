@@ -11,10 +11,11 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.quantize.encodings import Encoding, WeightEncoding
+from lowerdeck.quantize.half import HALF_MAX, require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_coreml import serialize
-from lowerdeck_coreml.limits import HALF_MAX, MAX_RANK, Settings, fits_half
+from lowerdeck_coreml.limits import HALF_SMALLEST, MAX_RANK, Settings
 from lowerdeck_coreml.program import Tensor, build_program
 
 _FLOATS = {torch.float32: "fp32", torch.float16: "fp16"}
@@ -71,7 +72,7 @@ class Builder:
         if not isinstance(data, torch.Tensor):
             data = torch.tensor(data, dtype=torch.float64 if isinstance(data, float) else None)
         if dtype == "fp16":
-            require(fits_half(data), "a constant is out of fp16's range")
+            require_fits_half(data, HALF_SMALLEST)
         elif dtype == "int32":
             require(torch.equal(data.int().to(data.dtype), data), "a constant does not fit int32")
         return self.add("const", dtype, val=data)

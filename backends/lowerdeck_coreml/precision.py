@@ -11,7 +11,8 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, is_tensor, leaves, shape_of
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_numel
-from lowerdeck_coreml.limits import INT32_MAX, fits_half
+from lowerdeck.quantize.half import fits_half
+from lowerdeck_coreml.limits import HALF_SMALLEST, INT32_MAX
 
 NEEDS_FP32, NEEDS_INT64 = "coreml_needs_fp32", "coreml_needs_int64"
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
@@ -89,7 +90,7 @@ def _makes_extremes(editor: Editor, node: Node) -> bool:
         constants = [editor.constants[s] for s in node.all_input_nodes if s in editor.constants]
     else:
         return False
-    return any(c.is_floating_point() and c.numel() and not fits_half(c) for c in constants)
+    return any(c.is_floating_point() and not fits_half(c, HALF_SMALLEST) for c in constants)
 
 
 def _is_abrupt(node: Node) -> bool:

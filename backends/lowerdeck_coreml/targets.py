@@ -56,8 +56,8 @@ class CoreMLTarget(Target):
     executor = runner.executor_name()
 
     def __post_init__(self) -> None:
+        BACKEND.require_target(self.name)
         for option, choices in (
-            ("name", tuple(BACKEND.targets)),
             ("minimum_deployment_target", get_args(DeploymentTarget)),
             ("compute_units", get_args(ComputeUnits)),
         ):

@@ -1,6 +1,6 @@
 """The QNN backend: context binaries for Qualcomm's Hexagon tensor processor (HTP)."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend, RunnerEntry
 from lowerdeck_qnn.sdk import BACKEND_ID, LIBRARIES
@@ -26,11 +26,4 @@ BACKEND = Backend(
     flows="lowerdeck_qnn.flows",
 )
 ANDROID_RUNNER = RunnerEntry("android-qnn", "lowerdeck_qnn.android:AndroidBundle", [LIBRARIES])
-
-
-def __getattr__(name: str) -> Any:
-    if name == "QnnTarget":
-        from lowerdeck_qnn.targets import QnnTarget
-
-        return QnnTarget
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = BACKEND.exported

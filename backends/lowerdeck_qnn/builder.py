@@ -9,12 +9,12 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.quantize.half import HALF_MAX, require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_qnn.graph import Call, Graph, Grid, Tensor
 
 MAX_RANK = 5
-_HALF_MAX = torch.finfo(torch.float16).max
 # The type that the HTP computes in, for each that a model may have.
 _COMPUTED_AS = {
     "float32": "float16",
@@ -142,9 +142,8 @@ def computed(value: Value) -> Tensor:
 def constant(data: torch.Tensor, grid: Any = None) -> Tensor:
     """Quantized data stays as it is, and anything else takes the type that the HTP computes in."""
     if grid is None and data.is_floating_point():
-        largest = data.abs().max()
-        require(largest <= _HALF_MAX, "a constant is too large for fp16")
-        require(largest == 0 or largest > 1 / _HALF_MAX, "a constant is too small for fp16")
+        require(data.isfinite().all(), "the HTP's fp16 has no infinity and no NaN")
+        require_fits_half(data)
         data = data.half()
     elif grid is None and data.dtype == torch.int64:
         require(torch.equal(data.int(), data), "a constant is too large for int32")
@@ -162,7 +161,7 @@ def in_16_bits(narrow: Tensor) -> Tensor:
 def limits(tensor: Tensor) -> tuple[float, float]:
     """The lowest and the highest number that a tensor can hold."""
     if tensor.dtype == "float16":
-        return -_HALF_MAX, _HALF_MAX
+        return -HALF_MAX, HALF_MAX
     if tensor.dtype == "bool":
         return 0, 1
     info, grid = np.iinfo(tensor.dtype), tensor.grid if isinstance(tensor.grid, Grid) else Grid(1)

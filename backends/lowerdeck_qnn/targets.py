@@ -40,8 +40,7 @@ class QnnTarget(Target):
     keeps_cheap_ops_float = False
 
     def __post_init__(self) -> None:
-        if self.name not in BACKEND.targets:
-            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        BACKEND.require_target(self.name)
         if self.soc not in options.SOCS:
             raise InputError(f"unknown SoC {self.soc!r}; choose from {', '.join(options.SOCS)}")
         if self.block_size <= 0 or self.block_size % _BLOCK_MULTIPLE:

@@ -1,6 +1,6 @@
 """The XNNPACK backend: CPU inference in float, int8 and 4-bit weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend
 
@@ -22,11 +22,4 @@ BACKEND = Backend(
     host_libraries={"XnnpackBackend": "lowerdeck_xnnpack.runner:HOST_LIBRARY"},
     flows="lowerdeck_xnnpack.flows",
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name == "XnnpackTarget":
-        from lowerdeck_xnnpack.targets import XnnpackTarget
-
-        return XnnpackTarget
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = BACKEND.exported

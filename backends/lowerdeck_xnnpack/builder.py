@@ -10,12 +10,12 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.ir.shapes import Shape, same_shape
 from lowerdeck.quantize.encodings import Encoding, RowEncoding
+from lowerdeck.quantize.half import require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_xnnpack.serialize import Call, Tensor, serialize
 
 MAX_RANK = 6
-_HALF_MAX = torch.finfo(torch.float16).max
 
 
 class Builder:
@@ -52,9 +52,7 @@ class Builder:
             return Tensor(tuple(data.shape), data.dtype, encoding, data)
         require(data.dtype in (torch.float32, torch.float16), f"XNNPACK has no {data.dtype}")
         if op.scheme.half and data.dtype != torch.float16:
-            largest = data.abs().nan_to_num(0, 0, 0).max()
-            require(largest <= _HALF_MAX, "a constant is too large for fp16")
-            require(largest == 0 or largest > 1 / _HALF_MAX, "a constant is too small for fp16")
+            require_fits_half(data)
         return Tensor(tuple(data.shape), float_type(op), None, data)
 
     def add(self, kind: str, clamp: tuple[float, float] | None = None, **fields: Any) -> None:

@@ -36,8 +36,7 @@ class XnnpackTarget(Target):
     trial_run = True
 
     def __post_init__(self) -> None:
-        if self.name not in BACKEND.targets:
-            raise InputError(f"{self.name!r} is not one of {', '.join(BACKEND.targets)}")
+        BACKEND.require_target(self.name)
         if self.block_size <= 0 or self.block_size % _BLOCK_MULTIPLE:
             raise InputError(f"block_size must be a positive multiple of {_BLOCK_MULTIPLE}")
 

@@ -56,6 +56,16 @@ class Backend:
     def missing(self) -> list[Requirement]:
         return [requirement for requirement in self.requirements if not requirement.is_present()]
 
+    def exported(self, name: str) -> Any:
+        """As a package's `__getattr__`, it gives the target class, which imports torch, lazily."""
+        if name != self.target_class.partition(":")[2]:
+            raise AttributeError(f"the {self.name} backend has no attribute {name!r}")
+        return pkgutil.resolve_name(self.target_class)
+
+    def require_target(self, name: str) -> None:
+        if name not in self.targets:
+            raise InputError(f"{name!r} is not one of {', '.join(self.targets)}")
+
 
 @dataclass(frozen=True)
 class RunnerEntry:

@@ -26,8 +26,9 @@ from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.shapes import Size, is_static, settled
 from lowerdeck.placement import fused_after, last_fused, scheme_of
 from lowerdeck.quantize.encodings import Encoding, RowEncoding, WeightEncoding, encoding_of
+from lowerdeck.quantize.half import vanishes_in_half
 from lowerdeck.quantize.schemes import Activations, Scheme
-from lowerdeck.quantize.weights import BIAS, WEIGHT, has_weights, scale_shape
+from lowerdeck.quantize.weights import BIAS, LAYERS, WEIGHT, has_weights, scale_shape
 
 F = TypeVar("F", bound=Callable[..., None])
 # The range that stands in for a value's own until calibration has found it.
@@ -177,6 +178,10 @@ class Op:
         shape, encoding, data = value.shape, value.encoding, value.data
         if self._planned and is_float(node):
             encoding, data = self._nominal(node, self._planned, data)
+        is_half_bias = self.scheme.half and self.target in LAYERS and node is arg(self.node, BIAS)
+        if is_half_bias and data is not None and not encoding and vanishes_in_half(data):
+            # Unlike a vanishing factor, this is no reason to refuse the layer.
+            data = torch.zeros_like(data)
         if turn:
             require(len(shape) == 4, f"the target takes it at rank 4, not {len(shape)}")
             shape = tuple(shape[axis] for axis in ops.TO_CHANNELS_LAST)

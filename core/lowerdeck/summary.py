@@ -7,16 +7,15 @@ from typing import Any
 from torch.fx import Node
 
 from lowerdeck import placement
-from lowerdeck.ir.nodes import MOVEMENT, aten, op_name
+from lowerdeck.ir.nodes import MOVEMENT, op_name
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.method import LoweredMethod
 from lowerdeck.pipeline import Plan
 from lowerdeck.pte import kernel_name
+from lowerdeck.quantize.weights import LAYERS
 from lowerdeck.report import Fallback, IntegerTensor, PartitionSummary, Report, Substitution
 from lowerdeck.stages import Stages
 from lowerdeck.target import Partition, Target
-
-_LAYERS = (aten.convolution.default, aten.linear.default)
 
 
 def summarize(
@@ -98,7 +97,7 @@ def _substitutions(method: str, plan: Plan) -> list[Substitution]:
         for step in plan.steps
         if isinstance(step, Partition)
         for op in step.ops
-        if op.target in _LAYERS and set(op.origin.passed_over) - {op.scheme.name}
+        if op.target in LAYERS and set(op.origin.passed_over) - {op.scheme.name}
     }
     return [
         Substitution(o.op, name, next(iter(o.passed_over.values())), o.source, o.module, method)

@@ -52,6 +52,13 @@ def test_layer_that_does_not_divide_into_blocks_is_reported():
     assert changed.precision == "dynamic-int8" and "blocks of 32" in changed.reason
 
 
+def test_bias_too_small_for_fp16_does_not_cost_the_layer_its_precision():
+    layer = nn.Linear(8, 8)
+    layer.bias.data *= 1e-8
+    report = lowered_and_verified(layer, torch.randn(4, 8), target="xnnpack-fp16").report
+    assert not report.substitutions
+
+
 def test_lone_reshape_stays_on_the_host():
     lowered = lowered_and_verified(lambda x: x.cumsum(0).reshape(-1).cumsum(0), torch.randn(3, 4))
     assert host_ops(lowered) == ["cumsum", "reshape", "cumsum"]

@@ -25,6 +25,8 @@ from lowerdeck.signature import flatten_inputs
 Method = Literal["minmax", "histogram"]
 _KEPT_BATCHES = 4
 _CANDIDATE_EDGES = 48
+# Clipping errors all have one sign, so unlike rounding errors they add up in the next layer.
+_CLIPPING_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _least_error_range(
     above = moments[:, -1:] - moments[:, np.searchsorted(centers, highs, side="right")]
 
     def clipped(tail: np.ndarray, edge: np.ndarray) -> np.ndarray:
-        return tail[2] - 2 * edge * tail[1] + edge**2 * tail[0]
+        return _CLIPPING_WEIGHT * (tail[2] - 2 * edge * tail[1] + edge**2 * tail[0])
 
     step = (highs[None, :] - lows[:, None]) / levels
     inside = moments[0, -1] - below[0][:, None] - above[0][None, :]

@@ -13,6 +13,7 @@ from lowerdeck.ir.shapes import TensorType
 from lowerdeck.quantize.encodings import Encoding
 from lowerdeck.quantize.schemes import Weights
 
+LAYERS = (aten.convolution.default, aten.linear.default)
 WEIGHT, BIAS = 1, 2
 # Half of int32 is left for the sum of products.
 _LARGEST_BIAS = 2**30
@@ -21,7 +22,7 @@ _SMALLEST_RESCALE = 2.0**-28
 
 
 def has_weights(editor: Editor, node: Node) -> bool:
-    is_layer = ops.plain_op(node.target) in (aten.convolution.default, aten.linear.default)
+    is_layer = ops.plain_op(node.target) in LAYERS
     return is_layer and arg(node, WEIGHT) in editor.constants and dtype_of(node) == torch.float32
 
 
