@@ -40,7 +40,13 @@ def _is_position(node: Node) -> bool:
 def reshape(op: Op, out: Builder) -> None:
     op.ignore("shape")
     require_narrow(op.input)
-    out.finish_op(op, out.read(op.input))
+    source = out.read(op.input)
+    if source.grid and len(source.shape) == 4 and source.shape[1] == 1:
+        batch, _, height, width = source.shape
+        if op.output.shape == (batch, height, width, 1) != source.shape:
+            # The HTP reads a one-channel image with less DDR traffic through a transpose.
+            source = out.transpose(source, ops.TO_CHANNELS_LAST)
+    out.finish_op(op, source)
 
 
 @rules.add(aten.permute.default)
