@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.models import MODELS, workload
-from lowerdeck import InputError
+from lowerdeck import InputError, VerificationError
 from lowerdeck.compare import snr_db
 from lowerdeck.pte import Pte
+from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_qnn import BACKEND, QnnTarget, adaptor, compiler, options, sdk
 from lowerdeck_qnn.graph import ChannelGrids
@@ -126,6 +127,16 @@ def test_vendor_that_aborts_or_hangs_costs_one_op(monkeypatch, fault, reason):
     monkeypatch.setattr(compiler.Worker, "call", faulty)
     lowered = lowered_and_verified(model, x, target=QnnTarget("qnn-fp16", timeout=5))
     assert host_ops(lowered) == ["sigmoid"] and reason in lowered.report.fallbacks[0].reason
+
+
+def test_wrong_rule_is_named_in_sixteen_bits():
+    rules = Rules()
+    rules.add(torch.ops.aten.tanh.default)(
+        lambda op, out: out.emit(op, "Sigmoid", [out.read(op.input)])
+    )
+    target = type("Faulty", (QnnTarget,), {"rules": QnnTarget.rules + rules})("qnn-16a8w")
+    with pytest.raises(VerificationError, match=r"aten.tanh.* is emitted wrongly"):
+        lowered_and_verified(mlp(), torch.randn(9, 8), target=target)
 
 
 def test_android_bundle_for_another_soc(cli, tmp_path):
