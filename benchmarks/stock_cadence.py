@@ -21,8 +21,8 @@ vars(typing).setdefault("override", typing_extensions.override)
 from executorch.backends.cadence.aot import compiler  # noqa: E402
 
 TARGETS = ("cadence-int8",)
-# QEMU would take minutes over a model with more weights than this.
-_MOST_EMULATED_BYTES = 2**20
+# Larger models take QEMU minutes.
+_MOST_EMULATED_BYTES = 2**18
 
 
 @dataclass

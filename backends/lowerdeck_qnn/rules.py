@@ -64,7 +64,10 @@ _HARD_SIGMOID = 2  # among the operations of ElementWiseNeuron
 @rules.add(*_UNARY)
 def unary(op: Op, out: Builder) -> None:
     require_float(op)
-    out.emit(op, _UNARY[op.target], [out.read(op.input)])
+    source = out.read(op.input)
+    if op.target is aten.log.default:
+        require(source.dtype != "uint16", "the HTP's 16-bit logarithm is wrong for some ranges")
+    out.emit(op, _UNARY[op.target], [source])
 
 
 @rules.add(aten.gelu.default)
@@ -77,6 +80,7 @@ def gelu(op: Op, out: Builder) -> None:
 @rules.add(aten.hardsigmoid.default)
 def hard_sigmoid(op: Op, out: Builder) -> None:
     source = out.read(op.input)
+    require(source.dtype != "uint16", "the HTP's 16-bit hard sigmoid is wrong for narrow ranges")
     out.emit(op, "ElementWiseNeuron", [source], operation=_HARD_SIGMOID, alpha=1 / 6, beta=0.5)
 
 

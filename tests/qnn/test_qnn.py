@@ -100,10 +100,12 @@ def test_mean_far_finer_than_its_input(shape):
         lowered_and_verified(torch.mean, torch.randn(shape), target="qnn-8a8w")
 
 
-@pytest.mark.parametrize("target", ["qnn-fp16", "qnn-8a8w"])
+@pytest.mark.parametrize("target", ["qnn-fp16", "qnn-8a8w", "qnn-16a8w"])
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
+        (lambda x: F.hardsigmoid(x * 0.3), (1, 8, 4, 4)),
+        (lambda x: (x * x * 0.1 + 0.1).log(), (1, 8, 4, 4)),
         (lambda x: F.pad(x, [0, 2]), (5, 7, 1, 9)),
         (lambda x: F.pad(x, [0, 1, 1, 2]), (2, 5, 3)),
         (lambda x: x.cumsum(1), (2, 3, 4, 5)),
