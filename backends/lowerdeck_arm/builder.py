@@ -17,6 +17,7 @@ from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
 
 MAX_RANK = 6
 MAX_AXIS = 2**16  # of an Ethos-U feature map
+_U85_ROW = 128
 POSITIONS = (aten.argmax.default, aten.argmin.default)
 _STORED_TYPES = (torch.float32, torch.int8, torch.int16, torch.int32, torch.bool)
 
@@ -131,6 +132,8 @@ class Builder:
             largest = math.prod(sorted(sizes)[2:]) if len(sizes) > 3 else max(sizes)
             require(largest <= MAX_AXIS, "the U55 cannot transpose so large a tensor")
             require(x.dtype != torch.int32 or len(sizes) < 3, "the U55 cannot so transpose int32")
+        elif self.profile.npu and len(sizes) < 4 and order[-1] != len(sizes) - 1:
+            sizes, order = _with_short_rows(sizes, order)
         result = like(x, [sizes[axis] for axis in order])
         return self.reshape(self.add("TRANSPOSE", [self.reshape(x, sizes)], result, order), shape)
 
@@ -218,6 +221,16 @@ def static(shape: Sequence[Any]) -> tuple[int, ...]:
 def encoding_of(value: Value) -> Encoding | None:
     assert value.encoding is None or isinstance(value.encoding, Encoding)
     return value.encoding
+
+
+def _with_short_rows(sizes: list[int], order: list[int]) -> tuple[list[int], list[int]]:
+    """The same transpose with its last axis split. The U85's cost grows with that axis squared."""
+    *outer, length = sizes
+    row = max(n for n in range(1, _U85_ROW + 1) if length % n == 0)
+    if length <= 2 * _U85_ROW or row < _U85_ROW // 8:
+        return sizes, order
+    at = order.index(len(outer)) + 1
+    return [*outer, length // row, row], [*order[:at], len(sizes), *order[at:]]
 
 
 def _simplified(

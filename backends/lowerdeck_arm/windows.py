@@ -157,8 +157,12 @@ def _gains_by_folding(out: Builder, x: Tensor, axes: Sequence[Axis], dim: int) -
     if out.profile.u55 and axis.stride > _U55_MAX_STRIDE:
         return True
     # Folding fills multipliers that would be idle. Along the width it is only a reshape, and along
-    # the height a transpose, which a tall kernel repays.
-    is_cheap = x.shape[2] % axis.stride == 0 if dim == 2 else axis.kernel >= _TALL_KERNEL
+    # the height a transpose, which a tall kernel repays on the U55.
+    is_cheap = (
+        x.shape[2] % axis.stride == 0
+        if dim == 2
+        else out.profile.u55 and axis.kernel >= _TALL_KERNEL
+    )
     return is_cheap and axis.kernel > 1 and x.shape[3] * axis.stride <= _CHANNELS_AT_ONCE
 
 

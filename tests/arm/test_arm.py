@@ -79,6 +79,13 @@ def test_positions_are_int64_and_ties_go_to_the_first(target):
     assert not host_ops(lowered) and all(map(torch.equal, lowered.run(x), positions(x)))
 
 
+@pytest.mark.parametrize("target", ["ethos-u55", "ethos-u85"])
+def test_transposing_an_image_takes_a_few_cycles_for_each_value(target):
+    x = torch.randn(1, 3, 96, 80)
+    lowered = lowered_and_verified(lambda x: x.permute(0, 2, 3, 1), x, target=target)
+    assert 0 < lowered.report.cost["cycles"] < 4 * x.numel()
+
+
 def test_blob_is_what_the_stock_packer_makes_of_the_saved_graph(tmp_path):
     from executorch.backends.arm.arm_vela import vela_compile
 
