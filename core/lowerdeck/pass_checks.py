@@ -29,6 +29,10 @@ class Numerics:
         if inputs is None:
             raise InputError("check_numerics needs example_inputs, and the program holds none")
         self._inputs = inputs
+        # A second call shows a wrong write to a buffer.
+        self._calls = (
+            2 if isinstance(program, ExportedProgram) and program.graph_signature.buffers else 1
+        )
         self._expected = self._run(program)
 
     def difference(self, program: Program) -> str | None:
@@ -49,8 +53,7 @@ class Numerics:
             torch.manual_seed(0)
             if isinstance(program, ExportedProgram):
                 run, flat = Evaluator(program), pytree.tree_leaves(self._inputs)
-                # A second call shows a wrong write to a buffer.
-                return run(flat) + (run(flat) if program.graph_signature.buffers else [])
+                return [output for _ in range(self._calls) for output in run(flat)]
             return pytree.tree_leaves(
                 copy.deepcopy(program)(*pytree.tree_map(private_copy, self._inputs))
             )

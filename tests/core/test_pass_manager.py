@@ -13,6 +13,7 @@ from torch.fx.passes.infra.pass_manager import this_before_that_pass_constraint
 
 from lowerdeck import PassError, PassManager, passes
 from lowerdeck.constants import delete_constant_placeholder
+from lowerdeck.passes import fuse_batch_norm
 from toolkit import assert_matches, export, ops
 
 aten = torch.ops.aten
@@ -197,3 +198,10 @@ def test_held_program_stays_current_after_a_retrace():
     )
     for program in (held, result.program):
         assert_matches(program.module()(X), X @ held.state_dict["weight"].T)
+
+
+def test_numeric_check_lets_a_pass_remove_the_last_buffer():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).eval()
+    program = torch.export.export(model, (torch.randn(3, 4),))
+    PassManager([fuse_batch_norm], check_numerics=True)(program)
+    assert not program.graph_signature.buffers
