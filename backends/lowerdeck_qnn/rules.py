@@ -125,7 +125,13 @@ def clamp(op: Op, out: Builder) -> None:
 @rules.add(aten.div.Tensor, aten.maximum.default, aten.minimum.default)
 def binary(op: Op, out: Builder) -> None:
     require_float(op)
-    out.emit(op, _BINARY[op.target], [out.read(op.input), out.read(op.other)])
+    first, second = out.read(op.input), out.read(op.other)
+    if op.target is aten.div.Tensor and isinstance(second.grid, Grid) and second.data is None:
+        # A small positive divisor rounds to zero, and the HTP saturates even zero over zero.
+        second = out.clamp(
+            second, -math.inf if second.grid.zero_point else second.grid.scale, math.inf
+        )
+    out.emit(op, _BINARY[op.target], [first, second])
 
 
 @rules.add(*_COMPARISONS)

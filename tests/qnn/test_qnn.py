@@ -131,6 +131,12 @@ def test_vendor_that_aborts_or_hangs_costs_one_op(monkeypatch, fault, reason):
     assert host_ops(lowered) == ["sigmoid"] and reason in lowered.report.fallbacks[0].reason
 
 
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+def test_row_of_zeros_normalizes_to_zeros(target):
+    x = torch.randn(6, 32) * torch.tensor([1, 0, 1, 1, 0, 1])[:, None]
+    assert not lowered_and_verified(F.normalize, x, target=target).run(x)[0][1].any()
+
+
 def test_wrong_rule_is_named_in_sixteen_bits():
     rules = Rules()
     rules.add(torch.ops.aten.tanh.default)(
