@@ -87,6 +87,7 @@ KERNELS |= {
     "softplus": lambda x: np.logaddexp(x, 0),
     "sigmoid_hard": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
     "leaky_relu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
+    "thresholded_relu": lambda x, alpha: np.where(x >= alpha, x, 0),
     "prelu": lambda x, alpha: np.where(x > 0, x, _along(alpha, 1, x.ndim) * x),
     "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "select": lambda cond, a, b: np.where(cond, a, b),

@@ -50,7 +50,7 @@ class SavedModel:
 
 def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
     with tempfile.TemporaryDirectory() as scratch:
-        weights, folder = Path(scratch, "weights"), Path(scratch, "blob")
+        weights, folder = Path(scratch, "weights"), Path(scratch, "lowered_module")
         weights.mkdir()
         folder.mkdir()
         spec = _optimized_spec(program, weights, settings)

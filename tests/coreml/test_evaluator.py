@@ -30,7 +30,7 @@ def integers(*shape, low=-9, high=9, dtype=np.int32):
 
 X, POSITIVE, FLAGS = floats(2, 3, 4), floats(2, 3, 4, low=0.1), floats(2, 3, 4) > 0
 GRID = {"scale": floats(3, low=0.01, high=0.1), "axis": 1, "zero_point": integers(3, dtype=np.int8)}
-UNARY = "abs atan ceil cos cosh erf exp exp2 floor identity relu relu6 shape sigmoid sign silu sin"
+UNARY = "abs atan ceil cos cosh erf exp exp2 floor identity relu relu6 shape sigmoid sign sin"
 BINARY = "add sub mul maximum minimum equal not_equal less less_equal greater greater_equal"
 SAMPLES = [
     *((name, {"x": X * 3}) for name in f"{UNARY} sinh softplus square tan tanh".split()),
@@ -46,7 +46,7 @@ SAMPLES = [
         for options in ({}, {"axes": [0, -1], "keep_dims": True})
     ),
     *((f"reduce_arg{name}", {"x": X, "axis": 1, "keep_dims": True}) for name in ("max", "min")),
-    *((name, {"x": X, "alpha": 0.3}) for name in ("elu", "leaky_relu")),
+    *((name, {"x": X.copy(), "alpha": 0.3}) for name in ("elu", "leaky_relu", "thresholded_relu")),
     *((name, {"x": X, "alpha": 0.3, "beta": 0.6}) for name in ("clip", "sigmoid_hard")),
     *(
         ("gelu", {"x": X, "mode": mode})
@@ -57,7 +57,7 @@ SAMPLES = [
         for mode in ("constant", "reflect", "replicate")
     ),
     *(("cast", {"x": X, "dtype": dtype}) for dtype in ("int32", "fp16", "bool")),
-    *(("concat", {"values": [X, -X], "axis": 1, "interleave": flag}) for flag in (False, True)),
+    ("concat", {"values": [X, -X], "axis": 1}),
     *(("cumsum", {"x": X, "axis": 1, "reverse": flag}) for flag in (False, True)),
     *(("argsort", {"x": X, "axis": 1, "ascending": flag}) for flag in (False, True)),
     ("round", {"x": np.arange(-3, 3, 0.25, dtype=np.float32)}),
@@ -109,6 +109,15 @@ def test_op_agrees_with_value_inference(kind, fields):
         np.testing.assert_allclose(results[var.name], expected, rtol=2e-5, atol=2e-6)
 
 
+def test_ops_whose_value_inference_is_missing_or_ignores_an_option():
+    with mil.Function({}, ct.target.iOS17) as function:
+        mixed = mb.concat(values=[X, -X], axis=1, interleave=True)
+        function.set_outputs([mixed, activated := mb.silu(x=X)])
+    results = evaluate(function, {})
+    assert (results[mixed.name][:, ::2] == X).all() and (results[mixed.name][:, 1::2] == -X).all()
+    np.testing.assert_allclose(results[activated.name], X / (1 + np.exp(-X)), rtol=2e-5)
+
+
 def test_every_op_with_value_inference_has_a_sample():
     def infers(kind):
         definition = SSAOpRegistry.core_ops[kind][ct.target.iOS17]
@@ -157,7 +166,7 @@ def layers():
         nn.GroupNorm(2, 4),
         nn.Sequential(nn.Linear(8, 5), nn.LayerNorm(5), nn.GELU(), nn.Hardswish()),
         lambda x: F.pad(x, (1, 2, 2, 0), "reflect"),
-        lambda x: (x @ x.mT).softmax(-1)[:, 1:, ::2],
+        lambda x: (x @ x.transpose(-1, -2)).softmax(-1)[:, 1:, ::2],
         lambda x: x.index_select(0, rows.flatten()),
     )
 

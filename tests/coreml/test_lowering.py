@@ -315,7 +315,7 @@ def test_blob_is_laid_out_as_the_stock_backends(tmp_path):
     def contents(blob, folder):
         folder.mkdir()
         executorchcoreml.unflatten_directory_contents(blob, str(folder))
-        metadata = json.loads((folder / "metadata.json").read_text())
+        metadata = json.loads(next(folder.rglob("metadata.json")).read_text())
         assert metadata.pop("identifier")
         return sorted(path.relative_to(folder) for path in folder.rglob("*")), metadata
 
@@ -332,7 +332,7 @@ def test_the_cache_identifier_follows_the_weights(tmp_path):
         folder.mkdir()
         (blob,) = blobs(lowerdeck.lower(layer.eval(), (torch.ones(1, 8),), "coreml-fp16"))
         executorchcoreml.unflatten_directory_contents(blob, str(folder))
-        return json.loads((folder / "metadata.json").read_text())["identifier"]
+        return json.loads(next(folder.rglob("metadata.json")).read_text())["identifier"]
 
     first, second = (nn.Linear(8, 8, bias=False) for _ in range(2))
     assert identifier(first, tmp_path / "a") == identifier(first, tmp_path / "b")
@@ -347,7 +347,7 @@ def test_a_corrupt_blob_is_a_load_error():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"name": "coreml-fp8"}, "name must be one of"),
+        ({"name": "coreml-fp8"}, "is not one of"),
         ({"minimum_deployment_target": "iOS14"}, "iOS15, iOS16"),
         ({"compute_units": "npu"}, "cpu_and_ne"),
         ({"int8_activations": True}, "option of coreml-int8"),
