@@ -105,9 +105,13 @@ class Builder:
         """The same numbers on the grid of `like`."""
         if (source.dtype, source.grid) == (like.dtype, like.grid):
             return source
-        return self.add(
-            "Convert" if source.grid else "Quantize", [source], like.shaped(source.shape)
-        )
+        result = like.shaped(source.shape)
+        if source.dtype == like.dtype == "uint16":
+            # Between 16-bit layers, the HTP gets a conversion wrong if it has to saturate.
+            (low, high), (least, most) = map(float, limits(like)), limits(source)
+            if low > least or high < most:
+                return self.add("ReluMinMax", [source], result, min_value=low, max_value=high)
+        return self.add("Convert" if source.grid else "Quantize", [source], result)
 
     def finish(self, partition: Partition) -> Delegate:
         return self._compile(self.graph(partition))

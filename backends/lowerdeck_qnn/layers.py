@@ -143,8 +143,9 @@ def layer_norm(op: Op, out: Builder) -> None:
     if op.weight:
         gain = out.reshape(out.read(op.weight), [size])
     else:
-        ones = np.ones(size, source.dtype) * (255 if source.grid else 1)
-        gain = Tensor((size,), source.dtype, source.grid and Grid(1 / 255), ones)
+        steps = int(np.iinfo(source.dtype).max) if source.grid else 1
+        ones = np.full(size, steps, source.dtype)
+        gain = Tensor((size,), source.dtype, source.grid and Grid(1 / steps), ones)
     if gain.dtype == "uint16":
         gain = _symmetric(out, gain)
     inputs = [source, gain]

@@ -1,5 +1,7 @@
 """Fuses clamps, gives channels-last ops their layout, and cancels the permutes that this takes."""
 
+import dataclasses
+
 from torch.fx import Node
 
 from lowerdeck import placement
@@ -30,18 +32,22 @@ def expose_input_layouts(editor: Editor) -> None:
                 reader.replace_input_with(node, logical)
 
 
+def _compute_alike(node: Node, clamp: Node) -> bool:
+    """A clamp has no weights, so it does not matter which ones its scheme names."""
+    ours, theirs = placement.scheme_of(node), clamp.meta.get("scheme")
+    return (
+        theirs is not None
+        and dataclasses.replace(theirs, name=ours.name, weights=ours.weights) == ours
+    )
+
+
 def lay_out(editor: Editor, rules: Rules) -> None:
     merge_duplicates(editor)
     hoist_clamps(editor)
     for node in [n for n in editor.graph.nodes if placement.on_target(n)]:
         rule, user = rules[node.target], sole_user(node)
         is_clamp = user is not None and user.target is aten.clamp.default
-        if (
-            user
-            and is_clamp
-            and rule.fuses_clamp
-            and user.meta.get("scheme") == placement.scheme_of(node)
-        ):
+        if user and is_clamp and rule.fuses_clamp and _compute_alike(node, user):
             placement.fuse(user, into=node)
         if rule.channels_last:
             _turn(editor, node)

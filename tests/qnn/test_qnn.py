@@ -137,6 +137,21 @@ def test_row_of_zeros_normalizes_to_zeros(target):
     assert not lowered_and_verified(F.normalize, x, target=target).run(x)[0][1].any()
 
 
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+@pytest.mark.parametrize("bounds", [(0, None), (-0.3, 0.5), (None, 0.2)])
+def test_clamp_that_cannot_fuse_is_not_lost(target, bounds):
+    def forward(x, first, second):
+        hidden = first(x)
+        return second(hidden.clamp(*bounds)), hidden.mean()
+
+    model = Lambda(forward, first=nn.Conv1d(3, 8, 5), second=nn.Conv1d(8, 8, 3, dilation=2))
+    lowered_and_verified(model, torch.randn(2, 3, 24), target=target)
+
+
+def test_layer_norm_without_weights_in_sixteen_bits():
+    assert_passes("qnn-16a8w", "reported/layer_norm_without_weights")
+
+
 def test_wrong_rule_is_named_in_sixteen_bits():
     rules = Rules()
     rules.add(torch.ops.aten.tanh.default)(
