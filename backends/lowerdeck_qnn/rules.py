@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from lowerdeck.errors import require
@@ -126,12 +127,18 @@ def clamp(op: Op, out: Builder) -> None:
 def binary(op: Op, out: Builder) -> None:
     require_float(op)
     first, second = out.read(op.input), out.read(op.other)
-    if op.target is aten.div.Tensor and isinstance(second.grid, Grid) and second.data is None:
-        # A small positive divisor rounds to zero, and the HTP saturates even zero over zero.
-        second = out.clamp(
-            second, -math.inf if second.grid.zero_point else second.grid.scale, math.inf
-        )
-    out.emit(op, _BINARY[op.target], [first, second])
+    if op.target is not aten.div.Tensor or not second.grid or second.data is not None:
+        out.emit(op, _BINARY[op.target], [first, second])
+        return
+    # A small divisor rounds to zero, and the HTP saturates even zero over zero.
+    quotient = out.add("ElementWiseDivide", [first, second], computed(op.output))
+    is_zero = out.add("ElementWiseEqual", [first, _zero_like(first)], Tensor(first.shape, "bool"))
+    out.emit(op, "ElementWiseSelect", [is_zero, _zero_like(quotient), quotient])
+
+
+def _zero_like(like: Tensor) -> Tensor:
+    assert isinstance(like.grid, Grid)
+    return Tensor((1,), like.dtype, like.grid, np.full(1, like.grid.zero_point, like.dtype))
 
 
 @rules.add(*_COMPARISONS)

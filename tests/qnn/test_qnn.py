@@ -109,6 +109,7 @@ def test_mean_far_finer_than_its_input(shape):
         (lambda x: F.pad(x, [0, 2]), (5, 7, 1, 9)),
         (lambda x: F.pad(x, [0, 1, 1, 2]), (2, 5, 3)),
         (lambda x: x.cumsum(1), (2, 3, 4, 5)),
+        (lambda x: x / (x.flip(0).abs() + 0.5), (6, 10)),
         (lambda x: x.sum(0), (2, 3, 4, 5)),
     ],
 )
