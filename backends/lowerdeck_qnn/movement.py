@@ -75,9 +75,14 @@ def expand(op: Op, out: Builder) -> None:
 def _broadcast(out: Builder, source: Tensor, shape: Sequence[int]) -> Tensor:
     source = out.reshape(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
     times = [new // old for new, old in zip(shape, source.shape, strict=True)]
-    if max(times) == 1:
-        return source
-    return out.add("Tile", [source], source.shaped(shape), multiples=times)
+    if source.dtype == "bool" and max(times) > 1:
+        return out.add("Tile", [source], source.shaped(shape), multiples=times)
+    # The HTP drops a Tile before arithmetic, even if no other operand has the whole shape.
+    for axis in (axis for axis, count in enumerate(times) if count > 1):
+        grown = source.shaped((*shape[: axis + 1], *source.shape[axis + 1 :]))
+        first = constant(torch.zeros(shape[axis], dtype=torch.int32))
+        source = out.add("Gather", [source, first], grown, axis=np.int32(axis))
+    return source
 
 
 @rules.add(aten.cat.default, shares_scale=True)

@@ -127,10 +127,31 @@ def clamp(op: Op, out: Builder) -> None:
 def binary(op: Op, out: Builder) -> None:
     require_float(op)
     first, second = out.read(op.input), out.read(op.other)
-    if op.target is not aten.div.Tensor or not second.grid or second.data is not None:
+    if not first.grid:
+        _float_arithmetic(op, out, first, second)
+    elif op.target is aten.div.Tensor and second.data is None:
+        _quantized_quotient(op, out, first, second)
+    else:
         out.emit(op, _BINARY[op.target], [first, second])
-        return
-    # A small divisor rounds to zero, and the HTP saturates even zero over zero.
+
+
+def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
+    """Between two reshapes, the HTP misreads a constant that is a column."""
+    result = computed(op.output)
+    if result.shape[-1] == 1 and all(x.shape == result.shape for x in operands):
+        result = result.shaped([math.prod(result.shape)])
+        operands = tuple(out.reshape(x, result.shape) for x in operands)
+    inputs = [
+        constant(torch.tensor(x.data.repeat(result.shape[-1], -1)))
+        if x.data is not None and x.data.size > 1 == x.shape[-1]
+        else x
+        for x in operands
+    ]
+    out.finish_op(op, out.add(_BINARY[op.target], inputs, result))
+
+
+def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:
+    """A small divisor rounds to zero, and the HTP saturates even zero over zero."""
     quotient = out.add("ElementWiseDivide", [first, second], computed(op.output))
     is_zero = out.add("ElementWiseEqual", [first, _zero_like(first)], Tensor(first.shape, "bool"))
     out.emit(op, "ElementWiseSelect", [is_zero, _zero_like(quotient), quotient])
