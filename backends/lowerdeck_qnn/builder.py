@@ -32,6 +32,7 @@ class Builder:
         self.calls: list[Call] = []
         self._compile = compile_graph
         self._tensors: dict[Any, Tensor] = {}
+        self._reshaped: set[Tensor] = set()
         self._converted: dict[tuple[Tensor, str], Tensor] = {}
 
     def read(self, value: Value) -> Tensor:
@@ -86,7 +87,12 @@ class Builder:
             return source
         if source.data is not None:
             return Tensor(tuple(shape), source.dtype, source.grid, source.data.reshape(shape))
-        return self.add("Reshape", [source], source.shaped(shape))
+        result = self.add("Reshape", [source], source.shaped(shape))
+        self._reshaped.add(result)
+        return result
+
+    def is_reshaped(self, tensor: Tensor) -> bool:
+        return tensor in self._reshaped
 
     def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
         result = source.shaped(source.shape[axis] for axis in order)

@@ -136,17 +136,14 @@ def binary(op: Op, out: Builder) -> None:
 
 
 def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
-    """Between two reshapes, the HTP misreads a constant that is a column."""
-    result = computed(op.output)
-    if result.shape[-1] == 1 and all(x.shape == result.shape for x in operands):
-        result = result.shaped([math.prod(result.shape)])
-        operands = tuple(out.reshape(x, result.shape) for x in operands)
-    inputs = [
-        constant(torch.tensor(x.data.repeat(result.shape[-1], -1)))
-        if x.data is not None and x.data.size > 1 == x.shape[-1]
-        else x
-        for x in operands
-    ]
+    """Between reshapes, the HTP misreads a matrix's constant operand, but not a vector's."""
+    result, inputs = computed(op.output), list(operands)
+    for at, (x, other) in enumerate((operands, operands[::-1])):
+        is_matrix = len(other.shape) == 2 and other.shape == result.shape
+        if x.data is not None and x.data.size > 1 and is_matrix and out.is_reshaped(other):
+            inputs[at] = constant(torch.tensor(x.data).expand(result.shape).flatten())
+            inputs[1 - at] = out.reshape(other, inputs[at].shape)
+            result = result.shaped(inputs[at].shape)
     out.finish_op(op, out.add(_BINARY[op.target], inputs, result))
 
 
