@@ -103,33 +103,34 @@ def linear(op: Op, out: Builder) -> None:
     out.finish_op(op, out.add("Conv2d", inputs, result, **window, group=1))
 
 
-@rules.add(aten.matmul.default)
+@rules.add(aten.matmul.default, symmetric_operands=(1,))
 def matmul(op: Op, out: Builder) -> None:
     require_float(op)
     first, second = out.read(op.input), out.read(op.other)
-    if second.dtype == "uint16":
+    if second.grid:
         second = _symmetric(out, second)
     out.emit(op, "MatMul", [first, second])
 
 
 def _symmetric(out: Builder, source: Tensor) -> Tensor:
-    """The HTP takes a 16-bit factor only with zero in the middle of its range."""
+    """The HTP needs zero in the middle of a factor's range, and may saturate to put it there."""
     assert isinstance(source.grid, Grid)
-    scale, zero, middle = source.grid.scale, source.grid.zero_point, 2**15
+    scale, zero = source.grid.scale, source.grid.zero_point
+    middle = int(np.iinfo(source.dtype).max) // 2 + 1
     if zero == middle:
         return source
     grid = Grid(scale * max(zero, 2 * middle - 1 - zero) / (middle - 1), middle)
     if source.data is None:
-        return out.quantize(source, Tensor(source.shape, "uint16", grid))
+        return out.quantize(source, Tensor(source.shape, source.dtype, grid))
     steps = ((source.data.astype(np.float64) - zero) * (scale / grid.scale)).round() + middle
-    return Tensor(source.shape, "uint16", grid, steps.astype(np.uint16))
+    return Tensor(source.shape, source.dtype, grid, steps.astype(source.dtype))
 
 
 @rules.add(aten.softmax.int, aten.log_softmax.int)
 def softmax(op: Op, out: Builder) -> None:
     require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
     kind = "Softmax" if op.target is aten.softmax.int else "LogSoftmax"
-    out.emit(op, kind, [out.read(op.input)], axis=op.dim)
+    _emit_in_16_bits(op, out, kind, axis=op.dim)
 
 
 @rules.add(aten.layer_norm.default)
@@ -137,6 +138,7 @@ def layer_norm(op: Op, out: Builder) -> None:
     op.ignore("cudnn_enable")
     source, size = out.read(op.input), math.prod(op.normalized_shape)
     outer = source.shape[: -len(op.normalized_shape)] or (1,)
+    outer = (math.prod(outer[:-2]), *outer[-2:]) if len(outer) > 3 else outer  # It stops at rank 4.
     source = out.reshape(source, [*outer, size])
     given = [value for value in (op.weight, op.bias) if value]
     require(all(v.data is not None for v in given), "the HTP needs a constant weight and bias")
@@ -205,13 +207,15 @@ def reduce(op: Op, out: Builder) -> None:
     op.ignore("keepdim")
     kind, is_pooling = _REDUCTIONS[op.target], op.input.rank == 4 and op.dim == [1, 2]
     if kind == "ReduceSum" or (kind == "ReduceMean" and not is_pooling):
-        _emit_in_16_bits(op, out, kind, axes=op.dim, keep_dims=True)
+        # The HTP can miscompile a reduction whose axes include a batch of one.
+        axes = [axis for axis in op.dim if op.input.shape[axis] > 1] or op.dim
+        _emit_in_16_bits(op, out, kind, axes=axes, keep_dims=True)
     else:
         out.emit(op, kind, [out.read(op.input)], axes=op.dim, keep_dims=True)
 
 
 def _emit_in_16_bits(op: Op, out: Builder, kind: str, **parameters: Any) -> None:
-    """In 8 bits, the HTP's sums round their partial results, or are simply wrong."""
+    """In 8 bits, the HTP's sums and softmax round their partial results, or are simply wrong."""
     source, result = out.read(op.input), computed(op.output)
     if source.dtype != "uint8":
         out.emit(op, kind, [source], **parameters)

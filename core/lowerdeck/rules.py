@@ -85,6 +85,8 @@ class Rule:
     shares_scale: bool = False
     # The encoding that the target demands of the output, if it does.
     output_encoding: Callable[[Activations], Encoding] | None = None
+    # The positions of operands that are calibrated with zero in the middle of their range.
+    symmetric_operands: tuple[int, ...] = ()
 
 
 class Rules:

@@ -114,10 +114,23 @@ def test_mean_far_finer_than_its_input(shape):
         (lambda x: (x.reshape(5, -1) + torch.arange(5.0)[:, None])[:, None], (15,)),
         (lambda x: x / (x.flip(0).abs() + 0.5), (6, 10)),
         (lambda x: x.sum(0), (2, 3, 4, 5)),
+        (lambda x: (F.layer_norm(y := x + x, [7]), y.mean((0, 1))), (1, 3, 7, 7)),
+        (lambda x: F.layer_norm(x, [5]), (2, 2, 3, 4, 5)),
+        (lambda x: (x * 0.3).softmax(-1), (3, 42, 2)),
     ],
 )
 def test_ops_that_the_htp_gets_wrong_as_they_stand(target, function, shape):
     assert not host_ops(lowered_and_verified(function, torch.randn(shape), target=target))
+
+
+@pytest.mark.parametrize("offset", [-0.6, -0.1, 0.1, 0.6])
+def test_second_factor_keeps_its_extremes(offset):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 2, 1, 8, 8, generator=generator)
+    inputs = (torch.eye(8).repeat(2, 1, 1, 1), a + offset, b + abs(offset))
+    lowered = lowered_and_verified(lambda eye, a, b: eye @ (a @ b), *inputs, target="qnn-8a8w")
+    expected = inputs[1] @ inputs[2]
+    assert (lowered.run(*inputs)[0] - expected).abs().max() < 0.03 * expected.abs().max()
 
 
 @pytest.mark.parametrize(("fault", "reason"), [(os.abort, "SIGABRT"), (time.sleep, "within 5 s")])

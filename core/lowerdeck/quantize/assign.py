@@ -1,5 +1,6 @@
 """Chooses the encoding of every value that an integer op reads or writes."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -98,6 +99,11 @@ class Assignment:
         returned = {
             self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)
         }
+        symmetric = {
+            self._groups[arg(node, position), _activations(node)]
+            for node in self.ops
+            for position in self._rules[node.target].symmetric_operands
+        }
         for root, members in groups.items():
             levels = 2 ** torch.iinfo(root[1].dtype).bits - 1
             ranges = []
@@ -109,7 +115,8 @@ class Assignment:
                     span = _with_room_for_mask(span, scores, is_scores=node in feeders[node])
                 ranges.append(span)
             low, high = min(r.low for r in ranges), max(r.high for r in ranges)
-            yield root, Encoding.for_range(low, high, root[1])
+            kind = dataclasses.replace(root[1], symmetric=True) if root in symmetric else root[1]
+            yield root, Encoding.for_range(low, high, kind)
 
 
 def _with_room_for_mask(span: Range, scores: list[Range], is_scores: bool) -> Range:
