@@ -1,8 +1,7 @@
-"""QNN's rules for convolutions, matrix products, norms, pooling and reductions."""
+"""QNN's rules for convolutions, matrix products, norms, pooling and resizing."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +12,13 @@ from lowerdeck.ir.shapes import squarest
 from lowerdeck.quantize.encodings import WeightEncoding
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import Builder, computed, constant, in_16_bits
+from lowerdeck_qnn.builder import Builder, computed, constant
 from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
 
 LAYER_RULES = rules = Rules()
 
 BLOCK_SCALE_STEPS = 16
 _FEW_CHANNELS = 4
-_REDUCTIONS = {
-    aten.mean.dim: "ReduceMean",
-    aten.sum.dim_IntList: "ReduceSum",
-    aten.amax.default: "ReduceMax",
-    aten.amin.default: "ReduceMin",
-}
 
 
 def require_float(op: Op) -> None:
@@ -126,13 +119,6 @@ def _symmetric(out: Builder, source: Tensor) -> Tensor:
     return Tensor(source.shape, source.dtype, grid, steps.astype(source.dtype))
 
 
-@rules.add(aten.softmax.int, aten.log_softmax.int)
-def softmax(op: Op, out: Builder) -> None:
-    require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
-    kind = "Softmax" if op.target is aten.softmax.int else "LogSoftmax"
-    _emit_in_16_bits(op, out, kind, axis=op.dim)
-
-
 @rules.add(aten.layer_norm.default)
 def layer_norm(op: Op, out: Builder) -> None:
     op.ignore("cudnn_enable")
@@ -198,45 +184,6 @@ def avg_pool(op: Op, out: Builder) -> None:
     window = {key: value for key, value in _window(op).items() if key != "filter_size"}
     kind = "Conv2d" if is_dense else "DepthWiseConv2d"
     out.emit(op, kind, [source, weight], **window, dilation=[1, 1])
-
-
-@rules.add(aten.mean.dim, aten.sum.dim_IntList)
-@rules.add(aten.amax.default, aten.amin.default, shares_scale=True)
-def reduce(op: Op, out: Builder) -> None:
-    require_float(op)
-    op.ignore("keepdim")
-    kind, is_pooling = _REDUCTIONS[op.target], op.input.rank == 4 and op.dim == [1, 2]
-    if kind == "ReduceSum" or (kind == "ReduceMean" and not is_pooling):
-        # The HTP can miscompile a reduction whose axes include a batch of one.
-        axes = [axis for axis in op.dim if op.input.shape[axis] > 1] or op.dim
-        _emit_in_16_bits(op, out, kind, axes=axes, keep_dims=True)
-    else:
-        out.emit(op, kind, [out.read(op.input)], axes=op.dim, keep_dims=True)
-
-
-def _emit_in_16_bits(op: Op, out: Builder, kind: str, **parameters: Any) -> None:
-    """In 8 bits, the HTP's sums and softmax round their partial results, or are simply wrong."""
-    source, result = out.read(op.input), computed(op.output)
-    if source.dtype != "uint8":
-        out.emit(op, kind, [source], **parameters)
-        return
-    source = out.quantize(source, in_16_bits(source))
-    out.define(op, out.quantize(out.add(kind, [source], in_16_bits(result), **parameters), result))
-
-
-@rules.add(aten.argmax.default, aten.argmin.default)
-def arg_extreme(op: Op, out: Builder) -> None:
-    require_float(op)
-    op.ignore("keepdim")
-    kind = "Argmax" if op.target is aten.argmax.default else "Argmin"
-    out.emit(op, kind, [out.read(op.input)], axis=op.dim, keep_dims=True)
-
-
-@rules.add(aten.cumsum.default)
-def cumulative_sum(op: Op, out: Builder) -> None:
-    require_float(op)
-    axis = op.dim % max(op.input.rank, 1)
-    _emit_in_16_bits(op, out, "CumulativeSum", axis=axis, exclusive=False, reverse=False)
 
 
 @rules.add(aten.upsample_bilinear2d.vec, channels_last=True, shares_scale=True)

@@ -69,10 +69,10 @@ def slice_(op: Op, out: Builder) -> None:
 def expand(op: Op, out: Builder) -> None:
     op.ignore("size")
     require_narrow(op.input)
-    out.define(op, _broadcast(out, out.read(op.input), computed(op.output).shape))
+    out.define(op, broadcast(out, out.read(op.input), computed(op.output).shape))
 
 
-def _broadcast(out: Builder, source: Tensor, shape: Sequence[int]) -> Tensor:
+def broadcast(out: Builder, source: Tensor, shape: Sequence[int]) -> Tensor:
     source = out.reshape(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
     times = [new // old for new, old in zip(shape, source.shape, strict=True)]
     if source.dtype == "bool" and max(times) > 1:
@@ -146,14 +146,14 @@ def put(op: Op, out: Builder) -> None:
     picked = tuple(torch.broadcast_shapes(*(index.shape for index in op.indices))) or (1,)
     count, rest = math.prod(picked), source.shape[depth:]
     columns = [
-        out.reshape(_broadcast(out, _from_start(out, out.read(index), size), picked), [count, 1])
+        out.reshape(broadcast(out, _from_start(out, out.read(index), size), picked), [count, 1])
         for index, size in zip(op.indices, source.shape, strict=False)
     ]
     indices = columns[0]
     if depth > 1:
         indices = out.add("Concat", columns, indices.shaped([count, depth]), axis=1)
     require(op.values.rank <= len(picked + rest), "its values have too many dimensions")
-    values = out.reshape(_broadcast(out, out.read(op.values), picked + rest), [count, *rest])
+    values = out.reshape(broadcast(out, out.read(op.values), picked + rest), [count, *rest])
     out.emit(op, "ScatterNd", [source, indices, values], reduction=int(op.accumulate))
 
 

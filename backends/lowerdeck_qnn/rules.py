@@ -12,7 +12,8 @@ from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import Builder, computed, constant
 from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.layers import LAYER_RULES, require_float
-from lowerdeck_qnn.movement import MOVEMENT_RULES, require_narrow
+from lowerdeck_qnn.movement import MOVEMENT_RULES, broadcast, require_narrow
+from lowerdeck_qnn.reductions import REDUCTION_RULES
 
 rules = Rules()
 
@@ -131,6 +132,8 @@ def binary(op: Op, out: Builder) -> None:
         _float_arithmetic(op, out, first, second)
     elif op.target is aten.div.Tensor and second.data is None:
         _quantized_quotient(op, out, first, second)
+    elif op.target is aten.mul.Tensor:
+        _quantized_product(op, out, first, second)
     else:
         out.emit(op, _BINARY[op.target], [first, second])
 
@@ -145,6 +148,15 @@ def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
             inputs[1 - at] = out.reshape(other, inputs[at].shape)
             result = result.shaped(inputs[at].shape)
     out.finish_op(op, out.add(_BINARY[op.target], inputs, result))
+
+
+def _quantized_product(op: Op, out: Builder, *operands: Tensor) -> None:
+    """After a layer, the HTP can get a product wrong in which both factors are broadcast."""
+    shape, inputs = computed(op.output).shape, list(operands)
+    if all(math.prod(x.shape) < math.prod(shape) for x in inputs):
+        at = 0 if inputs[0].data is None else 1
+        inputs[at] = broadcast(out, inputs[at], shape)
+    out.emit(op, "ElementWiseMultiply", inputs)
 
 
 def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:
@@ -209,4 +221,4 @@ def dequantize(op: Op, out: Builder) -> None:
     out.define(op, out.stored(op.input))
 
 
-RULES = rules + LAYER_RULES + MOVEMENT_RULES
+RULES = rules + LAYER_RULES + REDUCTION_RULES + MOVEMENT_RULES

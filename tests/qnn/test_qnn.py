@@ -117,6 +117,9 @@ def test_mean_far_finer_than_its_input(shape):
         (lambda x: (F.layer_norm(y := x + x, [7]), y.mean((0, 1))), (1, 3, 7, 7)),
         (lambda x: F.layer_norm(x, [5]), (2, 2, 3, 4, 5)),
         (lambda x: (x * 0.3).softmax(-1), (3, 42, 2)),
+        (lambda x: x.amax((1, 3)), (5, 6, 5, 1, 1)),
+        (lambda x: x.amin((0, 2, 3)), (2, 3, 4, 2, 3)),
+        (lambda x: x.cumsum(0) + x.cumsum(3), (1, 2, 3, 4, 5)),
     ],
 )
 def test_ops_that_the_htp_gets_wrong_as_they_stand(target, function, shape):
@@ -131,6 +134,16 @@ def test_second_factor_keeps_its_extremes(offset):
     lowered = lowered_and_verified(lambda eye, a, b: eye @ (a @ b), *inputs, target="qnn-8a8w")
     expected = inputs[1] @ inputs[2]
     assert (lowered.run(*inputs)[0] - expected).abs().max() < 0.03 * expected.abs().max()
+
+
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+def test_product_of_layers_that_are_both_broadcast(target):
+    def forward(x, first, second):
+        hidden = first(x)
+        return second(hidden)[:, 0] * hidden
+
+    model = Lambda(forward, first=nn.Conv2d(4, 1, 2), second=nn.Conv2d(1, 1, 1, bias=False))
+    assert not host_ops(lowered_and_verified(model, torch.randn(5, 4, 6, 6), target=target))
 
 
 @pytest.mark.parametrize(("fault", "reason"), [(os.abort, "SIGABRT"), (time.sleep, "within 5 s")])
