@@ -32,7 +32,7 @@ class Builder:
         self.calls: list[Call] = []
         self._compile = compile_graph
         self._tensors: dict[Any, Tensor] = {}
-        self._reshaped: set[Tensor] = set()
+        self._writers: dict[Tensor, Call] = {}
         self._converted: dict[tuple[Tensor, str], Tensor] = {}
 
     def read(self, value: Value) -> Tensor:
@@ -59,7 +59,8 @@ class Builder:
         for name, value in parameters.items():
             if isinstance(value, list | tuple):
                 parameters[name] = np.array(value, np.uint32)
-        self.calls.append(Call(kind, list(inputs), [result], parameters))
+        self._writers[result] = Call(kind, list(inputs), [result], parameters)
+        self.calls.append(self._writers[result])
         return result
 
     def emit(self, op: Op, kind: str, inputs: Sequence[Tensor], **parameters: Any) -> None:
@@ -87,12 +88,14 @@ class Builder:
             return source
         if source.data is not None:
             return Tensor(tuple(shape), source.dtype, source.grid, source.data.reshape(shape))
-        result = self.add("Reshape", [source], source.shaped(shape))
-        self._reshaped.add(result)
-        return result
+        return self.add("Reshape", [source], source.shaped(shape))
 
-    def is_reshaped(self, tensor: Tensor) -> bool:
-        return tensor in self._reshaped
+    def comes_from(self, tensor: Tensor, kind: str) -> bool:
+        """Whether such an op wrote the tensor, with at most reshapes and transposes since."""
+        call = self._writers.get(tensor)
+        while call and call.kind != kind and call.kind in ("Reshape", "Transpose"):
+            call = self._writers.get(call.inputs[0])
+        return call is not None and call.kind == kind
 
     def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
         result = source.shaped(source.shape[axis] for axis in order)

@@ -19,6 +19,7 @@ LAYER_RULES = rules = Rules()
 
 BLOCK_SCALE_STEPS = 16
 _FEW_CHANNELS = 4
+_HIGHEST_WIDE_FACTOR = 0x7F7F  # The HTP saturates a 16-bit factor above this.
 
 
 def require_float(op: Op) -> None:
@@ -110,9 +111,10 @@ def _symmetric(out: Builder, source: Tensor) -> Tensor:
     assert isinstance(source.grid, Grid)
     scale, zero = source.grid.scale, source.grid.zero_point
     middle = int(np.iinfo(source.dtype).max) // 2 + 1
-    if zero == middle:
+    if zero == middle and source.dtype == "uint8":
         return source
-    grid = Grid(scale * max(zero, 2 * middle - 1 - zero) / (middle - 1), middle)
+    highest = middle - 1 if source.dtype == "uint8" else _HIGHEST_WIDE_FACTOR
+    grid = Grid(scale * max(zero, 2 * middle - 1 - zero) / highest, middle)
     if source.data is None:
         return out.quantize(source, Tensor(source.shape, source.dtype, grid))
     steps = ((source.data.astype(np.float64) - zero) * (scale / grid.scale)).round() + middle

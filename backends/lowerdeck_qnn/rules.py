@@ -143,7 +143,8 @@ def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
     result, inputs = computed(op.output), list(operands)
     for at, (x, other) in enumerate((operands, operands[::-1])):
         is_matrix = len(other.shape) == 2 and other.shape == result.shape
-        if x.data is not None and x.data.size > 1 and is_matrix and out.is_reshaped(other):
+        is_reshaped = out.comes_from(other, "Reshape")
+        if x.data is not None and x.data.size > 1 and is_matrix and is_reshaped:
             inputs[at] = constant(torch.tensor(x.data).expand(result.shape).flatten())
             inputs[1 - at] = out.reshape(other, inputs[at].shape)
             result = result.shaped(inputs[at].shape)
@@ -151,12 +152,19 @@ def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
 
 
 def _quantized_product(op: Op, out: Builder, *operands: Tensor) -> None:
-    """After a layer, the HTP can get a product wrong in which both factors are broadcast."""
-    shape, inputs = computed(op.output).shape, list(operands)
+    """After a layer, the HTP miscompiles some products of slices, or of two broadcast factors."""
+    shape = computed(op.output).shape
+    inputs = [_unfused(out, x) if out.comes_from(x, "StridedSlice") else x for x in operands]
     if all(math.prod(x.shape) < math.prod(shape) for x in inputs):
         at = 0 if inputs[0].data is None else 1
         inputs[at] = broadcast(out, inputs[at], shape)
     out.emit(op, "ElementWiseMultiply", inputs)
+
+
+def _unfused(out: Builder, source: Tensor) -> Tensor:
+    """The same numbers, through an op that the HTP neither drops nor fuses across."""
+    lowest = Tensor((1,), source.dtype, source.grid, np.zeros(1, source.dtype))
+    return out.add("ElementWiseMaximum", [source, lowest], source.shaped(source.shape))
 
 
 def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:

@@ -146,6 +146,23 @@ def test_product_of_layers_that_are_both_broadcast(target):
     assert not host_ops(lowered_and_verified(model, torch.randn(5, 4, 6, 6), target=target))
 
 
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+@pytest.mark.parametrize("crop", [np.s_[:, :, 3:], np.s_[..., 7:], np.s_[1:]])
+@pytest.mark.parametrize("after", [F.silu, nn.BatchNorm2d(8).eval()], ids=["silu", "norm"])
+def test_product_of_a_cropped_layer(target, crop, after):
+    layers = {"conv": nn.Conv2d(3, 8, 3), "after": Lambda(after) if after is F.silu else after}
+    for parameter in layers["after"].parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    model = Lambda(lambda x, conv, after: after(conv(x)[crop]), **layers)
+    assert not host_ops(lowered_and_verified(model, torch.randn(2, 3, 17, 17), target=target))
+
+
+def test_sixteen_bit_factor_reaches_the_top_of_its_range():
+    x = torch.ones(3, 3)
+    lowered = lowered_and_verified(torch.matmul, x, x.clone(), target="qnn-16a8w")
+    assert (lowered.run(x, x)[0] - 3).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize(("fault", "reason"), [(os.abort, "SIGABRT"), (time.sleep, "within 5 s")])
 def test_vendor_that_aborts_or_hangs_costs_one_op(monkeypatch, fault, reason):
     real, x = compiler.Worker.call, torch.randn(9, 8)

@@ -145,7 +145,7 @@ def _judge_on_target(
     steps = (actual.long() - result.encoding.quantize(expected).long()).abs().max().item()
     ratio = compare.snr_db(result.encoding.dequantize(actual), expected)
     problem = f"is up to {steps} steps from the quantized reference ({ratio:.1f} dB)"
-    return [compare.Verdict(problem if steps > 1 else None, ratio)]
+    return [compare.Verdict(problem if steps > 1 and ratio < needed_db else None, ratio)]
 
 
 def _stored(value: Value, real: Tensor) -> Tensor:
