@@ -80,10 +80,12 @@ def convolution(op: Op, out: Builder) -> None:
     few = op.groups > 1 and source.shape[3] <= _FEW_CHANNELS and max(op.stride) > 1
     require(not few, "the HTP miscompiles a strided convolution of a few channels in groups")
     inputs = [source, *_weights(op, out, (2, 3, 1, 0), 3)]
+    # Dilating a kernel of one changes nothing, and can crash the HTP.
+    dilation = [d if k > 1 else 1 for d, k in zip(op.dilation, inputs[1].shape, strict=False)]
     if 1 < op.groups == source.shape[3] == op.output.shape[3]:
-        out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=op.dilation)
+        out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=dilation)
     else:
-        out.emit(op, "Conv2d", inputs, **window, dilation=op.dilation, group=op.groups)
+        out.emit(op, "Conv2d", inputs, **window, dilation=dilation, group=op.groups)
 
 
 @rules.add(aten.linear.default, fuses_clamp=True)

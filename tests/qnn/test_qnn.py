@@ -157,6 +157,12 @@ def test_product_of_a_cropped_layer(target, crop, after):
     assert not host_ops(lowered_and_verified(model, torch.randn(2, 3, 17, 17), target=target))
 
 
+def test_dilated_kernel_of_one():
+    conv = nn.Conv2d(1, 1, 1, stride=2, dilation=2, bias=False)
+    model = Lambda(lambda x, conv: torch.stack([conv(x)] * 3, 1), conv=conv)
+    assert not host_ops(lowered_and_verified(model, torch.randn(2, 1, 1, 1), target="qnn-fp16"))
+
+
 def test_sixteen_bit_factor_reaches_the_top_of_its_range():
     x = torch.ones(3, 3)
     lowered = lowered_and_verified(torch.matmul, x, x.clone(), target="qnn-16a8w")
