@@ -97,6 +97,14 @@ class Builder:
             call = self._writers.get(call.inputs[0])
         return call is not None and call.kind == kind
 
+    def fenced(self, source: Tensor, kind: str) -> Tensor:
+        """The same numbers, kept apart from an op of this kind, which the HTP fuses wrongly."""
+        if not self.comes_from(source, kind):
+            return source
+        lowest = np.full(1, 0 if source.grid else limits(source)[0], source.dtype)
+        floor = Tensor((1,), source.dtype, source.grid, lowest)
+        return self.add("ElementWiseMaximum", [source, floor], source.shaped(source.shape))
+
     def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
         result = source.shaped(source.shape[axis] for axis in order)
         return self.add("Transpose", [source], result, perm=list(order))

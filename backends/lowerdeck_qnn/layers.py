@@ -82,7 +82,11 @@ def convolution(op: Op, out: Builder) -> None:
     inputs = [source, *_weights(op, out, (2, 3, 1, 0), 3)]
     # Dilating a kernel of one changes nothing, and can crash the HTP.
     dilation = [d if k > 1 else 1 for d, k in zip(op.dilation, inputs[1].shape, strict=False)]
+    axes = zip(dilation, op.stride, op.output.shape[1:3], strict=True)
+    is_lone = any(d > 1 and stride > 1 and size == 1 for d, stride, size in axes)
+    require(not is_lone, "the HTP miscompiles a lone window that is both dilated and strided")
     if 1 < op.groups == source.shape[3] == op.output.shape[3]:
+        inputs[0] = out.fenced(source, "StridedSlice")
         out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=dilation)
     else:
         out.emit(op, "Conv2d", inputs, **window, dilation=dilation, group=op.groups)
@@ -164,7 +168,7 @@ def max_pool(op: Op, out: Builder) -> None:
     even = any(k % 2 == 0 and p for k, p in zip(op.kernel_size, op.padding, strict=True))
     in_bytes = op.input.stored_dtype == torch.uint8
     require(in_bytes or not even, "the HTP pads a window of even size wrongly")
-    out.emit(op, "PoolMax2d", [out.read(op.input)], **_window(op))
+    out.emit(op, "PoolMax2d", [out.fenced(out.read(op.input), "Pad")], **_window(op))
 
 
 @rules.add(aten.avg_pool2d.default, channels_last=True)

@@ -94,7 +94,7 @@ def concatenate(op: Op, out: Builder) -> None:
 @rules.add(aten.constant_pad_nd.default, shares_scale=True)
 def pad(op: Op, out: Builder) -> None:
     require(op.input.dtype.is_floating_point, "the HTP pads floats only")
-    source, value = out.read(op.input), float(op.value)
+    source, value = out.fenced(out.read(op.input), "Pad"), float(op.value)
     if isinstance(source.grid, Grid):
         steps = op.output.encoding.quantize(torch.tensor(value))
         filler: Any = np.int32(steps.item())

@@ -88,7 +88,9 @@ def hard_sigmoid(op: Op, out: Builder) -> None:
 
 @rules.add(aten.elu.default)
 def elu(op: Op, out: Builder) -> None:
-    out.emit(op, "Elu", [out.read(op.input)], alpha=float(op.alpha))
+    source = out.read(op.input)
+    require(source.dtype != "uint16", "the HTP's 16-bit ELU is wrong for narrow ranges")
+    out.emit(op, "Elu", [source], alpha=float(op.alpha))
 
 
 @rules.add(aten.leaky_relu.default)
@@ -154,17 +156,11 @@ def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
 def _quantized_product(op: Op, out: Builder, *operands: Tensor) -> None:
     """After a layer, the HTP miscompiles some products of slices, or of two broadcast factors."""
     shape = computed(op.output).shape
-    inputs = [_unfused(out, x) if out.comes_from(x, "StridedSlice") else x for x in operands]
+    inputs = [out.fenced(x, "StridedSlice") for x in operands]
     if all(math.prod(x.shape) < math.prod(shape) for x in inputs):
         at = 0 if inputs[0].data is None else 1
         inputs[at] = broadcast(out, inputs[at], shape)
     out.emit(op, "ElementWiseMultiply", inputs)
-
-
-def _unfused(out: Builder, source: Tensor) -> Tensor:
-    """The same numbers, through an op that the HTP neither drops nor fuses across."""
-    lowest = Tensor((1,), source.dtype, source.grid, np.zeros(1, source.dtype))
-    return out.add("ElementWiseMaximum", [source, lowest], source.shaped(source.shape))
 
 
 def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:

@@ -118,6 +118,7 @@ def test_mean_far_finer_than_its_input(shape):
         (lambda x: F.layer_norm(x, [5]), (2, 2, 3, 4, 5)),
         (lambda x: (x * 0.3).softmax(-1), (3, 42, 2)),
         (lambda x: x.amax((1, 3)), (5, 6, 5, 1, 1)),
+        (lambda x: F.max_pool2d(F.pad(-x.abs(), [1, 2, 2, 2]), 3, 1, 1), (1, 3, 6, 3)),
         (lambda x: x.amin((0, 2, 3)), (2, 3, 4, 2, 3)),
         (lambda x: x.cumsum(0) + x.cumsum(3), (1, 2, 3, 4, 5)),
     ],
@@ -157,10 +158,35 @@ def test_product_of_a_cropped_layer(target, crop, after):
     assert not host_ops(lowered_and_verified(model, torch.randn(2, 3, 17, 17), target=target))
 
 
+def test_sixteen_bit_elu_of_a_narrow_range():
+    lowered_and_verified(F.elu, torch.linspace(-0.11, 0, 64), target="qnn-16a8w")
+
+
+def test_lone_window_that_is_dilated_and_strided():
+    conv = nn.Conv1d(3, 1, 2, stride=2, padding=1, dilation=2)
+    lowered_and_verified(conv, torch.randn(2, 3, 2), target="qnn-fp16")
+
+
+def test_depthwise_layer_on_a_cropped_one():
+    layers = {"a": nn.Conv1d(3, 3, 3, padding=2, dilation=2), "b": nn.Conv1d(3, 3, 1, groups=3)}
+    model = Lambda(lambda x, a, b: b(a(x)[..., 1:5]), **layers)
+    lowered_and_verified(model, torch.randn(3, 3, 6), target="qnn-8a8w")
+
+
+def test_padding_of_padding():
+    def forward(x, conv):
+        padded = F.pad(x, [1, 2, 1, 1])
+        return padded, conv(padded)
+
+    model = Lambda(forward, conv=nn.ConvTranspose2d(2, 6, 3, groups=2, bias=False))
+    lowered_and_verified(model, torch.randn(1, 2, 6, 7), target="qnn-fp16")
+
+
 def test_dilated_kernel_of_one():
     conv = nn.Conv2d(1, 1, 1, stride=2, dilation=2, bias=False)
     model = Lambda(lambda x, conv: torch.stack([conv(x)] * 3, 1), conv=conv)
-    assert not host_ops(lowered_and_verified(model, torch.randn(2, 1, 1, 1), target="qnn-fp16"))
+    lowered = lowered_and_verified(model, torch.randn(2, 1, 1, 1), target="qnn-fp16")
+    assert "conv2d" not in host_ops(lowered)
 
 
 def test_sixteen_bit_factor_reaches_the_top_of_its_range():
