@@ -28,7 +28,7 @@ def reduce(op: Op, out: Builder) -> None:
     require_float(op)
     op.ignore("keepdim")
     kind, is_pooling = _REDUCTIONS[op.target], op.input.rank == 4 and op.dim == [1, 2]
-    source, axes = _below_top_rank(out, out.read(op.input), op.dim)
+    source, axes = _below_top_rank(out, out.fenced(out.read(op.input), "Pad"), op.dim)
     if not is_pooling:
         # The HTP can miscompile a reduction whose axes include a batch of one.
         axes = [axis for axis in axes if source.shape[axis] > 1] or axes

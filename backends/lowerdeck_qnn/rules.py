@@ -129,7 +129,11 @@ def clamp(op: Op, out: Builder) -> None:
 @rules.add(aten.div.Tensor, aten.maximum.default, aten.minimum.default)
 def binary(op: Op, out: Builder) -> None:
     require_float(op)
-    first, second = out.read(op.input), out.read(op.other)
+    first, second = (
+        # The HTP takes the other operand for a product's bias, even if it is the larger one.
+        out.fenced(out.read(x), "MatMul") if x.shape != op.output.shape else out.read(x)
+        for x in (op.input, op.other)
+    )
     if not first.grid:
         _float_arithmetic(op, out, first, second)
     elif op.target is aten.div.Tensor and second.data is None:

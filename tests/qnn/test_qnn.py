@@ -118,7 +118,6 @@ def test_mean_far_finer_than_its_input(shape):
         (lambda x: F.layer_norm(x, [5]), (2, 2, 3, 4, 5)),
         (lambda x: (x * 0.3).softmax(-1), (3, 42, 2)),
         (lambda x: x.amax((1, 3)), (5, 6, 5, 1, 1)),
-        (lambda x: F.max_pool2d(F.pad(-x.abs(), [1, 2, 2, 2]), 3, 1, 1), (1, 3, 6, 3)),
         (lambda x: x.amin((0, 2, 3)), (2, 3, 4, 2, 3)),
         (lambda x: x.cumsum(0) + x.cumsum(3), (1, 2, 3, 4, 5)),
     ],
@@ -167,10 +166,17 @@ def test_lone_window_that_is_dilated_and_strided():
     lowered_and_verified(conv, torch.randn(2, 3, 2), target="qnn-fp16")
 
 
-def test_depthwise_layer_on_a_cropped_one():
-    layers = {"a": nn.Conv1d(3, 3, 3, padding=2, dilation=2), "b": nn.Conv1d(3, 3, 1, groups=3)}
-    model = Lambda(lambda x, a, b: b(a(x)[..., 1:5]), **layers)
-    lowered_and_verified(model, torch.randn(3, 3, 6), target="qnn-8a8w")
+@pytest.mark.parametrize(
+    ("flow", "seed"),
+    [
+        pytest.param("qnn-fp16", 70062, id="broadcast after a matmul"),
+        pytest.param("qnn-8a8w", 60540, id="depthwise after a slice"),
+        pytest.param("qnn-8a8w", 60048, id="maximum pooling after padding"),
+        pytest.param("qnn-8a8w", 70011, id="mean after padding"),
+    ],
+)
+def test_ops_that_the_htp_must_not_fuse(flow, seed):
+    assert_passes(flow, f"fuzz/{seed}")
 
 
 def test_padding_of_padding():
