@@ -75,13 +75,18 @@ class Builder:
         """Adds nothing where the tensor's type saturates within the bounds anyway."""
         least, most = limits(source)
         slack = source.grid.scale / 2 if isinstance(source.grid, Grid) else 0
-        if low <= least + slack and high >= most - slack:
+        has_floor, has_ceiling = low > least + slack, high < most - slack
+        if not has_floor and not has_ceiling:
             return source
         result = source.shaped(source.shape)
-        if low == 0 and high >= most - slack:
+        if low == 0 and not has_ceiling and source.dtype != "uint16":
             return self.add("Relu", [source], result)
-        low, high = (float(min(max(bound, least), most)) for bound in (low, high))
-        return self.add("ReluMinMax", [source], result, min_value=low, max_value=high)
+        if not source.grid:
+            low, high = (float(min(max(bound, least), most)) for bound in (low, high))
+            return self.add("ReluMinMax", [source], result, min_value=low, max_value=high)
+        # The HTP can drop a ReluMinMax that keeps the grid of the layer before it.
+        floored = self._bounded("ElementWiseMaximum", source, low) if has_floor else source
+        return self._bounded("ElementWiseMinimum", floored, high) if has_ceiling else floored
 
     def reshape(self, source: Tensor, shape: Sequence[int]) -> Tensor:
         if source.shape == tuple(shape):
@@ -101,9 +106,15 @@ class Builder:
         """The same numbers, kept apart from an op of this kind, which the HTP fuses wrongly."""
         if not self.comes_from(source, kind):
             return source
-        lowest = np.full(1, 0 if source.grid else limits(source)[0], source.dtype)
-        floor = Tensor((1,), source.dtype, source.grid, lowest)
-        return self.add("ElementWiseMaximum", [source, floor], source.shaped(source.shape))
+        return self._bounded("ElementWiseMaximum", source, limits(source)[0])
+
+    def _bounded(self, kind: str, source: Tensor, bound: float) -> Tensor:
+        least, most = limits(source)
+        bound = min(max(bound, least), most)
+        if isinstance(source.grid, Grid):
+            bound = round(bound / source.grid.scale) + source.grid.zero_point
+        other = Tensor((1,), source.dtype, source.grid, np.full(1, bound, source.dtype))
+        return self.add(kind, [source, other], source.shaped(source.shape))
 
     def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
         result = source.shaped(source.shape[axis] for axis in order)

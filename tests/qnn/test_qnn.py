@@ -233,18 +233,29 @@ def test_clamp_that_cannot_fuse_is_not_lost(target, bounds):
     lowered_and_verified(model, torch.randn(2, 3, 24), target=target)
 
 
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+@pytest.mark.parametrize("bounds", [(0, None), (-0.3, 0.5), (None, 0.2)])
+@pytest.mark.parametrize("layer", [lambda x: 1 - x, nn.Linear(6, 6)], ids=["sub", "linear"])
+def test_clamp_narrower_than_a_shared_range_is_not_lost(target, bounds, layer):
+    parts = {"layer": layer if isinstance(layer, nn.Module) else Lambda(layer)}
+    model = Lambda(lambda x, layer: torch.cat([layer(x).clamp(*bounds), x]), **parts)
+    lowered_and_verified(model, torch.randn(4, 6) * 2, target=target)
+
+
 def test_layer_norm_without_weights_in_sixteen_bits():
     assert_passes("qnn-16a8w", "reported/layer_norm_without_weights")
 
 
-def test_wrong_rule_is_named_in_sixteen_bits():
+@pytest.mark.parametrize("name", ["qnn-8a8w", "qnn-16a8w"])
+def test_wrong_rule_is_named_and_not_the_inputs_layout(name):
     rules = Rules()
     rules.add(torch.ops.aten.tanh.default)(
         lambda op, out: out.emit(op, "Sigmoid", [out.read(op.input)])
     )
-    target = type("Faulty", (QnnTarget,), {"rules": QnnTarget.rules + rules})("qnn-16a8w")
+    target = type("Faulty", (QnnTarget,), {"rules": QnnTarget.rules + rules})(name)
+    x = torch.randn(1, 5, 3, 7).contiguous(memory_format=torch.channels_last)
     with pytest.raises(VerificationError, match=r"aten.tanh.* is emitted wrongly"):
-        lowered_and_verified(mlp(), torch.randn(9, 8), target=target)
+        lowered_and_verified(nn.Sequential(nn.Conv2d(5, 4, 1), nn.Tanh()), x, target=target)
 
 
 def test_android_bundle_for_another_soc(cli, tmp_path):
