@@ -100,7 +100,7 @@ class Lowered:
     def _conclude(self, check: Check) -> None:
         for index, output in enumerate(check.outputs):
             if output.problem:
-                cause = check.cause or "no pass and no op is wrong by itself: small errors add up"
+                cause = check.cause or "no pass and no op is wrong alone, only in combination"
                 raise VerificationError(
                     f"output {index} of {check.method} {output.problem}; {cause}"
                 )
