@@ -1,12 +1,22 @@
 """QNN's flows in the conformance suite."""
 
 from lowerdeck.compare import FP16_DB
+from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+
+_COARSE_GELU = ExpectedFailure(
+    "wheel/gelu/gelu_f32_single_dim/0",
+    Outcome.MISMATCH,
+    "the HTP's own 16-bit GELU reaches 59 dB on this range, and the bar is 60",
+)
 
 FLOWS = [
     TargetFlow(name="qnn-fp16", tolerance_db=FP16_DB),
+    TargetFlow(name="qnn-8a8w", quantized=True, tolerance_db=QUANTIZED_DB),
     *(
-        TargetFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB)
-        for name in ("qnn-8a8w", "qnn-16a8w", "qnn-16a4w", "qnn-16a4w-block")
+        TargetFlow(
+            name=name, quantized=True, tolerance_db=QUANTIZED_DB, expected_failures=[_COARSE_GELU]
+        )
+        for name in ("qnn-16a8w", "qnn-16a4w", "qnn-16a4w-block")
     ),
 ]

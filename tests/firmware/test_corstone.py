@@ -109,6 +109,8 @@ def test_missing_kernel_and_oversized_program_stop_the_build(tmp_path):
         for_board(*noise)
     with pytest.raises(LoweringError, match=r"aten::rand\.out"):
         build(for_board(*noise, runner=None))
+    with pytest.raises(UnsupportedError, match="no float64 arithmetic"):
+        build(for_board(Lambda(lambda x: x.mean(dtype=torch.float64)), (torch.ones(3),)))
     with pytest.raises(LoweringError, match=r"arena needs 8,388,6.. bytes.* 4,194,304"):
         build(for_board(Lambda(torch.neg), (torch.ones(2**20),), keep_on_host="neg"))
     with pytest.raises(LoweringError, match="Ethos-U85"):

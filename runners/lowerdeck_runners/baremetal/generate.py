@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowerdeck.errors import InputError, LoweringError, Refusal
+from lowerdeck.errors import InputError, LoweringError, Refusal, UnsupportedError
 from lowerdeck.pte import Pte
 from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.baremetal.code import ALIGNMENT, SCRATCH, Code, KernelSet, Needs
@@ -124,7 +124,7 @@ def _table(methods: Sequence[Method], code: Code) -> list[str]:
             try:
                 described = [describe(code, tensor) for tensor in _tensors(values)]
             except Refusal as refusal:
-                raise LoweringError(f"cannot generate {method.name}: {refusal}", "build") from None
+                raise UnsupportedError(f"cannot generate {method.name}: {refusal}") from None
             row += [code.declare("ld_tensor", described) if described else "NULL", len(described)]
         rows.append(f"  {syntax.literal(row)},")
     return [*code.lines, "const model_method model_methods[MODEL_METHOD_COUNT] = {", *rows, "};"]

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from lowerdeck import exir
-from lowerdeck.errors import InputError, LoweringError, Refusal, first_line, require
+from lowerdeck.errors import (
+    InputError,
+    LoweringError,
+    Refusal,
+    UnsupportedError,
+    first_line,
+    require,
+)
 from lowerdeck.exir import schema
 from lowerdeck.hybrid import DelegateSite
 from lowerdeck.pte import Pte, describe_value, kernel_name
@@ -56,7 +63,7 @@ class MethodWriter:
         try:
             self._instruction(code, call)
         except Refusal as refusal:
-            raise LoweringError(f"cannot generate {title}: {refusal}", "build") from None
+            raise UnsupportedError(f"cannot generate {title}: {refusal}") from None
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, InputError):
                 raise
