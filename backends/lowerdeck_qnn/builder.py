@@ -109,12 +109,7 @@ class Builder:
         return self._bounded("ElementWiseMaximum", source, limits(source)[0])
 
     def _bounded(self, kind: str, source: Tensor, bound: float) -> Tensor:
-        least, most = limits(source)
-        bound = min(max(bound, least), most)
-        if isinstance(source.grid, Grid):
-            bound = round(bound / source.grid.scale) + source.grid.zero_point
-        other = Tensor((1,), source.dtype, source.grid, np.full(1, bound, source.dtype))
-        return self.add(kind, [source, other], source.shaped(source.shape))
+        return self.add(kind, [source, nearest(bound, source)], source.shaped(source.shape))
 
     def transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
         result = source.shaped(source.shape[axis] for axis in order)
@@ -184,10 +179,13 @@ def constant(data: torch.Tensor, grid: Any = None) -> Tensor:
     return Tensor(array.shape, array.dtype.name, grid, array)
 
 
-def in_16_bits(narrow: Tensor) -> Tensor:
-    assert isinstance(narrow.grid, Grid)
-    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
-    return Tensor(narrow.shape, "uint16", grid)
+def nearest(number: float, like: Tensor) -> Tensor:
+    """The constant closest to `number` in the type and on the grid of `like`."""
+    least, most = limits(like)
+    number = min(max(number, least), most)
+    if isinstance(like.grid, Grid):
+        number = round(number / like.grid.scale) + like.grid.zero_point
+    return Tensor((1,), like.dtype, like.grid, np.full(1, number, like.dtype))
 
 
 def limits(tensor: Tensor) -> tuple[float, float]:

@@ -8,8 +8,8 @@ from typing import Any
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import MAX_RANK, Builder, computed, in_16_bits
-from lowerdeck_qnn.graph import Tensor
+from lowerdeck_qnn.builder import MAX_RANK, Builder, computed
+from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.layers import require_float
 
 REDUCTION_RULES = rules = Rules()
@@ -85,5 +85,11 @@ def _in_16_bits(
     """In 8 bits, the HTP's sums and softmax round their partial results, or are simply wrong."""
     if source.dtype != "uint8":
         return out.add(kind, [source], result, **parameters)
-    source = out.quantize(source, in_16_bits(source))
-    return out.quantize(out.add(kind, [source], in_16_bits(result), **parameters), result)
+    source = out.quantize(source, _widened(source))
+    return out.quantize(out.add(kind, [source], _widened(result), **parameters), result)
+
+
+def _widened(narrow: Tensor) -> Tensor:
+    assert isinstance(narrow.grid, Grid)
+    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
+    return Tensor(narrow.shape, "uint16", grid)

@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
 import torch
 
 from lowerdeck.errors import require
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import Builder, computed, constant
+from lowerdeck_qnn.builder import Builder, computed, constant, nearest
 from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.layers import LAYER_RULES, require_float
 from lowerdeck_qnn.movement import MOVEMENT_RULES, broadcast, require_narrow
@@ -170,13 +169,8 @@ def _quantized_product(op: Op, out: Builder, *operands: Tensor) -> None:
 def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:
     """A small divisor rounds to zero, and the HTP saturates even zero over zero."""
     quotient = out.add("ElementWiseDivide", [first, second], computed(op.output))
-    is_zero = out.add("ElementWiseEqual", [first, _zero_like(first)], Tensor(first.shape, "bool"))
-    out.emit(op, "ElementWiseSelect", [is_zero, _zero_like(quotient), quotient])
-
-
-def _zero_like(like: Tensor) -> Tensor:
-    assert isinstance(like.grid, Grid)
-    return Tensor((1,), like.dtype, like.grid, np.full(1, like.grid.zero_point, like.dtype))
+    is_zero = out.add("ElementWiseEqual", [first, nearest(0, first)], Tensor(first.shape, "bool"))
+    out.emit(op, "ElementWiseSelect", [is_zero, nearest(0, quotient), quotient])
 
 
 @rules.add(*_COMPARISONS)

@@ -22,6 +22,9 @@ from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.runtime import StockExecutor
 from lowerdeck.target import Delegate, Partition
 
+# These only change how a value is stored, so running one alone says nothing.
+EDGE_OPS = (*placement.CONVERSIONS, ops.AS_STORED)
+
 
 def run_partition(
     source: Editor,
@@ -60,7 +63,7 @@ def host_ops(plan: Plan) -> list[Node]:
         if isinstance(step, Node)
         and placement.is_op(step)
         and step.users
-        and step.target not in (*placement.CONVERSIONS, ops.AS_STORED)
+        and step.target not in EDGE_OPS
         and not any(map(encoding_of, step.all_input_nodes))
     ]
 

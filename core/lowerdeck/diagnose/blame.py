@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import alone, compare, placement, progress
+from lowerdeck import alone, compare, progress
 from lowerdeck.compiling import Rejected, compile_partition
 from lowerdeck.constants import mutated_targets
 from lowerdeck.errors import ExecutionError, PassError, Refusal
 from lowerdeck.ir.nodes import MOVEMENT, is_float, op_name
-from lowerdeck.ir.ops import AS_STORED, plain_op
+from lowerdeck.ir.ops import plain_op
 from lowerdeck.ir.origin import Origin, describe, key_of, origin_of
 from lowerdeck.method import LoweredMethod
 from lowerdeck.partition import make_partition
@@ -133,7 +133,7 @@ def _judge_on_target(
 ) -> list[compare.Verdict]:
     editor, target = method.plan.editor, method.pipeline.target
     part = make_partition(editor, target, method.pipeline.method, [op.node])
-    if not part.inputs or op.target in (*placement.CONVERSIONS, AS_STORED):
+    if not part.inputs or op.target in alone.EDGE_OPS:
         return []
     operands = [_stored(value, values[value.node]) for value in part.inputs]
     (result,), delegate = part.outputs, compile_partition(editor, target, part)
