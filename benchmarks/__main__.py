@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.measure import Result, measure, peer_of, warm_up
 from benchmarks.models import MODELS, Workload, workload
-from lowerdeck import progress
 from lowerdeck.cli.session import Output, session
 from lowerdeck.errors import InputError
-from lowerdeck.forked import Forked
+from lowerdeck.util import progress
+from lowerdeck.util.forked import Forked
 
 _TARGETS = (
     *("xnnpack-fp32", "xnnpack-int8", "ethos-u55", "ethos-u85"),

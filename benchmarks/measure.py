@@ -14,9 +14,9 @@ from torch import nn
 
 import lowerdeck
 from benchmarks.models import Workload
-from lowerdeck import exir, registry
-from lowerdeck.compare import snr_db
-from lowerdeck.pte import Pte, is_built_in, kernel_name
+from lowerdeck import registry
+from lowerdeck.pte import Pte, exir, is_built_in, kernel_name
+from lowerdeck.util.compare import snr_db
 
 
 @dataclass

@@ -8,7 +8,7 @@ from torch.nn.functional import cosine_similarity
 import lowerdeck
 from benchmarks import stock_xnnpack
 from examples import digits, pretrained
-from lowerdeck.compare import snr_db
+from lowerdeck.util.compare import snr_db
 
 _FOR_RESNET = ("xnnpack-fp32", "ethos-u55", "qnn-8a8w", "coreml-fp16", "cadence-int8")
 _FOR_MINILM = ("xnnpack-fp32", "xnnpack-dynamic-int8", "qnn-16a8w", "coreml-fp16")

@@ -16,9 +16,9 @@ import lowerdeck
 from benchmarks.measure import warm_up
 from benchmarks.models import with_statistics
 from examples import pretrained
-from lowerdeck import progress
 from lowerdeck.cli.session import session
-from lowerdeck.forked import Forked
+from lowerdeck.util import progress
+from lowerdeck.util.forked import Forked
 from lowerdeck.worker import WorkerDied
 
 _TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-16a8w", "coreml-fp16", "cadence-int8")

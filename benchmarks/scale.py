@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import lowerdeck
 from benchmarks.measure import timed, warm_up
-from lowerdeck.forked import Forked
+from lowerdeck.util.forked import Forked
 
 _TARGET, _SIZES, _GIB = "xnnpack-fp32", (500, 5000), 2**30
 

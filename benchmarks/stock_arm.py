@@ -13,7 +13,7 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from lowerdeck import execution
+from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
 from lowerdeck_arm.vela import read_summary
 
@@ -27,7 +27,7 @@ class StockProgram:
     artifacts: dict[str, bytes]  # the intermediates that the stock flow dumps
 
     def run(self, *inputs: torch.Tensor) -> list[Any]:
-        executor = execution.load(self.buffer, Pte(self.buffer).delegates, self.artifacts)
+        executor = loading.load(self.buffer, Pte(self.buffer).delegates, self.artifacts)
         return executor.run("forward", inputs)
 
 
@@ -46,7 +46,7 @@ def lower(target: str, program: ExportedProgram, calibration: Sequence[Any]) -> 
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         pte = edge.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False))
-        return StockProgram(pte.buffer, execution.read_artifacts(Path(folder)))
+        return StockProgram(pte.buffer, loading.read_artifacts(Path(folder)))
 
 
 def cost(target: str, lowered: Any) -> dict[str, int]:

@@ -11,9 +11,9 @@ from torch.export import ExportedProgram
 from torchao.quantization.pt2e import allow_exported_model_train_eval
 
 from benchmarks.models import Workload
-from lowerdeck import execution
+from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
-from lowerdeck_runners.xtensa.runner import XtensaRunner
+from lowerdeck_cadence.runner.xtensa import XtensaRunner
 
 # The stock compiler is written for Python 3.12.
 vars(typing).setdefault("override", typing_extensions.override)
@@ -30,7 +30,7 @@ class StockProgram:
     buffer: bytes
 
     def run(self, *inputs: torch.Tensor) -> list[Any]:
-        return execution.load(self.buffer, ["cadence"], {}).run("forward", inputs)
+        return loading.load(self.buffer, ["cadence"], {}).run("forward", inputs)
 
 
 def lower(target: str, program: ExportedProgram, calibration: Sequence[Any]) -> StockProgram:

@@ -14,7 +14,7 @@ from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from lowerdeck import execution
+from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
 from lowerdeck_coreml import DELEGATE_ID, CoreMLTarget, serialize
 
@@ -27,7 +27,7 @@ class StockProgram:
     buffer: bytes
 
     def run(self, *inputs: torch.Tensor) -> list[Any]:
-        return execution.load(self.buffer, [DELEGATE_ID], {}).run("forward", inputs)
+        return loading.load(self.buffer, [DELEGATE_ID], {}).run("forward", inputs)
 
 
 def lower(target: str, program: ExportedProgram, calibration: Sequence[Any]) -> StockProgram:

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from lowerdeck import execution
+from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
 from lowerdeck_qnn import sdk
 from lowerdeck_qnn.compiler import traffic
@@ -50,7 +50,7 @@ class StockProgram:
 
     @functools.cached_property
     def _executor(self) -> Any:
-        return execution.load(self.buffer, Pte(self.buffer).delegates, {})
+        return loading.load(self.buffer, Pte(self.buffer).delegates, {})
 
     def run(self, *inputs: torch.Tensor) -> list[Any]:
         return self._executor.run("forward", inputs)

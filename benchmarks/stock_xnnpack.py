@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from benchmarks.models import Workload
-from lowerdeck.runtime import StockExecutor
+from lowerdeck.execute.stock import StockExecutor
 
 TARGETS = ("xnnpack-fp32", "xnnpack-int8")
 _ROUNDS, _WARM_UP_ROUNDS = 150, 10

@@ -8,10 +8,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import lowerdeck
-from lowerdeck import compare, registry, support
-from lowerdeck.suite import Outcome, judge
+from lowerdeck import registry
+from lowerdeck.suite import Outcome, judge, support_tables
 from lowerdeck.suite.cases import built_in
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.util import compare
 
 ROOT = Path(__file__).parents[1]
 CASES = {case.name: case for case in built_in()}
@@ -38,7 +39,7 @@ def assert_passes(flow, case, wholly=False):
 def assert_support_table_is_current(backend):
     (found,) = (each for each in registry.backends() if each.name == backend)
     written = (ROOT / "docs" / "support" / f"{backend}.md").read_text("utf-8")
-    assert written == support.table(found), "run scripts/support-tables"
+    assert written == support_tables.table(found), "run scripts/support-tables"
 
 
 def mlp():

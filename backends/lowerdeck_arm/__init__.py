@@ -22,7 +22,7 @@ BACKEND = Backend(
         python_package(module, "arm")
         for module in ("tosa_serializer", "tosa_reference_model", "ethosu")
     ],
-    loaders=dict.fromkeys(("EthosUBackend", "TOSABackend"), "lowerdeck_arm.runner:load"),
+    loaders=dict.fromkeys(("EthosUBackend", "TOSABackend"), "lowerdeck_arm.executor:load"),
     flows="lowerdeck_arm.flows",
 )
 __getattr__ = BACKEND.exported

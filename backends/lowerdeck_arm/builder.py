@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import require
-from lowerdeck.ir.nodes import MOVEMENT, arg, aten
-from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize

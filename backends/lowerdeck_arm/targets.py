@@ -8,18 +8,17 @@ from typing import Any, Literal
 
 import torch
 
-from lowerdeck import files
 from lowerdeck.errors import InputError, LoweringError, Refusal, require
+from lowerdeck.formats.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
-from lowerdeck.quantize.schemes import FP32, Activations, Scheme, Weights
-from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
-from lowerdeck.worth import release_lone_movement
+from lowerdeck.util import files
 from lowerdeck_arm import BACKEND, passes, vela
 from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_arm.builder import Builder, Profile
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, artifact_name
+from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
 from lowerdeck_arm.tosa import Call, Tensor, serialize
 
@@ -66,7 +65,7 @@ class ArmTarget(Target):
     integer_io: bool = _option(False, "take and return integers, for firmware without float")
 
     rules = RULES
-    rewrites = passes.REWRITES + REWRITES
+    rewrites = REWRITES
     dynamic_shapes = False
 
     def __post_init__(self) -> None:
@@ -130,7 +129,7 @@ class ArmTarget(Target):
         op.emit(Builder(self._profile))
 
     def optimize(self, editor: Editor) -> None:
-        release_lone_movement(editor)
+        passes.optimize(editor)
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         """Delegates run one at a time, so they share their SRAM."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import tosa_serializer as ts
 
-from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.formats.encodings import Encoding
 
 # PyTorch has no 48-bit type. TOSA has no 64-bit one, so this cannot be mistaken.
 INT48 = torch.int64

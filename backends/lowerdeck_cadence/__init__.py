@@ -15,7 +15,7 @@ BACKEND = Backend(
     targets={"cadence-int8": "Cadence Xtensa DSPs, int8 activations and per-tensor int8 weights"},
     target_class="lowerdeck_cadence.targets:CadenceTarget",
     requirements=[python_package("yaml", "cadence"), debian_program("cc", "gcc")],
-    loaders={NAMESPACE: "lowerdeck_cadence.runner:load"},
+    loaders={NAMESPACE: "lowerdeck_cadence.executor:load"},
     flows="lowerdeck_cadence.flows",
 )
 __getattr__ = BACKEND.exported

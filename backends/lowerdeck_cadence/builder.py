@@ -8,12 +8,12 @@ import executorch.backends.cadence.aot.ops_registrations  # noqa: F401  (the op 
 import torch
 from torch import Tensor
 
-from lowerdeck import exir
 from lowerdeck.errors import require
+from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.ir.tracer import Traced, Tracer, emit, emit_typed, unfolded
-from lowerdeck.quantize.encodings import Encoding
+from lowerdeck.pte import exir
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_cadence import NAMESPACE

@@ -7,14 +7,13 @@ from typing import get_args
 import torch
 
 from lowerdeck.errors import InputError
+from lowerdeck.formats.schemes import Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
-from lowerdeck.quantize.schemes import Activations, Scheme, Weights
-from lowerdeck.rewrites import REWRITES
 from lowerdeck.target import Target
-from lowerdeck.worth import release_lone_movement
 from lowerdeck_cadence import BACKEND, passes
 from lowerdeck_cadence.builder import Builder
 from lowerdeck_cadence.cores import Core, kernels_of
+from lowerdeck_cadence.rewrites import REWRITES
 from lowerdeck_cadence.rules import RULES
 
 # HiFi's convolution reads one weight scale, whatever it is given.
@@ -30,7 +29,7 @@ class CadenceTarget(Target):
     )
 
     rules = RULES
-    rewrites = REWRITES + passes.REWRITES
+    rewrites = REWRITES
     executor = "lowerdeck-c-kernels"
     dynamic_shapes = False
 
@@ -49,7 +48,7 @@ class CadenceTarget(Target):
         return Builder(kernels_of(self.core))
 
     def optimize(self, editor: Editor) -> None:
-        release_lone_movement(editor)
+        passes.optimize(editor)
 
     def memory_banks(self) -> Sequence[int]:
         return self.memory_bank

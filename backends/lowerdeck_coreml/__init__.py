@@ -20,8 +20,8 @@ BACKEND = Backend(
     },
     target_class="lowerdeck_coreml.targets:CoreMLTarget",
     requirements=[python_package("coremltools", "coreml")],
-    loaders={DELEGATE_ID: "lowerdeck_coreml.runner:load"},
-    host_libraries={DELEGATE_ID: "lowerdeck_coreml.runner:HOST_LIBRARY"},
+    loaders={DELEGATE_ID: "lowerdeck_coreml.executor:load"},
+    host_libraries={DELEGATE_ID: "lowerdeck_coreml.runner.host:HOST_LIBRARY"},
     flows="lowerdeck_coreml.flows",
 )
 __getattr__ = BACKEND.exported

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import require
-from lowerdeck.quantize.encodings import Encoding, WeightEncoding
-from lowerdeck.quantize.half import HALF_MAX, require_fits_half
+from lowerdeck.formats.encodings import Encoding, WeightEncoding
+from lowerdeck.formats.half import HALF_MAX, require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_coreml import serialize

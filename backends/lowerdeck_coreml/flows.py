@@ -3,8 +3,8 @@
 import functools
 
 from lowerdeck import registry
-from lowerdeck.compare import FP16_DB
 from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.util.compare import FP16_DB
 
 FLOWS = [
     TargetFlow(name="coreml-fp32"),

@@ -1,113 +1,144 @@
-"""Rewrites that suit Core ML alone. They are tried before the shared ones."""
+"""Finds the ops that fp16 would get wrong, and the int64 ops that int32 would."""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch.fx import Node
+from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import require
-from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.shapes import same_size
-from lowerdeck.ir.tracer import emit
-from lowerdeck.rewrites import Rewrites
+from lowerdeck.formats.half import fits_half
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, is_tensor, leaves, shape_of
+from lowerdeck.ir.opsets import RECURRENT
+from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.shapes import example_numel
+from lowerdeck_coreml.limits import HALF_SMALLEST, INT32_MAX
 
-REWRITES = Rewrites()
-_ANY = (aten.any.default, aten.any.dim, aten.any.dims)
-_ALL = (aten.all.default, aten.all.dim, aten.all.dims)
+NEEDS_FP32, NEEDS_INT64 = "coreml_needs_fp32", "coreml_needs_int64"
+LAYERS = (aten.convolution.default, aten.linear.default, *RECURRENT)
 
-
-@REWRITES.add(aten.group_norm.default)
-def group_norm_as_layer_norm(
-    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any
-) -> Tensor:
-    """One MIL op then holds the sum of squares, which would overflow an fp16 tensor."""
-    rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    y = emit(aten.layer_norm.default, rows, [rows.shape[2]], None, None, eps).reshape(x.shape)
-    per_channel = [-1] + [1] * (x.ndim - 2)
-    y = y if weight is None else y * weight.reshape(per_channel)
-    return y if bias is None else y + bias.reshape(per_channel)
-
-
-@REWRITES.add(aten.layer_norm.default)
-def layer_norm_without_parameters(
-    x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any
-) -> Tensor:
-    y = torch.layer_norm(x, shape, None, None, eps)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+_HEAVY = (*LAYERS, aten.matmul.default)
+# A small change in the operand of one of these can be a large one in its result.
+_ABRUPT = {
+    *(aten.floor, aten.ceil, aten.round, aten.trunc, aten.frac, aten.sign, aten.threshold),
+    *(aten.remainder, aten.fmod, aten.sin, aten.cos, aten.tan, aten.hardshrink),
+}
+# Their pieces square, sum or cancel.
+_ALWAYS_FP32 = {aten.linalg_vector_norm, aten.log1p, aten.var, aten.var_mean, aten.std}
+# These bring a very large or very small operand back to an ordinary size.
+_TAMING = {
+    *(aten.softmax, aten.log_softmax, aten.div, aten.log, aten.rsqrt, aten.sigmoid, aten.tanh),
+    *(aten.layer_norm, aten.group_norm),
+}
+# How many ops an extreme value is followed through. Without a limit it would take every residual.
+_REACH = 8
+# Taken as the size of an int64 input, or more if its example is: enough for any vocabulary.
+_USUAL_INTEGER = 2**20
 
 
-@REWRITES.add(aten.log_sigmoid.default)
-def log_sigmoid_as_softplus(x: Tensor) -> Tensor:
-    return -F.softplus(-x)
+def is_marked(node: Node, mark: str) -> bool:
+    return mark in node.meta.get("custom", ())
 
 
-@REWRITES.add(aten.isnan.default)
-def isnan_as_comparison(x: Tensor) -> Tensor:
-    return x != x
+def _mark(node: Node, mark: str) -> None:
+    # The pieces of a rewritten op inherit this entry of its metadata.
+    node.meta["custom"] = {**node.meta.get("custom", {}), mark: True}
 
 
-@REWRITES.add(aten.isinf.default)
-def isinf_as_comparison(x: Tensor) -> Tensor:
-    return x.abs() == math.inf
+def _family(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
 
 
-@REWRITES.add(aten.pow.Scalar)
-def power_of_constant_base(base: Any, exponent: Tensor) -> Tensor:
-    require(exponent.is_floating_point(), "its exponent is not float")
-    return torch.tensor(base, dtype=exponent.dtype) ** exponent
+def _result_types(node: Node) -> list[torch.dtype]:
+    return [v.dtype for v in leaves(node.meta.get("val")) if isinstance(v, torch.Tensor)]
 
 
-@REWRITES.add(aten.div.Tensor_mode)
-def truncation_as_floor(a: Tensor, b: Tensor, rounding_mode: str) -> Tensor:
-    require(rounding_mode == "trunc", "it rounds down already")
-    if a.is_floating_point():
-        return (a / b).trunc()
-    return a.abs() // b.abs() * (a.sign() * b.sign())
+def mark_fp32(editor: Editor) -> None:
+    ops = [n for n in editor.graph.nodes if n.op == "call_function" and _result_types(n)]
+    reach: dict[Node, int] = {}
+    rounded: set[Node] = set()  # values that a layer in fp16 has already rounded
+    for node in ops:
+        sources = node.all_input_nodes
+        if node.target in _HEAVY or rounded.intersection(sources):
+            rounded.add(node)
+        if node.target in _HEAVY:
+            continue
+        left = max((reach.get(source, 0) for source in sources), default=0)
+        left = _REACH if _makes_extremes(editor, node) else left
+        # A scalar is no faster in fp16, and is often a sum or a small difference.
+        if left or (is_float(node) and not shape_of(node)):
+            _mark(node, NEEDS_FP32)
+            reach[node] = left - 1 if is_float(node) and _family(node) not in _TAMING else 0
+    exact: set[Node] = set()
+    for node in reversed(ops):
+        if node not in rounded and (_is_abrupt(node) or exact.intersection(node.users)):
+            exact.add(node)
+            _mark(node, NEEDS_FP32)
 
 
-@REWRITES.add(aten.remainder.Tensor, aten.fmod.Tensor)
-def remainder_as_division(op: Any, a: Tensor, b: Tensor) -> Tensor:
-    """MIL does not say which sign its `mod` gives."""
-    if op is aten.fmod.Tensor:
-        return a.sign() * (a.abs() % b.abs())
-    return a - a // b * b
+def _makes_extremes(editor: Editor, node: Node) -> bool:
+    if _family(node) in _ALWAYS_FP32:
+        return True
+    if node.target is aten.mul.Tensor and arg(node) is arg(node, 1):
+        return any(_family(user) in (aten.mean, aten.sum) for user in node.users)
+    if node.target is aten._to_copy.default and is_float(node):
+        return dtype_of(arg(node)) in (torch.int32, torch.int64)
+    if node.target is aten.clamp.default:
+        constants = [torch.tensor(bound) for bound in node.args[1:] if bound is not None]
+    elif torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        constants = [editor.constants[s] for s in node.all_input_nodes if s in editor.constants]
+    else:
+        return False
+    return any(c.is_floating_point() and not fits_half(c, HALF_SMALLEST) for c in constants)
 
 
-@REWRITES.add(aten.mul.Tensor, aten.add.Tensor)
-def boolean_arithmetic_as_logic(op: Any, a: Tensor, b: Tensor) -> Tensor:
-    require(a.dtype == torch.bool, "its operands are numbers")
-    return a & b if op is aten.mul.Tensor else a | b
+def _is_abrupt(node: Node) -> bool:
+    if _family(node) in _ABRUPT or node.target is aten.div.Tensor_mode:
+        return True
+    decides = any(not dtype.is_floating_point for dtype in _result_types(node))
+    return decides and any(map(is_float, node.all_input_nodes))
 
 
-@REWRITES.add(*_ANY, *_ALL)
-def any_or_all_as_extreme(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
-    require(x.dtype != torch.uint8 and dims != [], "it does not reduce to booleans")
-    reduce = torch.amax if op in _ANY else torch.amin
-    return reduce(x.bool(), [] if dims is None else dims, keepdim)
+def mark_int64(editor: Editor) -> None:
+    """Estimate how large each int64 value gets, and mark the ops that touch one beyond int32."""
+    sizes: dict[Node, float] = {}
+    examples = pytree.tree_leaves(editor.program.example_inputs or ())
+    known = dict(zip(user_inputs(editor.program), examples, strict=False))
+    for node in editor.graph.nodes:
+        if is_tensor(node) and dtype_of(node) == torch.int64:
+            if node in editor.constants:
+                sizes[node] = _largest(editor.constants[node])
+            elif node.op == "placeholder":
+                sizes[node] = max(_largest(known.get(node)), _USUAL_INTEGER)
+            else:
+                sizes[node] = _estimate(node, sizes)
+        touched = (sizes.get(each, 0) for each in (node, *node.all_input_nodes))
+        if node.op == "call_function" and max(touched) > INT32_MAX:
+            _mark(node, NEEDS_INT64)
 
 
-@REWRITES.add(aten.argmax.default, aten.argmin.default)
-def first_of_a_tie(op: Any, x: Tensor, dim: int, keepdim: bool) -> Tensor:
-    size = x.shape[dim]
-    require(not x.is_floating_point() and isinstance(size, int), "not a fixed count of integers")
-    best = x.amax(dim, True) if op is aten.argmax.default else x.amin(dim, True)
-    positions = torch.arange(size).reshape(-1, *[1] * (x.ndim - dim - 1))
-    return torch.where(x == best, positions, size).amin(dim, keepdim)
+def _largest(data: Any) -> float:
+    is_real = type(data) in (torch.Tensor, torch.nn.Parameter) and not data.is_meta
+    return data.double().abs().max().item() if is_real and data.numel() else 0
 
 
-@REWRITES.add(aten.topk.default)
-def top_k_by_argsort(x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Tensor]:
-    require(x.ndim and x.is_floating_point(), "integers tie, and Core ML picks any of a tie")
-    order = emit(aten.argsort.default, x, dim % x.ndim, largest).narrow(dim, 0, k)
-    return [x.gather(dim, order), order]
-
-
-@REWRITES.add(aten.gather.default)
-def gather_from_the_indexed_part(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    for axis, size in enumerate(index.shape):
-        if axis != dim % x.ndim and not same_size(size, x.shape[axis]):
-            x = x.narrow(axis, 0, size)
-    return x.gather(dim, index)
+def _estimate(node: Node, sizes: dict[Node, float]) -> float:
+    family = _family(node)
+    operands = [sizes[x] for x in leaves(node.args) if isinstance(x, Node) and x in sizes]
+    if not operands:
+        sources = [source for source in node.all_input_nodes if is_tensor(source)]
+        from_flags = sources and all(dtype_of(source) == torch.bool for source in sources)
+        return 1 if from_flags and family is aten._to_copy else _USUAL_INTEGER
+    if family in (aten.add, aten.sub):
+        return sum(operands)
+    if family in (aten.mul, aten.matmul, aten.linear):
+        return math.prod(operands)
+    if family in (aten.sum, aten.cumsum):
+        # Terms are rarely all at their largest, so this is the size of a random walk.
+        return operands[0] * math.sqrt(example_numel(shape_of(arg(node))))
+    if family in (aten.pow, aten.prod, aten.cumprod, aten.bitwise_left_shift, aten.__lshift__):
+        return math.inf
+    if family in (aten.argmax, aten.argmin):
+        return _USUAL_INTEGER
+    return operands[-1] if family in (aten.remainder, aten.fmod) else max(operands)

@@ -11,10 +11,10 @@ import sympy
 import torch
 from torch.utils._sympy import functions as size_functions
 
-from lowerdeck.compiling import Rejected
 from lowerdeck.errors import Refusal, first_line, require
 from lowerdeck.ir.shapes import Shape, Size, example_size, is_static
 from lowerdeck.rules import Op
+from lowerdeck.target import Rejected
 from lowerdeck_coreml.limits import INT32_MAX, Settings
 from lowerdeck_coreml.vendor import ct, mb, mil, quiet, types
 

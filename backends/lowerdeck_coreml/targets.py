@@ -8,18 +8,19 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError, require
-from lowerdeck.forms.layers import AVERAGE_POOLS, MAX_POOLS
+from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import MOVEMENT, aten, is_float
+from lowerdeck.ir.nodes import aten, is_float
+from lowerdeck.ir.opsets import AVERAGE_POOLS, MAX_POOLS, MOVEMENT
+from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.passes.ranks import lower_ranks
-from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
-from lowerdeck.rewrites import REWRITES
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
-from lowerdeck.worth import reshape_beside_host
-from lowerdeck_coreml import BACKEND, passes, precision, runner
+from lowerdeck_coreml import BACKEND, passes
 from lowerdeck_coreml.builder import Builder
+from lowerdeck_coreml.executor import executor_name
 from lowerdeck_coreml.limits import Settings
+from lowerdeck_coreml.rewrites import REWRITES
 from lowerdeck_coreml.rules import RULES
 
 DeploymentTarget = Literal["iOS15", "iOS16", "iOS17", "iOS18", "iOS26"]
@@ -52,8 +53,8 @@ class CoreMLTarget(Target):
     )
 
     rules = RULES
-    rewrites = passes.REWRITES + REWRITES
-    executor = runner.executor_name()
+    rewrites = REWRITES
+    executor = executor_name()
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)
@@ -89,11 +90,11 @@ class CoreMLTarget(Target):
         return tuple(dict.fromkeys((*self.schemes, FP32, FP16)))
 
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
-        if precision.is_marked(node, precision.NEEDS_FP32):
+        if passes.is_marked(node, passes.NEEDS_FP32):
             return (FP32,)
         takes = {
             INT8: node.target in _QUANTIZABLE and is_float(node),
-            INT8_WEIGHTS: node.target in precision.LAYERS,
+            INT8_WEIGHTS: node.target in passes.LAYERS,
         }
         return [scheme for scheme in self.schemes if takes.get(scheme, True)]
 
@@ -101,15 +102,15 @@ class CoreMLTarget(Target):
         return Builder(Settings(self._ios, self.compute_units, self.mlpackages))
 
     def check(self, op: Op) -> None:
-        wide = precision.is_marked(op.node, precision.NEEDS_INT64)
+        wide = passes.is_marked(op.node, passes.NEEDS_INT64)
         require(not wide, "Core ML has no int64, and its values may not fit int32")
         super().check(op)
 
     def prepare(self, editor: Editor) -> None:
         lower_ranks(editor)
-        precision.mark_int64(editor)
+        passes.mark_int64(editor)
         if self.schemes[0].half:
-            precision.mark_fp32(editor)
+            passes.mark_fp32(editor)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         return reshape_beside_host(ops)

@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from lowerdeck.registry import Backend, RunnerEntry
+from lowerdeck.registry import Backend
+from lowerdeck.util.moved import keep_old_names
+from lowerdeck_qnn.runner import RUNNER as ANDROID_RUNNER
 from lowerdeck_qnn.sdk import BACKEND_ID, LIBRARIES
 
 if TYPE_CHECKING:
@@ -21,9 +23,9 @@ BACKEND = Backend(
     },
     target_class="lowerdeck_qnn.targets:QnnTarget",
     requirements=[LIBRARIES],
-    loaders={BACKEND_ID: "lowerdeck_qnn.emulator:Emulator"},
-    host_libraries={BACKEND_ID: "lowerdeck_qnn.runner:HOST_LIBRARY"},
+    loaders={BACKEND_ID: "lowerdeck_qnn.executor:Emulator"},
+    host_libraries={BACKEND_ID: "lowerdeck_qnn.runner.host:HOST_LIBRARY"},
     flows="lowerdeck_qnn.flows",
 )
-ANDROID_RUNNER = RunnerEntry("android-qnn", "lowerdeck_qnn.android:AndroidBundle", [LIBRARIES])
 __getattr__ = BACKEND.exported
+keep_old_names(__name__, {"android": "lowerdeck_qnn.runner.android"})

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from lowerdeck.errors import require
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.formats.half import HALF_MAX, require_fits_half
 from lowerdeck.ir.shapes import is_static
-from lowerdeck.quantize.encodings import Encoding
-from lowerdeck.quantize.half import HALF_MAX, require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_qnn.graph import Call, Graph, Grid, Tensor

@@ -1,8 +1,8 @@
 """QNN's flows in the conformance suite."""
 
-from lowerdeck.compare import FP16_DB
 from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.util.compare import FP16_DB
 
 _COARSE_GELU = ExpectedFailure(
     "wheel/gelu/gelu_f32_single_dim/0",

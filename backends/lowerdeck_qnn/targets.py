@@ -8,17 +8,16 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError
+from lowerdeck.formats.schemes import FP16, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
-from lowerdeck.passes.ranks import lower_ranks
-from lowerdeck.quantize.schemes import FP16, Activations, Scheme, Weights
+from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
-from lowerdeck.worth import reshape_beside_host
-from lowerdeck_qnn import BACKEND, options
+from lowerdeck_qnn import BACKEND, options, passes
 from lowerdeck_qnn.builder import Builder
 from lowerdeck_qnn.compiler import compiler_for
-from lowerdeck_qnn.layers import BLOCK_SCALE_STEPS
 from lowerdeck_qnn.rules import RULES
+from lowerdeck_qnn.rules.layers import BLOCK_SCALE_STEPS
 
 _BLOCK_MULTIPLE = 16
 _WIDE = Activations(torch.uint16)
@@ -66,7 +65,7 @@ class QnnTarget(Target):
         return tuple(dict.fromkeys((*self.schemes, *wider)))
 
     def prepare(self, editor: Editor) -> None:
-        lower_ranks(editor)
+        passes.prepare(editor)
 
     def builder(self) -> Builder:
         return Builder(functools.partial(compiler_for(self.soc).compile, timeout=self.timeout))

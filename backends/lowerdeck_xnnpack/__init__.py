@@ -19,7 +19,7 @@ BACKEND = Backend(
         "xnnpack-8da4w": "CPU, dynamic int8 activations and 4-bit block weights in linear layers",
     },
     target_class="lowerdeck_xnnpack.targets:XnnpackTarget",
-    host_libraries={"XnnpackBackend": "lowerdeck_xnnpack.runner:HOST_LIBRARY"},
+    host_libraries={"XnnpackBackend": "lowerdeck_xnnpack.runner.host:HOST_LIBRARY"},
     flows="lowerdeck_xnnpack.flows",
 )
 __getattr__ = BACKEND.exported

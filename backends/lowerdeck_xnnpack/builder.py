@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import require
+from lowerdeck.formats.encodings import Encoding, RowEncoding
+from lowerdeck.formats.half import require_fits_half
 from lowerdeck.ir.shapes import Shape, same_shape
-from lowerdeck.quantize.encodings import Encoding, RowEncoding
-from lowerdeck.quantize.half import require_fits_half
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_xnnpack.serialize import Call, Tensor, serialize

@@ -1,7 +1,7 @@
 """XNNPACK's flows in the conformance suite. None has an expected failure."""
 
-from lowerdeck.compare import FP16_DB
 from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.util.compare import FP16_DB
 
 FLOWS = [
     TargetFlow(name="xnnpack-fp32"),

@@ -1,47 +1,70 @@
-"""Rewrites that suit XNNPACK alone. They are tried before the shared ones."""
+"""Folds neighbouring pixels of an input image into channels, for its first convolution.
 
-import math
+Three channels fill neither a vector unit nor a MAC array, and turning them channels-last moves one
+element at a time. With a few pixels to a position, the permute moves whole groups of them, and the
+convolution computes several output pixels at once with the very same products.
+"""
+
+import contextlib
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowerdeck.errors import require
-from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.shapes import is_static, same_size
-from lowerdeck.ir.tracer import is_constant
-from lowerdeck.rewrites import Rewrites
+from lowerdeck.errors import Refusal, require
+from lowerdeck.forms import FORMS
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.tracer import Tracer, is_constant, result_of
+from lowerdeck.passes.cleanup import treatment
+from lowerdeck.rewrites.convolution import Conv, pad_axis
 
-REWRITES = Rewrites()
-_MANY_COPIES = 16
-
-
-@REWRITES.add(aten.mean.dim)
-def mean_as_linear(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    """Needs no reshape, which XNNPACK cannot do with two dynamic dimensions."""
-    require(not is_static(x.shape) and is_static([x.shape[dim] for dim in dims]), "no gain")
-    for dim in dims:
-        weight = torch.full([1, x.shape[dim]], 1 / x.shape[dim], dtype=x.dtype)
-        x = torch.nn.functional.linear(x.movedim(dim, -1), weight).movedim(-1, dim)
-    return x
+_FEW_CHANNELS = range(2, 5)
+_SMALLEST_WIDTH = 32
 
 
-@REWRITES.add(aten.expand.default, fragile=True)
-def expand_as_product(x: Tensor, shape: list[int]) -> Tensor:
-    """XNNPACK has no broadcast of its own, but its multiply does broadcast."""
-    grown = [1 if same_size(new, old) else new for new, old in zip(shape, x.shape, strict=True)]
-    require(is_static(grown) and not is_constant(x), "it grows to a dynamic size")
-    require(math.prod(grown) > _MANY_COPIES, "a few copies are quicker")
-    for dim, size in enumerate(grown):
-        if size > 1:
-            x = x * torch.ones(size, *[1] * (x.ndim - dim - 1), dtype=x.dtype)
-    return x
+def fold_input_width(editor: Editor, pixels: int) -> None:
+    tracer, rewrite = Tracer(editor, FORMS), functools.partial(_folded, pixels)
+    for conv in editor.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        source = arg(arg(conv)) if arg(conv).target is ops.FAKE_QUANTIZE else arg(conv)
+        if source.op == "placeholder" and len(arg(conv).users) == 1 and not any(treatment(conv)):
+            with contextlib.suppress(Refusal):
+                editor.replace(conv, tracer.expand(conv, rewrite)[0])
 
 
-@REWRITES.add(aten.cat.default)
-def cat_in_fives(tensors: list[Tensor], dim: int) -> Tensor:
-    require(len(tensors) > 5, "few enough already")
-    while len(tensors) > 1:
-        tensors = [
-            torch.cat(tensors[start : start + 5], dim) for start in range(0, len(tensors), 5)
-        ]
-    return tensors[0]
+def _folded(pixels: int, x: Tensor, *options: Any) -> Tensor:
+    conv = Conv(*options)
+    plain = x.ndim == 4 and conv.groups == 1 and not conv.transposed and is_constant(conv.weight)
+    require(plain and all(isinstance(size, int) for size in x.shape[1:]), "not a plain 2-D one")
+    (batch, channels, height, width), stride = x.shape, conv.stride[1]
+    require(channels in _FEW_CHANNELS and width >= _SMALLEST_WIDTH, "nothing to gain")
+    outputs, _, rows, taps = conv.weight.shape
+    shape = result_of(aten.convolution.default, x, *options).shape
+    require(
+        width % pixels == pixels % stride == 0 and shape[3] * stride == width, "it does not tile"
+    )
+
+    phases = pixels // stride
+    columns = torch.arange(phases)[:, None] * stride + torch.arange(taps) * conv.dilation[1]
+    columns -= conv.padding[1]
+    first, last = int(columns.min()) // pixels, int(columns.max()) // pixels
+    spread = conv.weight.new_zeros(phases, outputs, channels, rows, (last - first + 1) * pixels)
+    for phase in range(phases):
+        spread[phase][..., columns[phase] - first * pixels] = conv.weight
+    weight = spread.unflatten(4, (-1, pixels)).permute(0, 1, 2, 5, 3, 4).flatten(2, 3).flatten(0, 1)
+    bias = None if conv.bias is None else conv.bias.repeat(phases)
+
+    x = (
+        x.reshape(batch, channels, -1, pixels)
+        .transpose(1, 2)
+        .reshape(batch, height, width // pixels, -1)
+    )
+    both = min(-first, last)
+    x = pad_axis(x, 2, -first - both, last - both).permute(ops.TO_CHANNELS_FIRST)
+    y = torch.conv2d(
+        x, weight, bias, [conv.stride[0], 1], [conv.padding[0], both], [conv.dilation[0], 1]
+    )
+    y = y.permute(ops.TO_CHANNELS_LAST).reshape(batch, shape[2], shape[3], outputs)
+    return y.permute(ops.TO_CHANNELS_FIRST)

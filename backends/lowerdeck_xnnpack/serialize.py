@@ -13,8 +13,8 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 )
 
 from lowerdeck.errors import require
+from lowerdeck.formats.encodings import Encoding, RowEncoding
 from lowerdeck.ir.shapes import example_size
-from lowerdeck.quantize.encodings import Encoding, RowEncoding
 from lowerdeck.target import Delegate
 
 _NO_ID = 2**32 - 1

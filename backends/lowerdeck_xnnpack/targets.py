@@ -7,23 +7,21 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError
+from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
-from lowerdeck.passes.width_folding import fold_input_width
-from lowerdeck.quantize.schemes import FP16, FP32, Activations, Scheme, Weights
-from lowerdeck.rewrites import REWRITES
+from lowerdeck.ir.opsets import NORMS, RECURRENT
+from lowerdeck.passes.lone_movement import lone_reshape
 from lowerdeck.target import Target
-from lowerdeck.worth import lone_reshape
-from lowerdeck_xnnpack import BACKEND, passes
+from lowerdeck_xnnpack import BACKEND
 from lowerdeck_xnnpack.builder import Builder
+from lowerdeck_xnnpack.passes import fold_input_width
+from lowerdeck_xnnpack.rewrites import REWRITES
 from lowerdeck_xnnpack.rules import RULES
 
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=True)
 _BLOCK_MULTIPLE = 32
-# Sums of squares overflow fp16, and their epsilons vanish in it.
-_NORMS = (aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default)
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class XnnpackTarget(Target):
     block_size: int = 32  # of the 4-bit weights in xnnpack-8da4w
 
     rules = RULES
-    rewrites = passes.REWRITES + REWRITES
+    rewrites = REWRITES
     trial_run = True
 
     def __post_init__(self) -> None:
@@ -57,12 +55,13 @@ class XnnpackTarget(Target):
         return tuple(dict.fromkeys((*self.schemes, *extra, FP32, FP16)))
 
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
-        if node.target in _NORMS:
+        if node.target in NORMS:
+            # Sums of squares overflow fp16, and their epsilons vanish in it.
             return (FP32,)
-        if node.target in _RECURRENT and self.schemes[0] is INT8:
+        if node.target in RECURRENT and self.schemes[0] is INT8:
             # Rounding the state at each step adds up, so only the matrix products are int8.
             return (DYNAMIC_INT8, FP32)
-        if self.schemes[0].dynamic and node.target not in (aten.linear.default, *_RECURRENT):
+        if self.schemes[0].dynamic and node.target not in (aten.linear.default, *RECURRENT):
             return (FP32,)
         return self.schemes
 

@@ -7,23 +7,26 @@ from typing import Any, get_args
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck import frontend, registry, trial
+from lowerdeck import registry
 from lowerdeck.errors import ExecutionError, InputError, LoweringError, UnsupportedError
-from lowerdeck.host import Host
 from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.signature import example_inputs as stored_example
+from lowerdeck.ir.signature import flatten_inputs, split_arguments
 from lowerdeck.lowered import Lowered
-from lowerdeck.method import LoweredMethod
-from lowerdeck.pass_manager import Pass
-from lowerdeck.pipeline import Pipeline
-from lowerdeck.preparation import working_copy
+from lowerdeck.passes.manager import Pass
+from lowerdeck.pipeline import frontend
+from lowerdeck.pipeline.choices import Choices
+from lowerdeck.pipeline.driver import Driver
+from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.planning import Pipeline
+from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.pte import is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
-from lowerdeck.selection import Choices
-from lowerdeck.signature import example_inputs as stored_example
-from lowerdeck.signature import flatten_inputs
-from lowerdeck.stages import Stages
 from lowerdeck.target import Target
+from lowerdeck.util.stopwatch import Stopwatch
+from lowerdeck.verify import trial_run
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -59,7 +62,8 @@ def lower(
     options = (example_inputs, example_kwargs, dynamic_shapes, calibration)
     models, (inputs, keywords, shapes, batches) = _by_method(model, options)
 
-    stage = Stages()
+    stopwatch = Stopwatch()
+    stage, driver = stopwatch.stage, Driver(stopwatch)
     with stage("export"):
         sources = {
             name: frontend.export(each, inputs.get(name), keywords.get(name), shapes.get(name))
@@ -73,8 +77,8 @@ def lower(
         Choices(keep_on_host, precision or {}, list(models.values())),
     )
 
-    def prepare(name: str, stages: Stages) -> ExportedProgram:
-        program = working_copy(sources[name], own_passes, stages)
+    def prepare(name: str, driver: Driver) -> ExportedProgram:
+        program = working_copy(sources[name], own_passes, driver)
         choices.apply([program], strict=False)
         return program
 
@@ -82,14 +86,15 @@ def lower(
         choices.check_names(target)
         for source in sources.values():
             frontend.check_lowerable(source, None if target.dynamic_shapes else target.name)
-        programs = {name: working_copy(each, own_passes, stage) for name, each in sources.items()}
+    programs = {name: working_copy(each, own_passes, driver) for name, each in sources.items()}
+    with stage("canonicalize"):
         frontend.check_separate_state(programs)
         choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
     host, methods = Host(target.host_kernels(runner.kernels() if runner else None)), {}
     for name, program in programs.items():
         data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
-        pipeline = Pipeline(name, program, target, host, data, stage)
+        pipeline = Pipeline(name, program, target, host, data, driver)
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(
             sources[name], examples[name], pipeline, pipeline.plan(), again
@@ -97,7 +102,7 @@ def lower(
     target.accept(
         target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
     )
-    lowered = _proven(target, methods, stage)
+    lowered = _proven(target, methods, stopwatch)
     for kernel in lowered.report.kernels:
         # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
         if kernel not in host and not is_built_in(kernel):
@@ -109,7 +114,7 @@ def lower(
         # Split only now: a trial run from a .ptd would hold one more copy of the weights.
         del lowered
         with stage("emit"):
-            lowered = Lowered(target, methods, stage, external_weights=True)
+            lowered = Lowered(target, methods, stopwatch, external_weights=True)
     return lowered
 
 
@@ -130,36 +135,36 @@ def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], li
 def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] | None:
     if inputs is None and keywords is None:
         return stored_example(program)
-    args, kwargs = frontend.split_arguments(() if inputs is None else inputs)
+    args, kwargs = split_arguments(() if inputs is None else inputs)
     return flatten_inputs(program, args, kwargs | dict(keywords or {}))
 
 
-def _proven(target: Target, methods: dict[str, LoweredMethod], stage: Stages) -> Lowered:
+def _proven(target: Target, methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:
     """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
 
     def emitted() -> Lowered:
-        with stage("emit"):
-            return Lowered(target, methods, stage, external_weights=False)
+        with stopwatch.stage("emit"):
+            return Lowered(target, methods, stopwatch, external_weights=False)
 
     lowered = emitted()
-    if not target.trial_run or _trial_failure(lowered, methods, stage) is None:
+    if not target.trial_run or _trial_failure(lowered, methods, stopwatch) is None:
         return lowered
     for method in methods.values():
-        prove = functools.partial(trial.prove_delegate, method.plan.editor)
+        prove = functools.partial(trial_run.prove_delegate, method.plan.editor)
         method.plan = method.pipeline.plan(prove)
     lowered = emitted()
-    if failure := _trial_failure(lowered, methods, stage):
+    if failure := _trial_failure(lowered, methods, stopwatch):
         method, error = failure
-        with stage("trial"):
-            trial.blame_host_op(method.pipeline, method.plan, method.trial_inputs)
+        with stopwatch.stage("trial"):
+            trial_run.blame_host_op(method.pipeline, method.plan, method.trial_inputs)
         raise LoweringError(f"the runtime rejects the emitted program: {error}", "trial")
     return lowered
 
 
 def _trial_failure(
-    lowered: Lowered, methods: dict[str, LoweredMethod], stage: Stages
+    lowered: Lowered, methods: dict[str, LoweredMethod], stopwatch: Stopwatch
 ) -> tuple[LoweredMethod, ExecutionError] | None:
-    with stage("trial"):
+    with stopwatch.stage("trial"):
         executor = lowered._load()
         for name, method in methods.items():
             try:

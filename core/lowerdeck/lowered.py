@@ -9,19 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lowerdeck import execution, exir, files, weights_file
-from lowerdeck.diagnose.blame import find_cause
 from lowerdeck.errors import InputError, VerificationError
-from lowerdeck.method import LoweredMethod
-from lowerdeck.pte import choose_method
+from lowerdeck.execute import loading
+from lowerdeck.execute.stock import Executor
+from lowerdeck.ir.signature import flatten_inputs
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.subgraphs import real_subgraph
+from lowerdeck.pipeline.summary import summarize
+from lowerdeck.pte import choose_method, exir, weights_file
 from lowerdeck.report import Check
-from lowerdeck.runtime import Executor
-from lowerdeck.signature import flatten_inputs
-from lowerdeck.stages import Stages
-from lowerdeck.subgraphs import real_subgraph
-from lowerdeck.summary import summarize
 from lowerdeck.target import Target
-from lowerdeck.verify import POOR_QUANTIZATION_DB, Verifier
+from lowerdeck.util import files
+from lowerdeck.util.stopwatch import Stopwatch
+from lowerdeck.verify.blame import find_cause
+from lowerdeck.verify.verifier import POOR_QUANTIZATION_DB, Verifier
 
 
 class Lowered:
@@ -31,7 +32,7 @@ class Lowered:
         self,
         target: Target,
         methods: dict[str, LoweredMethod],
-        stages: Stages,
+        stopwatch: Stopwatch,
         external_weights: bool,
     ) -> None:
         self._target, self._methods = target, methods
@@ -47,16 +48,16 @@ class Lowered:
         self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
         needs = [delegate.backend_id for delegate in self._delegates]
         self._load: Callable[[], Executor] = functools.partial(
-            execution.load, self.buffer, needs, self.artifacts, self.weights
+            loading.load, self.buffer, needs, self.artifacts, self.weights
         )
         size = len(self.buffer) + len(self.weights or b"")
-        self.report = summarize(target, methods, emitted.executorch_program, size, stages)
+        self.report = summarize(target, methods, emitted.executorch_program, size, stopwatch)
 
     def save(
         self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
     ) -> None:
         """Write the .pte, with any .ptd and artifacts beside it. A failure changes no file."""
-        path, folder = Path(path), execution.artifacts_folder(Path(path))
+        path, folder = Path(path), loading.artifacts_folder(Path(path))
         contents = {folder / name: data for name, data in self.artifacts.items()}
         if self.weights is not None:
             if path.suffix == ".ptd":

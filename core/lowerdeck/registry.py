@@ -45,7 +45,7 @@ class Backend:
     # Called with a target's name, and its options by keyword.
     target_class: str
     requirements: Sequence[Requirement] = ()
-    # By delegate id or kernel namespace: what runs such a program, as `execution.load` says.
+    # By delegate id or kernel namespace: what runs such a program, as `execute.loading.load` says.
     loaders: Mapping[str, str] = field(default_factory=dict)
     # By delegate id: the `lowerdeck.runners.HostLibrary` that the host runner links.
     host_libraries: Mapping[str, str] = field(default_factory=dict)

@@ -9,11 +9,17 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
+from lowerdeck.formats.encodings import Encoding, RowEncoding, WeightEncoding, encoding_of
+from lowerdeck.formats.half import vanishes_in_half
+from lowerdeck.formats.placement import fused_after, last_fused, scheme_of
+from lowerdeck.formats.schemes import Activations, Scheme
+from lowerdeck.formats.weights import BIAS, WEIGHT, has_weights, scale_shape
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import (
     arg,
     aten,
+    clamp_bounds,
     dtype_of,
     is_float,
     is_tensor,
@@ -22,13 +28,9 @@ from lowerdeck.ir.nodes import (
     parameters,
     shape_of,
 )
+from lowerdeck.ir.opsets import LAYERS
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.shapes import Size, is_static, settled
-from lowerdeck.placement import fused_after, last_fused, scheme_of
-from lowerdeck.quantize.encodings import Encoding, RowEncoding, WeightEncoding, encoding_of
-from lowerdeck.quantize.half import vanishes_in_half
-from lowerdeck.quantize.schemes import Activations, Scheme
-from lowerdeck.quantize.weights import BIAS, LAYERS, WEIGHT, has_weights, scale_shape
 
 F = TypeVar("F", bound=Callable[..., None])
 # The range that stands in for a value's own until calibration has found it.
@@ -90,7 +92,7 @@ class Rule:
 
 
 class Rules:
-    """A backend's rules by op. Sets add up, and the later one wins."""
+    """A backend's rules, one for each op."""
 
     def __init__(self, rules: dict[Any, Rule] | None = None) -> None:
         self._rules = dict(rules or {})
@@ -116,8 +118,12 @@ class Rules:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._rules)
 
+    def extended_with(self, *others: "Rules") -> "Rules":
+        """A new set. Where several have a rule for an op, the last one given is used."""
+        return Rules({op: rule for each in (self, *others) for op, rule in each._rules.items()})
+
     def __add__(self, other: "Rules") -> "Rules":
-        return Rules(self._rules | other._rules)
+        return self.extended_with(other)
 
 
 class Op:
@@ -143,8 +149,7 @@ class Op:
         self._first, self._read = names[0], set[str]()
         clamp = fused_after(node)
         if clamp is not None and clamp.target is aten.clamp.default:
-            low, high = clamp.args[1:]
-            self.clamp = (-math.inf if low is None else low, math.inf if high is None else high)  # type: ignore[assignment]
+            self.clamp = clamp_bounds(arg(clamp, 1), arg(clamp, 2))
         self.output = self._value(node if planned else last_fused(node), self._turn)
 
     def __getattr__(self, name: str) -> Any:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.manifest import Manifest
 from lowerdeck.pte import Pte
+from lowerdeck.pte.manifest import Manifest
 
 
 @dataclass

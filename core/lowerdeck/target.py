@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Protocol
 
 from torch.fx import Node
 
-from lowerdeck import runtime
+from lowerdeck.errors import LoweringError
+from lowerdeck.execute import stock
+from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.tracer import Tracer
-from lowerdeck.quantize.schemes import Scheme
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
 
@@ -41,11 +42,19 @@ class Delegate:
     kernel_calls: Callable[[Tracer, Sequence[Any]], Sequence[Any]] | None = None
 
 
+class Rejected(LoweringError):
+    """These ops looked supported and are not. Lowering starts again without them."""
+
+    def __init__(self, ops: list[tuple[Op, str]]) -> None:
+        super().__init__(f"{ops[0][0].origin}: {ops[0][1]}", "compile")
+        self.ops = ops
+
+
 class Builder(Protocol):
     """What rules write into. One that is only asked about an op is never finished."""
 
     def finish(self, partition: Partition) -> Delegate:
-        """Compile, or raise `Refusal` with the vendor's message."""
+        """Compile, or raise `Refusal` with the vendor's message, or `Rejected` if it names ops."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +119,7 @@ class Target(ABC):
 
     def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
         """The kernels that the processor beside the target has, given the chosen runner's."""
-        return runtime.stock_kernels() if of_runner is None else of_runner
+        return stock.stock_kernels() if of_runner is None else of_runner
 
     def options(self) -> dict[str, Any]:
         """The options, for the report."""

@@ -13,10 +13,10 @@ from torch.export import Dim
 import lowerdeck
 from benchmarks.models import MODELS, workload
 from lowerdeck import InputError, LoweringError
-from lowerdeck.compare import snr_db
 from lowerdeck.errors import Refusal
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.util.compare import snr_db
 from lowerdeck_arm import BACKEND, ArmTarget, vela
 from lowerdeck_arm.blob import Blob
 from toolkit import (

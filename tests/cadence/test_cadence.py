@@ -9,12 +9,12 @@ from torch import nn
 import lowerdeck
 from benchmarks.models import workload
 from examples import digits
-from lowerdeck import InputError, LoweringError, UnsupportedError, exir
-from lowerdeck.pte import Pte, is_built_in, kernel_name
+from lowerdeck import InputError, LoweringError, UnsupportedError
+from lowerdeck.pte import Pte, exir, is_built_in, kernel_name
 from lowerdeck.suite.cases.tools import Lambda, trained
 from lowerdeck_cadence import CadenceTarget
 from lowerdeck_cadence.cores import kernels_of
-from lowerdeck_runners.xtensa.runner import XtensaRunner
+from lowerdeck_cadence.runner.xtensa import XtensaRunner
 from toolkit import (
     CONV3D,
     REPORTED,

@@ -10,7 +10,7 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_cadence.builder import cadence, fixed_point
-from lowerdeck_runners.baremetal.cadence import KERNELS
+from lowerdeck_cadence.runner.kernels import KERNELS
 from lowerdeck_runners.baremetal.native import CHECKED, NativeExecutor
 
 TYPED = "asym8sxasym8s_asym8s"

@@ -96,7 +96,7 @@ def test_verify_names_one_of_our_own_passes(monkeypatch, target):
             0
         ].update_arg(1, -1.0)
 
-    monkeypatch.setattr("lowerdeck.pipeline.fold_into_weights", wrong)
+    monkeypatch.setattr("lowerdeck.pipeline.sequence.fold_into_weights", wrong)
     lowered, _, _ = lowered_case("model/classifier", target)
     with pytest.raises(VerificationError, match="the pass fuse_batch_norm changes the result"):
         lowered.verify()

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import lowerdeck
-from lowerdeck import InputError, limits
-from lowerdeck.forked import Forked
+from lowerdeck import InputError
+from lowerdeck.util import limits
+from lowerdeck.util.forked import Forked
 from lowerdeck.worker import Worker, WorkerDied, WorkerTimedOut
 from toolkit import ROOT, lowered_case, mlp
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from lowerdeck import ExecutionError
-from lowerdeck.hybrid import HybridExecutor
+from lowerdeck.execute.hybrid import HybridExecutor
+from lowerdeck.execute.stock import StockExecutor
 from lowerdeck.pte import Pte
-from lowerdeck.runtime import StockExecutor
 from toolkit import lowered_case
 
 

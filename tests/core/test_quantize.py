@@ -16,10 +16,10 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import lowerdeck
 from lowerdeck import InputError, VerificationError
-from lowerdeck.compare import snr_db
+from lowerdeck.execute.tensor_files import CalibrationFiles
 from lowerdeck.ir import ops
 from lowerdeck.suite.cases.tools import Lambda
-from lowerdeck.tensor_files import CalibrationFiles
+from lowerdeck.util.compare import snr_db
 from toolkit import CASES, export, final_graph, lowered_and_verified, lowered_case, mlp
 
 INT8 = "xnnpack-int8"

@@ -10,9 +10,9 @@ pytest.importorskip("coremltools")
 
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
-from lowerdeck.compare import snr_db
 from lowerdeck.errors import ExecutionError
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.util.compare import snr_db
 from lowerdeck_coreml.evaluator import evaluate
 from lowerdeck_coreml.kernels import KERNELS
 from lowerdeck_coreml.vendor import ct, load_program, mb, mil, types

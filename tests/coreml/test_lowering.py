@@ -17,9 +17,9 @@ pytest.importorskip("coremltools")
 from executorch.backends.apple.coreml import executorchcoreml
 
 import lowerdeck
-from lowerdeck.compare import snr_db
 from lowerdeck.errors import ExecutionError, InputError, LoweringError
 from lowerdeck.pte import Pte
+from lowerdeck.util.compare import snr_db
 from lowerdeck_coreml import CoreMLTarget, serialize
 from lowerdeck_coreml.vendor import ct, types
 from lowerdeck_runners.host.build import HostRunner

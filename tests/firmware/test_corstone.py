@@ -14,8 +14,8 @@ from lowerdeck import ExecutionError, LoweringError, UnsupportedError
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm import ArmTarget
+from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_runners import cmake
-from lowerdeck_runners.corstone.runner import CorstoneRunner
 from toolkit import CASES, assert_passes, export, lowered_case, needs_runner
 
 pytestmark = needs_runner("corstone-300")

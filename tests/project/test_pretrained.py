@@ -6,7 +6,7 @@ from torch.nn.functional import cosine_similarity
 
 import lowerdeck
 from examples import digits, pretrained
-from lowerdeck.compare import snr_db
+from lowerdeck.util.compare import snr_db
 
 pytestmark = pytest.mark.slow
 

@@ -12,10 +12,10 @@ from torch import nn
 
 from benchmarks.models import MODELS, workload
 from lowerdeck import InputError, VerificationError
-from lowerdeck.compare import snr_db
 from lowerdeck.pte import Pte
 from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.util.compare import snr_db
 from lowerdeck_qnn import BACKEND, QnnTarget, adaptor, compiler, options, sdk
 from lowerdeck_qnn.graph import ChannelGrids
 from lowerdeck_runners.host.build import HostRunner

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lowerdeck import files
 from lowerdeck.cli import requests as shared
 from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.util import files
 
 if TYPE_CHECKING:
     from lowerdeck.diagnose.request import Request

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from lowerdeck import files, progress
 from lowerdeck.cli import requests as shared
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError, VerificationError
+from lowerdeck.util import files, progress
 
 
 def lower(

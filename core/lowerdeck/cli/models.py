@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck import frontend, limits
 from lowerdeck.errors import InputError, first_line
+from lowerdeck.pipeline import frontend
+from lowerdeck.util import limits
 
 
 def load_model(spec: str) -> ExportedProgram | dict[str, ExportedProgram]:
@@ -52,7 +53,7 @@ def _load_archive(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is truncated, or is not a .pt2 file from torch.export.save")
     # The quantized ops of a PT2E model have to be registered before it is read.
-    importlib.import_module("lowerdeck.exir")
+    importlib.import_module("lowerdeck.pte.exir")
     try:
         with path.open("rb") as file:
             return torch.export.load(file)

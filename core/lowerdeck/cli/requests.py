@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lowerdeck import progress, registry
+from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.errors import InputError
+from lowerdeck.util import progress
 
 if TYPE_CHECKING:
     from lowerdeck.diagnose.request import Request
@@ -107,7 +108,7 @@ def _own_target(spec: str) -> Any:
 
 
 def _calibration(paths: list[Path] | None, model: Any) -> Any:
-    from lowerdeck.tensor_files import CalibrationFiles
+    from lowerdeck.execute.tensor_files import CalibrationFiles
 
     if not paths:
         return None

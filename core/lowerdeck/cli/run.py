@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from lowerdeck import files, registry
+from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import ExecutionError, InputError
+from lowerdeck.util import files
 
 Artifacts = Annotated[
     Path | None,
@@ -52,7 +53,7 @@ def run(
         settings, rest = options.parse(runner_class, runner or "run", arguments)
         path = Path(options.only_argument(rest[:1], "program"))
         pte, saved = read_whole_program(path, artifacts, weights)
-        from lowerdeck import tensor_files
+        from lowerdeck.execute import tensor_files
         from lowerdeck.runners import Execution
 
         name, paths = pte.method_named(method), [*map(Path, rest[1:]), *(inputs or ())]
@@ -78,11 +79,11 @@ def run(
 
 def _run_guarded(pte: Any, saved: dict[str, bytes], method: str, inputs: list[Any]) -> list[Any]:
     """The runtime trusts a delegate's data, and can crash on a file that is damaged there."""
-    from lowerdeck import execution
-    from lowerdeck.forked import Forked
+    from lowerdeck.execute import loading
+    from lowerdeck.util.forked import Forked
     from lowerdeck.worker import WorkerDied
 
-    with Forked(lambda: execution.load(pte.data, pte.needs, saved).run(method, inputs)) as process:
+    with Forked(lambda: loading.load(pte.data, pte.needs, saved).run(method, inputs)) as process:
         try:
             return process.call()
         except WorkerDied as death:
@@ -105,13 +106,14 @@ def read_whole_program(
     if artifacts and not artifacts.is_dir():
         raise InputError(f"{artifacts} is not a folder")
     pte = read_program(path)
-    from lowerdeck import execution, weights_file
+    from lowerdeck.execute import loading
+    from lowerdeck.pte import weights_file
 
     if weights or (path.with_suffix(".ptd").exists() and weights_file.may_need(pte)):
         weights = weights or path.with_suffix(".ptd")
         pte = weights_file.joined(pte, files.read_bytes(weights), str(weights))
     weights_file.require_complete(pte)
-    return pte, execution.read_artifacts(artifacts or execution.artifacts_folder(path))
+    return pte, loading.read_artifacts(artifacts or loading.artifacts_folder(path))
 
 
 def _summary(array: Any) -> dict[str, Any]:

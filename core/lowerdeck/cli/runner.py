@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from lowerdeck import progress, registry
+from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli.run import Artifacts, Weights, read_program, read_whole_program
 from lowerdeck.cli.session import FAILED, AsJson, Verbose, session
 from lowerdeck.errors import InputError
+from lowerdeck.util import progress
 
 app = typer.Typer(
     help="Build executables that run a .pte, and check them against one.",
@@ -69,7 +70,7 @@ def check(
     """Say which of a program's kernels and delegates a build lacks. Fails if it lacks any."""
     with session() as out:
         pte = read_program(program)
-        from lowerdeck.manifest import Contents
+        from lowerdeck.pte.manifest import Contents
 
         kernels, delegates = Contents.load(manifest).missing_for(pte)
         if as_json:

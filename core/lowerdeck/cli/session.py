@@ -13,8 +13,8 @@ from typing import Annotated, Any, TextIO
 import typer
 from rich.console import Console
 
-from lowerdeck import progress
 from lowerdeck.errors import InputError, LowerdeckError
+from lowerdeck.util import progress
 
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show vendor output and tracebacks.")

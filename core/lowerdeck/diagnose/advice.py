@@ -2,7 +2,7 @@
 
 import re
 
-from lowerdeck.legalize import KEPT_REASON
+from lowerdeck.pipeline.legalize import KEPT_REASON
 
 _ADVICE = (
     (KEPT_REASON, "leave it out of keep_on_host"),

@@ -10,19 +10,18 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import placement
 from lowerdeck.diagnose.advice import advice_for
 from lowerdeck.diagnose.layer_errors import layer_errors
 from lowerdeck.diagnose.request import Request
 from lowerdeck.diagnose.work import work_shares
 from lowerdeck.errors import InputError, LowerdeckError
+from lowerdeck.formats import placement
 from lowerdeck.ir.nodes import is_size
 from lowerdeck.ir.origin import origin_of
-from lowerdeck.method import LoweredMethod
-from lowerdeck.pipeline import Plan
-from lowerdeck.preparation import working_copy
-from lowerdeck.stages import Stages
-from lowerdeck.summary import host_reasons
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.planning import Plan
+from lowerdeck.pipeline.preparation import working_copy
+from lowerdeck.pipeline.summary import host_reasons
 from lowerdeck.target import Partition
 
 VERSION = 1
@@ -41,7 +40,7 @@ def explain(
             if len(requests) == 1 or (isinstance(error, InputError) and not columns):
                 raise
             columns.append({"target": request.target.name, "error": str(error)})
-    graph = working_copy(source, requests[0].passes, Stages()).graph
+    graph = working_copy(source, requests[0].passes).graph
     return {"version": VERSION, "ops": _ops(list(graph.nodes)), "targets": columns}
 
 

@@ -8,19 +8,20 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
-from lowerdeck import compare, placement, progress
 from lowerdeck.diagnose.request import Request
 from lowerdeck.errors import LowerdeckError
+from lowerdeck.formats import placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.evaluate import Evaluator
-from lowerdeck.ir.nodes import MOVEMENT, is_float
+from lowerdeck.ir.nodes import is_float
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.program import copy_program, results
-from lowerdeck.method import LoweredMethod
-from lowerdeck.preparation import working_copy
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.quantize.loss import layer_losses
 from lowerdeck.quantize.masks import MASKED_BELOW
-from lowerdeck.stages import Stages
+from lowerdeck.util import compare, progress
 
 _MOST_PROBES = 64
 
@@ -43,7 +44,7 @@ def _accumulated(request: Request, method: LoweredMethod, inputs: list[Any]) -> 
         for node in method.plan.editor.graph.nodes
         if placement.is_op(node) and node.target not in (*MOVEMENT, *placement.CONVERSIONS)
     }
-    source = working_copy(method.source, (), Stages())
+    source = working_copy(method.source)
     names = [node.name for node in source.graph.nodes if is_float(node) and node.name in ends]
     names = names[:: -(len(names) // -_MOST_PROBES) or 1]
     if not names:

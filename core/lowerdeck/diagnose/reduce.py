@@ -12,17 +12,16 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import progress
 from lowerdeck.diagnose.request import Request
 from lowerdeck.errors import InputError, LowerdeckError, Refusal, VerificationError
-from lowerdeck.forked import Forked
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import is_size, is_tensor, tensor_inputs
-from lowerdeck.preparation import working_copy
-from lowerdeck.signature import example_inputs
-from lowerdeck.stages import Stages
+from lowerdeck.ir.signature import example_inputs
+from lowerdeck.pipeline.preparation import working_copy
+from lowerdeck.util import progress
+from lowerdeck.util.forked import Forked
 from lowerdeck.worker import WorkerDied
 
 _WIDEST_NEIGHBOURHOOD = 3
@@ -134,7 +133,7 @@ class _Graph:
         inputs = example_inputs(source)
         if inputs is None:
             raise InputError("the exported program holds no example inputs, which reduce needs")
-        self._editor = Editor(working_copy(source, (), Stages()))
+        self._editor = Editor(working_copy(source))
         self._values: dict[Node, Any] = {}
         Evaluator(self._editor.program, self._values.__setitem__)(inputs)
         self.ops = {

@@ -11,10 +11,9 @@ from torch.export import ExportedProgram
 from lowerdeck.api import lower
 from lowerdeck.errors import InputError
 from lowerdeck.lowered import Lowered
-from lowerdeck.pass_manager import Pass
-from lowerdeck.preparation import working_copy
-from lowerdeck.selection import Choices
-from lowerdeck.stages import Stages
+from lowerdeck.passes.manager import Pass
+from lowerdeck.pipeline.choices import Choices
+from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.target import Target
 
 
@@ -36,7 +35,7 @@ class Request:
 
     def narrowed_to(self, part: ExportedProgram) -> "Request":
         """For a part of the model, which has inputs of its own and only some of the modules."""
-        copy = working_copy(part, (), Stages())
+        copy = working_copy(part)
 
         def matches(selector: str) -> bool:
             with contextlib.suppress(InputError):

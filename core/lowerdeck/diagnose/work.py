@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import placement
+from lowerdeck.formats import placement
 from lowerdeck.ir.nodes import arg, aten, leaves, shape_of, tensor_inputs
+from lowerdeck.ir.opsets import RECURRENT
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import example_numel, example_size
-
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def work_shares(canonical: ExportedProgram) -> dict[str, float]:
@@ -32,7 +31,7 @@ def _operations(node: Node) -> int:
         return positions * example_numel(shape_of(arg(node, 1))[1:])
     if node.target in (aten.linear.default, aten.matmul.default):
         return written * example_size(shape_of(arg(node))[-1])
-    if node.target in _RECURRENT:
+    if node.target in RECURRENT:
         weights = sum(math.prod(shape_of(weight)) for weight in arg(node, 2))
         return weights * example_numel(shape_of(arg(node))[:-1])
     if node.target in (aten.embedding.default, aten.index_select.default, aten.slice.Tensor):

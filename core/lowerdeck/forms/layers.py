@@ -10,16 +10,13 @@ from torch import Tensor
 from lowerdeck.forms.movement import constant_pad, pad_list, reshape
 from lowerdeck.forms.table import FIRST_OUTPUT_FORMS, FORMS, form, form_each, keep
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES, AVERAGE_POOLS, MAX_POOLS, NORMS, RECURRENT
 from lowerdeck.ir.shapes import TensorType, is_static, same_shape, same_size
 from lowerdeck.ir.tracer import Function, emit, emit_typed, is_constant, result_of
 
 Ints = Sequence[int]
-ADAPTIVE_AVERAGES = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg_pool3d.default}
-AVERAGE_POOLS = {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}
-MAX_POOLS = {2: aten.max_pool2d.default, 3: aten.max_pool3d.default}
 
-keep(aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default)
-keep(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+keep(*NORMS, *RECURRENT)
 
 
 def per_axis(values: Ints | int, count: int) -> list[int]:

@@ -10,10 +10,9 @@ from lowerdeck.forms.elementwise import cast
 from lowerdeck.forms.movement import reshape
 from lowerdeck.forms.table import FIRST_OUTPUT_FORMS, FORMS, form, form_each
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import REDUCTIONS
 from lowerdeck.ir.shapes import TensorType, same_size
 from lowerdeck.ir.tracer import emit, emit_typed, result_of
-
-REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
 
 
 def _axes(x: Tensor, dims: Sequence[int] | None) -> list[int]:

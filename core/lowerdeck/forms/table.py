@@ -1,5 +1,6 @@
 """The table that the other modules of this package fill."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ def keep(*ops: Any) -> None:
 
 
 def _bound(function: Function, op: Any) -> Function:
+    @functools.wraps(function, assigned=["__name__"])
     def bound(*args: Any, **kwargs: Any) -> Any:
         return function(op, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Small questions about ops and nodes."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +11,6 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 aten = torch.ops.aten
-
-# Ops that only rearrange or pick elements, whatever their type.
-MOVEMENT = frozenset(
-    {aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default}
-)
-# Ops that do far more arithmetic than they move data.
-HEAVY = (aten.convolution.default, aten.linear.default, aten.matmul.default)
 
 
 def is_tensor(node: object) -> bool:
@@ -47,6 +41,11 @@ def dtype_of(node: Node) -> torch.dtype:
 def arg(node: Node, index: int = 0) -> Any:
     """A positional argument. Canonical nodes spell all of theirs out."""
     return node.args[index]
+
+
+def clamp_bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    """A canonical clamp's bounds, with an infinity for a side that it leaves open."""
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def tensor_inputs(node: Node) -> list[Node]:

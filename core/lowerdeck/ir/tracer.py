@@ -5,6 +5,7 @@ tensor is a `Traced` stand-in, and each op that touches one is put in canonical 
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -14,9 +15,10 @@ import torch
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, _ShapeEnvGuardError
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lowerdeck.errors import Refusal
+from lowerdeck.errors import LowerdeckError, LoweringError, Refusal, first_line
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import (
     functional_twin,
@@ -71,6 +73,37 @@ class _Mutation(Exception):
     pass
 
 
+# What is raised on asking a dynamic size a question whose answer varies.
+_GUARDS = (GuardOnDataDependentSymNode, _ShapeEnvGuardError)
+_EXPECTED = (Refusal, LowerdeckError, _Mutation, *_GUARDS)
+
+
+def _call_ours(function: Function, op: Any, args: Any, kwargs: Any) -> Any:
+    """A form or a rewrite may refuse. Anything else that it raises is a bug, and stops lowering."""
+    try:
+        return function(*args, **kwargs)
+    except _EXPECTED:
+        raise
+    except Exception as error:
+        culprit = f"{op_name(function)}, which rewrites {op_name(op)},"
+        raise LoweringError(f"{culprit} has a bug: {first_line(error)}") from error
+
+
+def from_pytorch(decomposition: Function) -> Function:
+    """PyTorch's decompositions raise all sorts of things on operands that they do not cover."""
+
+    @functools.wraps(decomposition)
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decomposition(*args, **kwargs)
+        except _EXPECTED:
+            raise
+        except Exception as error:
+            raise Refusal(first_line(error)) from error
+
+    return refusing
+
+
 class Tracer:
     """Records ops into an editor's graph. `forms` says how each op is to be written."""
 
@@ -81,20 +114,14 @@ class Tracer:
     def expand(self, node: Node, function: Function, fold: bool = True) -> tuple[Any, list[Node]]:
         """Trace `function` on the node's arguments, just before the node.
 
-        Returns what is to replace the node, and the new nodes. Nothing is left if it raises.
+        Returns what is to replace the node, and the new nodes. Nothing is left if it refuses.
         """
         mark = node.prev
         args, kwargs = map_nested(lambda value: self.wrap(value, fold), (node.args, node.kwargs))
         try:
             with self.editor.graph.inserting_before(node):
-                try:
-                    with self.recording(node):
-                        result = function(*args, **kwargs)
-                except _Mutation:
-                    with self.recording(node):
-                        result = torch.func.functionalize(function)(*args, **kwargs)
-                result = map_nested(self.unwrap, result)
-        except Exception:
+                result = map_nested(self.unwrap, self._trace(node, function, args, kwargs))
+        except Refusal:
             self.undo(mark, node)
             raise
         pieces = _between(mark, node)
@@ -103,6 +130,20 @@ class Tracer:
             if piece is not result:
                 piece.meta["key"] = f"{stem}{index}"
         return result, pieces
+
+    def _trace(self, node: Node, function: Function, args: Any, kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return _call_ours(function, node.target, args, kwargs)
+
+        try:
+            with contextlib.suppress(_Mutation), self.recording(node):
+                return call(*args, **kwargs)
+            with self.recording(node):
+                return from_pytorch(torch.func.functionalize(call))(*args, **kwargs)
+        except _Mutation as error:
+            raise Refusal(str(error)) from None
+        except _GUARDS:
+            raise Refusal("what it does depends on a dynamic size") from None
 
     def undo(self, mark: Node, node: Node) -> None:
         for piece in reversed(_between(mark, node)):
@@ -151,11 +192,11 @@ class Tracer:
         return written
 
     def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        form = self.forms.get(op) or (op.decompose if is_composite(op) else None)
+        form = self.forms.get(op) or (from_pytorch(op.decompose) if is_composite(op) else None)
         if form is None:
             return self.record(op, args, kwargs)
         with _SymbolicFactories() if self.editor.dynamic else contextlib.nullcontext():
-            return form(*args, **kwargs)
+            return _call_ours(form, op, args, kwargs)
 
     def record(self, op: Any, args: Any, kwargs: Any, result: Any = None) -> Any:
         with _disable_current_modes() if self.editor.dynamic else contextlib.nullcontext():

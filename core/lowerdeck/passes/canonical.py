@@ -1,6 +1,5 @@
 """Rewrites a program into the small op set that rules are written for."""
 
-import contextlib
 import functools
 from collections.abc import Container
 from typing import Any
@@ -12,19 +11,13 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from lowerdeck.errors import Refusal
 from lowerdeck.forms import FIRST_OUTPUT_FORMS, FORMS, KEPT
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import (
-    MOVEMENT,
-    arg,
-    aten,
-    find_op,
-    is_composite,
-    only_first_output_used,
-    spell_out,
-)
+from lowerdeck.ir.nodes import arg, aten, find_op, is_composite, only_first_output_used, spell_out
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.program import results
-from lowerdeck.ir.tracer import Function, Tracer
+from lowerdeck.ir.tracer import Function, Tracer, from_pytorch
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.folding import fold_node, reads_only_constants
 from lowerdeck.passes.mutation import remove_mutation
@@ -40,17 +33,17 @@ _SIZE_ASSERTIONS = (
 def canonicalize(program: ExportedProgram) -> ExportedProgram:
     """Remove mutation, fold constants and write each op in its canonical form."""
     remove_mutation(program)
-    return canonical_editor(program).finish()
-
-
-def canonical_editor(program: ExportedProgram) -> Editor:
-    """Canonicalize a program that has no mutation, and leave it open for more edits."""
     editor = Editor(program)
+    to_canonical_form(editor)
+    return editor.finish()
+
+
+def to_canonical_form(editor: Editor) -> None:
+    """Canonicalize a program that has no mutation."""
     resolve_strides(editor)
     apply_forms(editor)
     merge_duplicates(editor)
     _detach_outputs_from_state(editor)
-    return editor
 
 
 def apply_forms(editor: Editor, only: Container[Any] | None = None) -> None:
@@ -68,7 +61,7 @@ def apply_forms(editor: Editor, only: Container[Any] | None = None) -> None:
         if op in _SIZE_ASSERTIONS and not free_unbacked_symbols(tracer.wrap(arg(node))):
             editor.graph.erase_node(node)
         elif not fold_node(editor, node) and not _is_canonical(node):
-            _apply(tracer, node, FORMS.get(op) or op.decompose)
+            _apply(tracer, node, FORMS.get(op) or from_pytorch(op.decompose))
     editor.remove_dead_code()
     for op, form in FIRST_OUTPUT_FORMS.items():
         for node in editor.graph.find_nodes(op="call_function", target=op):
@@ -77,9 +70,12 @@ def apply_forms(editor: Editor, only: Container[Any] | None = None) -> None:
 
 
 def _apply(tracer: Tracer, node: Node, form: Function, first_output: bool = False) -> None:
-    # An op that cannot be traced stays as it is. Legalization places it, or names it.
-    with contextlib.suppress(Exception):
+    try:
         result, _ = tracer.expand(node, form, fold=not reads_only_constants(tracer.editor, node))
+    except Refusal as refusal:
+        # The op stays as it is. Legalization places it, or names it with this reason.
+        node.meta["not_canonical"] = str(refusal)
+    else:
         tracer.editor.replace(node, [result] if first_output else result)
 
 

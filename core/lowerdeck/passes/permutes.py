@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
 from lowerdeck.forms.movement import pad_list, pad_pairs
-from lowerdeck.forms.reductions import REDUCTIONS
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_random, is_tensor, rank_of, shape_of, tensor_inputs
+from lowerdeck.ir.opsets import REDUCTIONS
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import example_numel, inverse, same_size
 from lowerdeck.passes.canonical import apply_forms

@@ -17,9 +17,9 @@ from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms import FORMS
-from lowerdeck.forms.reductions import REDUCTIONS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_tensor, shape_of
+from lowerdeck.ir.opsets import REDUCTIONS
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import Shape, same_size
 from lowerdeck.ir.tracer import Tracer, result_of
@@ -34,7 +34,7 @@ def lower_ranks(editor: Editor) -> None:
         if node.op == "call_function" and _is_high(node) and not origin_of(node).keep_on_host:
             function = _rewrite_of(node.target)
             # An op that cannot be brought down stays, and goes to the host for its rank.
-            with contextlib.suppress(Refusal, RuntimeError):
+            with contextlib.suppress(Refusal):
                 if function is not None:
                     editor.replace(node, tracer.expand(node, function)[0])
     for node in editor.graph.find_nodes(op="call_function", target=aten.reshape.default):

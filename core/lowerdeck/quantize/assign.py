@@ -7,16 +7,17 @@ import torch
 from networkx.utils import UnionFind
 from torch.fx import Node
 
-from lowerdeck import placement
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import Encoding, encoding_of
+from lowerdeck.formats.schemes import Activations
+from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, sole_user
+from lowerdeck.ir.nodes import arg, is_float, sole_user
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.quantize.calibration import Calibration, Range
-from lowerdeck.quantize.encodings import Encoding, encoding_of
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.masks import MARGIN, softmax_feeders
-from lowerdeck.quantize.schemes import Activations
-from lowerdeck.quantize.weights import has_weights
 from lowerdeck.rules import Rules
 
 # One value may be wanted in two integer types.

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import placement
 from lowerdeck.errors import LoweringError
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import arg, is_float
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import results, user_inputs, user_outputs
-from lowerdeck.quantize.encodings import Encoding, encoding_of
 
 
 @dataclass

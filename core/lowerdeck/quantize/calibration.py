@@ -12,15 +12,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.observer import HistogramObserver, MinMaxObserver
 
-from lowerdeck import progress
 from lowerdeck.errors import InputError
-from lowerdeck.frontend import split_arguments
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.signature import flatten_inputs, split_arguments
 from lowerdeck.quantize.masks import MASKED_BELOW, without_mask
-from lowerdeck.signature import flatten_inputs
+from lowerdeck.util import progress
 
 Method = Literal["minmax", "histogram"]
 _KEPT_BATCHES = 4

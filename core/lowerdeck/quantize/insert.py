@@ -6,36 +6,38 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck import placement
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import Encoding, encoding_of
+from lowerdeck.formats.schemes import Weights
+from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, is_size
+from lowerdeck.ir.nodes import arg, is_float, is_size
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import type_of
-from lowerdeck.legalize import Legalizer
 from lowerdeck.quantize.assign import Assignment, quantized_operands
 from lowerdeck.quantize.calibration import Calibration
-from lowerdeck.quantize.encodings import Encoding, encoding_of
 from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
-from lowerdeck.quantize.schemes import Weights
-from lowerdeck.quantize.weights import has_weights, quantize_layer, quantized_constant
+from lowerdeck.quantize.placer import Placer
+from lowerdeck.quantize.weights import quantize_layer, quantized_constant
 
 _PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
 
 
-def quantize(legalizer: Legalizer, calibration: Calibration) -> None:
-    editor = legalizer.editor
+def quantize(placer: Placer, calibration: Calibration) -> None:
+    editor = placer.editor
     came_quantized = bool(editor.graph.find_nodes(op="call_function", target=ops.FAKE_QUANTIZE))
     if not came_quantized:
-        if all(scheme.is_float for scheme in legalizer.target.named_schemes):
+        if all(scheme.is_float for scheme in placer.target.named_schemes):
             return
-        if legalizer.target.keeps_cheap_ops_float:
-            keep_cheap_ops_float(legalizer)
-    _Inserter(legalizer, Assignment(editor, legalizer.target.rules, calibration)).run()
+        if placer.target.keeps_cheap_ops_float:
+            keep_cheap_ops_float(placer)
+    _Inserter(placer, Assignment(editor, placer.target.rules, calibration)).run()
 
 
 class _Inserter:
-    def __init__(self, legalizer: Legalizer, assignment: Assignment) -> None:
-        self._legalizer, self._editor, self._assignment = legalizer, legalizer.editor, assignment
+    def __init__(self, placer: Placer, assignment: Assignment) -> None:
+        self._placer, self._editor, self._assignment = placer, placer.editor, assignment
         self._grids = {placement.last_fused(n): assignment.output(n) for n in assignment.ops}
         self._converted: dict[tuple[Node, Encoding | None], Node] = {}
         self._weights: dict[object, tuple[Tensor, Node]] = {}
@@ -112,10 +114,10 @@ class _Inserter:
 
     def _weights_on_host(self, node: Node) -> Weights | None:
         """A layer on the host computes in float, but its weights stay as small as they would be."""
-        schemes = self._legalizer.target.schemes_for(node)
+        schemes = self._placer.target.schemes_for(node)
         if origin_of(node).precision == "float" or not schemes or schemes[0].weights is None:
             return None
-        return Weights(8, "channel") if _PER_CHANNEL in self._legalizer.host else None
+        return Weights(8, "channel") if _PER_CHANNEL in self._placer.host else None
 
     def _as(self, source: Node, encoding: Encoding | None, user: Node) -> Node:
         """`source` on the given grid, or in float."""
@@ -149,7 +151,7 @@ class _Inserter:
         return self._editor.call(op, args, {}, like, type_of(source.meta["val"]))
 
     def _place_conversion(self, node: Node) -> None:
-        scheme = self._legalizer.target.schemes[0]
+        scheme = self._placer.target.schemes[0]
         node.meta["scheme"] = scheme
-        if reason := self._legalizer.refusal(node, scheme, planned=False):
+        if reason := self._placer.refusal(node, scheme, planned=False):
             placement.put_on_host(node, reason)

@@ -4,12 +4,13 @@ import enum
 
 from torch.fx import Node
 
-from lowerdeck import placement
+from lowerdeck.formats import placement
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import HEAVY, MOVEMENT, is_float
+from lowerdeck.ir.nodes import is_float
+from lowerdeck.ir.opsets import HEAVY, MOVEMENT
 from lowerdeck.ir.origin import origin_of
-from lowerdeck.legalize import Legalizer
 from lowerdeck.quantize.masks import softmax_feeders
+from lowerdeck.quantize.placer import Placer
 
 
 class _Source(enum.IntEnum):
@@ -24,9 +25,9 @@ def in_integers(node: Node) -> bool:
     return placement.on_target(node) and placement.scheme_of(node).activations is not None
 
 
-def keep_cheap_ops_float(legalizer: Legalizer) -> None:
+def keep_cheap_ops_float(placer: Placer) -> None:
     """An op between float neighbours would add a conversion and its noise, and save no time."""
-    graph, constants = legalizer.editor.graph, legalizer.editor.constants
+    graph, constants = placer.editor.graph, placer.editor.constants
     feeders = softmax_feeders(graph)
     source: dict[Node, _Source] = {}
     for node in graph.nodes:
@@ -56,11 +57,11 @@ def keep_cheap_ops_float(legalizer: Legalizer) -> None:
             threshold = _Source.MODEL_INPUT if feeds_float_op else _Source.FLOAT
             wasted = source[node] >= threshold or last in feeders
         if wasted:
-            _demote(legalizer, node)
+            _demote(placer, node)
 
 
-def _demote(legalizer: Legalizer, node: Node) -> None:
-    for scheme in legalizer.schemes(node):
-        if scheme.activations is None and legalizer.refusal(node, scheme) is None:
+def _demote(placer: Placer, node: Node) -> None:
+    for scheme in placer.schemes(node):
+        if scheme.activations is None and placer.refusal(node, scheme) is None:
             placement.put_on_target(node, scheme)
             return

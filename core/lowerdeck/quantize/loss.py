@@ -6,15 +6,16 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck import placement
-from lowerdeck.compare import snr_db
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import MOVEMENT, arg, is_float, map_nested
+from lowerdeck.ir.nodes import arg, is_float, map_nested
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import Origin, origin_of
-from lowerdeck.quantize.encodings import encoding_of
 from lowerdeck.quantize.masks import MASKED_BELOW
 from lowerdeck.quantize.reference import UnroundedRun
+from lowerdeck.util.compare import snr_db
 
 
 class _FloatRun(UnroundedRun):

@@ -3,7 +3,8 @@
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from lowerdeck.ir.nodes import MOVEMENT, arg, aten, is_float
+from lowerdeck.ir.nodes import arg, aten, is_float
+from lowerdeck.ir.opsets import MOVEMENT
 
 # Models mask with -inf, the lowest float, -1e9 or -1e4. Real scores are nowhere near.
 MASKED_BELOW = -5000.0

@@ -7,6 +7,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from lowerdeck.formats.encodings import Encoding, encoding_of
+from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, map_nested, sole_user, spell_out
@@ -14,8 +16,6 @@ from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.shapes import type_of
 from lowerdeck.passes.mutation import remove_mutation
-from lowerdeck.quantize.encodings import Encoding, encoding_of
-from lowerdeck.quantize.weights import has_weights
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
 _GRID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16)

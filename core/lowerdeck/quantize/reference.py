@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from lowerdeck import placement
+from lowerdeck.formats import placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg

@@ -4,43 +4,19 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck.errors import require
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.formats.schemes import Weights
+from lowerdeck.formats.weights import BIAS, WEIGHT, scale_shape
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import arg, aten, dtype_of, shape_of
+from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import TensorType
-from lowerdeck.quantize.encodings import Encoding
-from lowerdeck.quantize.schemes import Weights
 
-LAYERS = (aten.convolution.default, aten.linear.default)
-WEIGHT, BIAS = 1, 2
 # Half of int32 is left for the sum of products.
 _LARGEST_BIAS = 2**30
 # Integer kernels cannot multiply by less. So small a weight adds nothing to the output anyway.
 _SMALLEST_RESCALE = 2.0**-28
-
-
-def has_weights(editor: Editor, node: Node) -> bool:
-    is_layer = ops.plain_op(node.target) in LAYERS
-    return is_layer and arg(node, WEIGHT) in editor.constants and dtype_of(node) == torch.float32
-
-
-def scale_shape(layer: Node, weights: Weights) -> list[int]:
-    """How many scales the layer's weight has along each of its axes."""
-    shape = shape_of(arg(layer, WEIGHT))
-    counts = [1] * len(shape)
-    transposed = len(layer.args) > 3 and arg(layer, 6)
-    if weights.granularity == "block":
-        require(not transposed, "a transposed convolution cannot have block weights")
-        require(
-            shape[1] % weights.block_size == 0,
-            f"{shape[1]} input channels do not divide into blocks of {weights.block_size}",
-        )
-        counts[:2] = shape[0], shape[1] // weights.block_size
-    elif weights.granularity == "channel":
-        counts[:2] = (arg(layer, 8), shape[1]) if transposed else (shape[0], 1)
-    return counts
 
 
 def quantize_layer(

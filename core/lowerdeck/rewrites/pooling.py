@@ -8,15 +8,10 @@ import torch
 from torch import Tensor
 
 from lowerdeck.errors import require
-from lowerdeck.forms.layers import (
-    ADAPTIVE_AVERAGES,
-    AVERAGE_POOLS,
-    MAX_POOLS,
-    RESIZES,
-    adaptive_windows,
-)
+from lowerdeck.forms.layers import RESIZES, adaptive_windows
 from lowerdeck.forms.movement import pad_list
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES, AVERAGE_POOLS, MAX_POOLS
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.ir.tracer import result_of
 from lowerdeck.rewrites.table import REWRITES

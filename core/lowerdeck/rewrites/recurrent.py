@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
-from lowerdeck.limits import MAX_OPS
+from lowerdeck.ir.opsets import RECURRENT
 from lowerdeck.rewrites.table import REWRITES
+from lowerdeck.util.limits import MAX_OPS
 
 _OPS_PER_STEP = 15
 
@@ -41,9 +42,7 @@ def _run(
     return torch.stack(outputs[::-1] if reverse else outputs), state
 
 
-@REWRITES.add(
-    aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, fragile=True
-)
+@REWRITES.add(*RECURRENT, fragile=True)
 def recurrent_unrolled(
     op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any
 ) -> list[Tensor]:

@@ -35,7 +35,7 @@ class Rewrite:
 
 
 class Rewrites:
-    """An ordered set of rewrites. Sets add up, and the earlier one is tried first."""
+    """Rewrites, in the order in which they are tried."""
 
     def __init__(self, *rewrites: Rewrite) -> None:
         self._rewrites = list(rewrites)
@@ -53,8 +53,12 @@ class Rewrites:
     def __iter__(self) -> Iterator[Rewrite]:
         return iter(self._rewrites)
 
+    def extended_with(self, *others: "Rewrites") -> "Rewrites":
+        """A new set, in which those of the last one given are tried first."""
+        return Rewrites(*(rewrite for each in (*reversed(others), self) for rewrite in each))
+
     def __add__(self, other: "Rewrites") -> "Rewrites":
-        return Rewrites(*self, *other)
+        return other.extended_with(self)
 
 
 REWRITES = Rewrites()

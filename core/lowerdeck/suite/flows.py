@@ -9,15 +9,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lowerdeck
-from lowerdeck import compare, execution, registry, runtime
+from lowerdeck import registry
 from lowerdeck.errors import LoweringError
-from lowerdeck.exir import schema
+from lowerdeck.execute import loading, stock
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.pte import Pte, is_built_in, kernel_name
-from lowerdeck.stages import Stages
+from lowerdeck.pte.exir import schema
 from lowerdeck.suite.cases import Sample
 from lowerdeck.suite.results import ExpectedFailure
 from lowerdeck.target import Target
+from lowerdeck.util import compare
+from lowerdeck.util.stopwatch import Stopwatch
 
 # Enough to tell a quantized result from a wrong one. Lowerdeck's own flows are also verified
 # against their quantized reference, which is far stricter.
@@ -105,7 +107,7 @@ class PartitionerFlow(Flow):
     def load(self) -> str:
         for factory in filter(None, (self.partitioner, self.quantizer)):
             factory()
-        if self.delegate and self.delegate not in runtime.stock_delegates():
+        if self.delegate and self.delegate not in stock.stock_delegates():
             raise LoweringError(f"this build of the ExecuTorch runtime has no {self.delegate}")
         return super().load()
 
@@ -116,7 +118,7 @@ class PartitionerFlow(Flow):
         def export(model: torch.nn.Module) -> torch.export.ExportedProgram:
             return torch.export.export(model, sample.inputs, dynamic_shapes=sample.dynamic_shapes)
 
-        stage = Stages()
+        stage = Stopwatch().stage
         with stage("export"):
             program = export(sample.model)
         if self.quantizer:
@@ -131,10 +133,10 @@ class PartitionerFlow(Flow):
                 .to_executorch()
                 .buffer
             )
-        if missing := sorted(set(pte.kernels) - runtime.stock_kernels()):
+        if missing := sorted(set(pte.kernels) - stock.stock_kernels()):
             raise MissingKernels(missing)
         inputs = pte.fitted_inputs("forward", pytree.tree_leaves(sample.inputs), "the case")
-        outputs = execution.load(pte.data, pte.delegates, {}).run("forward", inputs)
+        outputs = loading.load(pte.data, pte.delegates, {}).run("forward", inputs)
         plan = pte.plans["forward"]
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
         names = [

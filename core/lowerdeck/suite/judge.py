@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from lowerdeck import compare, errors
+from lowerdeck import errors
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.suite.cases import load_cases
 from lowerdeck.suite.discovery import find_flow
 from lowerdeck.suite.flows import Flow, MissingKernels
 from lowerdeck.suite.results import CaseResult, Outcome
+from lowerdeck.util import compare
 
 _STAGE_OUTCOMES = {"quantize": Outcome.QUANTIZE_FAILED, "compile": Outcome.COMPILE_FAILED}
 

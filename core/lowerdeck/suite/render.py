@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lowerdeck import files
 from lowerdeck.suite.results import RESULTS_NAME, Outcome, Regression, Results, Status
+from lowerdeck.util import files
 
 # GitHub drops a step summary over 1 MiB.
 _MOST_ROWS, _MOST_CHARACTERS = 200, 300

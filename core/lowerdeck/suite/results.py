@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowerdeck import files
 from lowerdeck.errors import InputError
+from lowerdeck.util import files
 
 VERSION = 1
 RESULTS_NAME = "results.json"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowerdeck.hybrid import DelegateSite, HybridExecutor, Server
+from lowerdeck.execute.hybrid import DelegateSite, HybridExecutor, Server
 from lowerdeck.pte import Pte
 from lowerdeck_toy import DELEGATE_ID
 

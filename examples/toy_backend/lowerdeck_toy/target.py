@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.errors import require
-from lowerdeck.quantize.schemes import FP32, Scheme
+from lowerdeck.formats.schemes import FP32, Scheme
 from lowerdeck.rules import Op, Rules
 from lowerdeck.target import Target
 from lowerdeck_toy.builder import Builder

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lowerdeck import files
 from lowerdeck.errors import InputError
+from lowerdeck.util import files
 from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.baremetal.code import Code, KernelSet
 from lowerdeck_runners.baremetal.generate import describe

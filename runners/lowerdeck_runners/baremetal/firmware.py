@@ -12,8 +12,8 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from lowerdeck.errors import InputError, LoweringError
-from lowerdeck.manifest import Manifest
 from lowerdeck.pte import Pte
+from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, Runner
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet

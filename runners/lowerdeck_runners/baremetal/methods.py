@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from lowerdeck import exir
 from lowerdeck.errors import (
     InputError,
     LoweringError,
@@ -15,9 +14,9 @@ from lowerdeck.errors import (
     first_line,
     require,
 )
-from lowerdeck.exir import schema
-from lowerdeck.hybrid import DelegateSite
-from lowerdeck.pte import Pte, describe_value, kernel_name
+from lowerdeck.execute.hybrid import DelegateSite
+from lowerdeck.pte import Pte, describe_value, exir, kernel_name
+from lowerdeck.pte.exir import schema
 from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.baremetal.code import Code, KernelSet, Needs
 from lowerdeck_runners.baremetal.tensors import Tensor, dense_strides

@@ -14,10 +14,11 @@ import executorch
 import numpy as np
 import torch
 
-from lowerdeck import registry, runtime, tensor_files
+from lowerdeck import registry
 from lowerdeck.errors import ExecutionError, LoweringError
-from lowerdeck.manifest import Manifest
+from lowerdeck.execute import stock, tensor_files
 from lowerdeck.pte import Pte, is_built_in
+from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, HostLibrary, Runner
 from lowerdeck_runners import cmake
 
@@ -36,7 +37,7 @@ class HostRunner(Runner):
     repeat: int = field(default=1, metadata={"help": "timed runs, for `lowerdeck run`"})
 
     def kernels(self) -> Collection[str]:
-        return {name for name in runtime.stock_kernels() if is_built_in(name) or _library_of(name)}
+        return {name for name in stock.stock_kernels() if is_built_in(name) or _library_of(name)}
 
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         known = {

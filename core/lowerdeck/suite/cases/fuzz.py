@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lowerdeck.compare import snr_db
 from lowerdeck.suite.cases import Case
 from lowerdeck.suite.cases.tools import trained
+from lowerdeck.util.compare import snr_db
 
 # A step computes a new value from the program, which holds its weights, and the values so far.
 Step = Callable[["Program", list[Tensor]], Tensor]

@@ -1,0 +1,134 @@
+"""Rules for elementwise arithmetic and activations."""
+
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import require
+from lowerdeck.ir import ops
+from lowerdeck.ir.nodes import aten, clamp_bounds, parameters
+from lowerdeck.rules import Op, Rules, Value
+from lowerdeck_arm.builder import Builder, encoding_of
+from lowerdeck_arm.rules import arithmetic
+from lowerdeck_arm.rules.layers import read_real
+from lowerdeck_arm.tosa import Tensor, scalar
+
+ELEMENTWISE_RULES = rules = Rules()
+
+_FLOAT_UNARY = {
+    getattr(aten, name).default: name.upper()
+    for name in (
+        *("abs", "ceil", "cos", "erf", "exp", "floor", "log"),
+        *("reciprocal", "rsqrt", "sigmoid", "sin", "tanh"),
+    )
+}
+# In integers, any function of one tensor is a table.
+_TABLES = [
+    *_FLOAT_UNARY,
+    *(
+        getattr(aten, name).default
+        for name in (
+            *("acos", "acosh", "asin", "asinh", "atan", "atanh", "celu", "cosh", "elu", "erfc"),
+            *("exp2", "expm1", "frac", "gelu", "hardshrink", "hardsigmoid", "hardswish"),
+            *("leaky_relu", "log10", "log1p", "log2", "log_sigmoid", "logit", "mish", "neg"),
+            *("round", "sign", "silu", "sinh", "softplus", "softshrink", "sqrt", "tan"),
+            *("threshold", "trunc"),
+        )
+    ),
+    *(aten.round.decimals, aten.pow.Tensor_Scalar, aten.pow.Scalar),
+    *(aten.div.Tensor, aten.div.Tensor_mode, aten.remainder.Tensor, aten.fmod.Tensor),
+]
+
+
+def _is_number(value: Value) -> bool:
+    return value.data is not None and value.data.numel() == 1
+
+
+def _as_table(op: Op, out: Builder) -> Tensor:
+    """The op itself fills the table, from its one computed operand and its constant numbers."""
+    to = encoding_of(op.output)
+    arguments = {name: getattr(op, name) for name, _, _ in parameters(op.target)}
+    tensors = [v for v in arguments.values() if isinstance(v, Value) and not _is_number(v)]
+    require(len({value.node for value in tensors}) == 1, "it has two tensor operands")
+    require(to and tensors[0].encoding, f"the target does not have it for {tensors[0].dtype}")
+    assert to is not None
+
+    def function(x: torch.Tensor) -> torch.Tensor:
+        def given(value: Any) -> Any:
+            if not isinstance(value, Value):
+                return value
+            grid = encoding_of(value)
+            if value.data is None or grid is None:
+                return x if value.data is None else value.data.reshape([])
+            return grid.dequantize(value.data).reshape([])
+
+        flags = [(name, keyword) for name, _, keyword in parameters(op.target)]
+        positional = [given(arguments[name]) for name, keyword in flags if not keyword]
+        keywords = {name: given(arguments[name]) for name, keyword in flags if keyword}
+        return op.target(*positional, **keywords).clamp(*op.clamp)
+
+    return arithmetic.table(out, out.as_produced(out.read(tensors[0]))[0], function, to)
+
+
+@rules.add(*_TABLES)
+def function_of_one_tensor(op: Op, out: Builder) -> None:
+    if op.output.encoding:
+        out.write(op, _as_table(op, out))
+        return
+    require(out.profile.floats, f"the target does not have it for {op.output.dtype}")
+    if op.target in _FLOAT_UNARY:
+        out.write(op, out.elementwise(_FLOAT_UNARY[op.target], read_real(op, out)))
+        return
+    # TOSA leaves a power of a negative number undefined, and a root of one is NaN anyway.
+    is_power = op.target is aten.pow.Tensor_Scalar and op.exponent > 0 and op.exponent % 1
+    require(is_power or op.target is aten.sqrt.default, "TOSA has no such float operator")
+    x = read_real(op, out)
+    if is_power:
+        out.write(op, out.elementwise("POW", x, scalar(op.exponent, x.dtype)))
+    else:
+        out.write(op, out.elementwise("RECIPROCAL", out.elementwise("RSQRT", x)))
+
+
+@rules.add(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, fuses_clamp=True)
+def add_subtract_multiply(op: Op, out: Builder) -> None:
+    a, b, to = out.read(op.input), out.read(op.other), encoding_of(op.output)
+    require(
+        op.output.dtype in (torch.float32, torch.int32),
+        f"the target has no arithmetic in {op.output.dtype}",
+    )
+    # A table is free where it follows another op, and costs nothing if it changes no integer.
+    if a.dtype == torch.int8 and (_is_number(op.input) or _is_number(op.other) or a is b):
+        out.write(op, _as_table(op, out))
+        return
+    a, b = out.as_produced(a, b)
+    if op.target is aten.mul.Tensor:
+        y = arithmetic.multiply(out, a, b, to)
+    else:
+        y = arithmetic.add(out, a, b, to, "ADD" if op.target is aten.add.Tensor else "SUB")
+    out.write(op, arithmetic.clamp(out, y, *op.clamp))
+
+
+@rules.add(aten.maximum.default, aten.minimum.default, shares_scale=True)
+def maximum_or_minimum(op: Op, out: Builder) -> None:
+    require(op.input.dtype != torch.bool, "TOSA cannot compare booleans")
+    a, b = out.read(op.input), out.read(op.other)
+    kind = "MAXIMUM" if op.target is aten.maximum.default else "MINIMUM"
+    out.write(op, arithmetic.pick(out, kind, a, b))
+
+
+@rules.add(aten.clamp.default)
+def clamp(op: Op, out: Builder) -> None:
+    require(op.input.dtype != torch.bool, "TOSA cannot clamp booleans")
+    low, high = clamp_bounds(op.min, op.max)
+    x, to = out.read(op.input), encoding_of(op.output)
+    if to and x.dtype == torch.int8:
+        out.write(op, arithmetic.table(out, x, lambda x: x.clamp(low, high), to))
+    else:
+        out.write(op, arithmetic.clamp(out, arithmetic.requantize(out, x, to), low, high))
+
+
+@rules.add(ops.FAKE_QUANTIZE)
+def requantize(op: Op, out: Builder) -> None:
+    op.ignore("scale", "zero_point", "dtype")
+    require(op.input.encoding and not out.profile.floats, "the host converts from float")
+    out.write(op, arithmetic.requantize(out, out.read(op.input), encoding_of(op.output)))

@@ -1,0 +1,73 @@
+"""Both ends of an Ethos-U delegate call: the firmware's C, and what stands in for the NPU."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from lowerdeck.errors import ExecutionError, require
+from lowerdeck.execute.hybrid import DelegateSite
+from lowerdeck.pte import Pte
+from lowerdeck.pte.exir import schema
+from lowerdeck_arm.blob import BACKEND_ID, Blob
+from lowerdeck_runners.baremetal.code import Code, KernelSet
+from lowerdeck_runners.baremetal.session import Session
+from lowerdeck_runners.baremetal.tensors import Tensor
+
+JOB_TAG = 1
+# The NPU leaves anything in the rest of its scratch buffer, so the stand-in spoils it too.
+_SPOILT = b"\xa5"
+
+
+def _call(code: Code, site: DelegateSite, tensors: Sequence[Tensor]) -> None:
+    blob = Blob.unpack(site.blob)
+    ports, count = (*blob.inputs, *blob.outputs), len(blob.inputs)
+    sizes = [tensor.nbytes for tensor in tensors]
+    require([port.nbytes for port in ports] == sizes, "its tensors are not those of its blob")
+    require(all(p.offset + p.nbytes <= blob.scratch_size for p in ports), "its blob is corrupt")
+    scratch = code.scratch([blob.scratch_size], torch.uint8)
+    slots = [
+        dataclasses.replace(tensor, memory=scratch.memory, offset=scratch.offset + port.offset)
+        for tensor, port in zip(tensors, ports, strict=True)
+    ]
+    for slot, tensor in zip(slots[:count], tensors[:count], strict=True):
+        code.copy(slot, tensor)
+    parts = (blob.commands, blob.weights)
+    data = [Tensor(part, 0, torch.uint8, (len(part),), (1,)) for part in parts]
+    job = code.declare("ld_ethosu_job", [(*data, *map(len, parts), blob.scratch_size)])
+    code.call("ld_ethosu_run", job, scratch)
+    for slot, tensor in zip(slots[count:], tensors[count:], strict=True):
+        code.copy(tensor, slot)
+
+
+KERNELS = KernelSet.from_folder(Path(__file__).with_name("kernels"))
+KERNELS.delegates[BACKEND_ID] = _call
+
+
+class StandIn:
+    """Knows a job by the command stream and the weights that the firmware really passed."""
+
+    def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
+        self._jobs = {}
+        for plan in pte.plans.values():
+            for call in (each.instr_args for each in plan.chains[0].instructions):
+                if isinstance(call, schema.DelegateCall):
+                    # Imported here, so that a program without an NPU needs no `arm` extra.
+                    from lowerdeck_arm.reference import ReferenceGraph
+
+                    site = DelegateSite.of(pte, plan, call)
+                    blob = Blob.unpack(site.blob)
+                    graph = ReferenceGraph.of_delegate(site.blob, site.compile_specs, artifacts)
+                    self._jobs[blob.commands, blob.weights] = blob, graph
+
+    def __call__(self, session: Session) -> None:
+        commands, weights, scratch = map(session.read, session.read_numbers("III"))
+        if (commands, weights) not in self._jobs:
+            raise ExecutionError("the firmware gave the NPU a job that is not in the program")
+        blob, graph = self._jobs[commands, weights]
+        outputs = graph.run([scratch[p.offset : p.offset + p.nbytes] for p in blob.inputs])
+        answer = bytearray(_SPOILT * len(scratch))
+        for port, data in zip(blob.outputs, outputs, strict=True):
+            answer[port.offset : port.offset + port.nbytes] = data
+        session.write(bytes(answer))

@@ -1,0 +1,1 @@
+"""Core ML's builds: its part in the host runner."""

@@ -1,0 +1,95 @@
+"""QNN's rules for ops that work along axes: reductions, softmax and cumulative sums."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lowerdeck.errors import require
+from lowerdeck.ir.nodes import aten
+from lowerdeck.rules import Op, Rules
+from lowerdeck_qnn.builder import MAX_RANK, Builder, computed
+from lowerdeck_qnn.graph import Grid, Tensor
+from lowerdeck_qnn.rules.layers import require_float
+
+REDUCTION_RULES = rules = Rules()
+
+_REDUCTIONS = {
+    aten.mean.dim: "ReduceMean",
+    aten.sum.dim_IntList: "ReduceSum",
+    aten.amax.default: "ReduceMax",
+    aten.amin.default: "ReduceMin",
+}
+
+
+@rules.add(aten.mean.dim, aten.sum.dim_IntList)
+@rules.add(aten.amax.default, aten.amin.default, shares_scale=True)
+def reduce(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("keepdim")
+    kind, is_pooling = _REDUCTIONS[op.target], op.input.rank == 4 and op.dim == [1, 2]
+    source, axes = _below_top_rank(out, out.fenced(out.read(op.input), "Pad"), op.dim)
+    if not is_pooling:
+        # The HTP can miscompile a reduction whose axes include a batch of one.
+        axes = [axis for axis in axes if source.shape[axis] > 1] or axes
+    shape = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
+    result = computed(op.output).shaped(shape)
+    adds_up = kind == "ReduceSum" or (kind == "ReduceMean" and not is_pooling)
+    if adds_up:
+        out.finish_op(op, _in_16_bits(out, kind, source, result, axes=axes, keep_dims=True))
+    else:
+        out.finish_op(op, out.add(kind, [source], result, axes=axes, keep_dims=True))
+
+
+@rules.add(aten.argmax.default, aten.argmin.default)
+def arg_extreme(op: Op, out: Builder) -> None:
+    require_float(op)
+    op.ignore("keepdim")
+    kind = "Argmax" if op.target is aten.argmax.default else "Argmin"
+    out.emit(op, kind, [out.read(op.input)], axis=op.dim, keep_dims=True)
+
+
+@rules.add(aten.softmax.int, aten.log_softmax.int)
+def softmax(op: Op, out: Builder) -> None:
+    require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
+    _emit_along(op, out, "Softmax" if op.target is aten.softmax.int else "LogSoftmax")
+
+
+@rules.add(aten.cumsum.default)
+def cumulative_sum(op: Op, out: Builder) -> None:
+    require_float(op)
+    _emit_along(op, out, "CumulativeSum", exclusive=False, reverse=False)
+
+
+def _emit_along(op: Op, out: Builder, kind: str, **parameters: Any) -> None:
+    """An op along one axis that keeps its input's shape."""
+    source, (axis,) = _below_top_rank(out, out.read(op.input), [op.dim % max(op.input.rank, 1)])
+    result = computed(op.output).shaped(source.shape)
+    out.finish_op(op, _in_16_bits(out, kind, source, result, axis=axis, **parameters))
+
+
+def _below_top_rank(out: Builder, source: Tensor, axes: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Merges neighbouring axes of one role, since the HTP gets these ops wrong at its top rank."""
+    if len(source.shape) < MAX_RANK:
+        return source, list(axes)
+    longest = max(axes, key=source.shape.__getitem__)
+    kept = [axis for axis, size in enumerate(source.shape) if size > 1 or axis == longest]
+    groups = [list(group) for _, group in itertools.groupby(kept, axes.__contains__)]
+    shape = [math.prod(source.shape[axis] for axis in group) for group in groups]
+    return out.reshape(source, shape), [at for at, group in enumerate(groups) if group[0] in axes]
+
+
+def _in_16_bits(
+    out: Builder, kind: str, source: Tensor, result: Tensor, **parameters: Any
+) -> Tensor:
+    """In 8 bits, the HTP's sums and softmax round their partial results, or are simply wrong."""
+    if source.dtype != "uint8":
+        return out.add(kind, [source], result, **parameters)
+    source = out.quantize(source, _widened(source))
+    return out.quantize(out.add(kind, [source], _widened(result), **parameters), result)
+
+
+def _widened(narrow: Tensor) -> Tensor:
+    assert isinstance(narrow.grid, Grid)
+    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
+    return Tensor(narrow.shape, "uint16", grid)

@@ -1,0 +1,6 @@
+"""XNNPACK's rules, by family of op."""
+
+from lowerdeck_xnnpack.rules.elementwise import ELEMENTWISE_RULES
+from lowerdeck_xnnpack.rules.layers import LAYER_RULES
+
+RULES = ELEMENTWISE_RULES.extended_with(LAYER_RULES)

@@ -1,0 +1,1 @@
+"""XNNPACK's builds: its part in the host runner."""

@@ -1,0 +1,1 @@
+"""Runs a .pte on this machine."""

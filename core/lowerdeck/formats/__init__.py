@@ -1,0 +1,1 @@
+"""Number formats, and which one each node of a graph has."""

@@ -1,0 +1,75 @@
+"""Where each node runs, as recorded in its metadata."""
+
+import operator
+
+from torch.fx import Node
+
+from lowerdeck.formats.schemes import Scheme
+from lowerdeck.ir import ops
+from lowerdeck.ir.nodes import is_size, sole_user
+
+# Each of these is a part of whichever op reads it.
+ATTACHED = (ops.DEQUANTIZE_CONSTANT, ops.FAKE_QUANTIZE_ROWS)
+CONVERSIONS = (ops.FAKE_QUANTIZE, ops.DEQUANTIZE)
+
+
+def is_op(node: Node) -> bool:
+    """Whether the node does work of its own, on the target or on the host."""
+    if node.op != "call_function" or node.target in ATTACHED or node.target is operator.getitem:
+        return False
+    return not (is_size(node) or is_fused(node))
+
+
+def is_placed(node: Node) -> bool:
+    return "scheme" in node.meta or "host_reason" in node.meta
+
+
+def on_target(node: Node) -> bool:
+    return "scheme" in node.meta
+
+
+def scheme_of(node: Node) -> Scheme:
+    return node.meta["scheme"]
+
+
+def host_reason(node: Node) -> str:
+    return node.meta["host_reason"]
+
+
+def put_on_target(node: Node, scheme: Scheme) -> None:
+    """Place an op, and whatever is fused into it."""
+    for member in with_fused(node):
+        member.meta["scheme"] = scheme
+
+
+def put_on_host(node: Node, reason: str) -> None:
+    for member in with_fused(node):
+        member.meta.pop("scheme", None)
+        member.meta.pop("fused", None)
+        member.meta["host_reason"] = reason
+
+
+def fuse(node: Node, into: Node) -> None:
+    """Make a clamp or a quantize a part of the op before it."""
+    node.meta["fused"], node.meta["scheme"] = True, scheme_of(into)
+
+
+def is_fused(node: Node) -> bool:
+    return "fused" in node.meta
+
+
+def fused_after(node: Node) -> Node | None:
+    user = sole_user(node)
+    return user if user is not None and is_fused(user) else None
+
+
+def with_fused(node: Node) -> list[Node]:
+    members = [node]
+    while following := fused_after(members[-1]):
+        members.append(following)
+    return members
+
+
+def last_fused(node: Node) -> Node:
+    """The node whose value is the output of the op that starts at `node`."""
+    return with_fused(node)[-1]

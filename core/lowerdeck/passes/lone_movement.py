@@ -1,0 +1,49 @@
+"""What a target could run, and is still better left to the host."""
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from lowerdeck.formats import placement
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import MOVEMENT
+
+
+def release_lone_movement(editor: Editor) -> None:
+    """Moving data between host ops would cost a delegate call and a rounding, and gain nothing."""
+    seen: set[Node] = set()
+    for start in filter(_is_ours, editor.graph.nodes):
+        if start in seen:
+            continue
+        island, beside_host = [start], False
+        seen.add(start)
+        for node in island:
+            for neighbour in (*node.all_input_nodes, *node.users):
+                if _is_ours(neighbour) and neighbour not in seen:
+                    seen.add(neighbour)
+                    island.append(neighbour)
+                beside_host |= neighbour.op == "call_function" and not _is_ours(neighbour)
+        kinds = {node.target for node in island}
+        if kinds == {aten.reshape.default} or (beside_host and kinds <= MOVEMENT):
+            for node in island:
+                placement.put_on_host(node, "moving this data is not worth a delegate call")
+
+
+def _is_ours(node: Node) -> bool:
+    """The permutes that the layout stage has just made are not placed yet."""
+    return placement.on_target(node) or (placement.is_op(node) and not placement.is_placed(node))
+
+
+def lone_reshape(heads: Sequence[Node]) -> str | None:
+    """For `Target.not_worth_delegating`: only the host reshapes without copying."""
+    only_reshapes = all(n.target in (aten.reshape.default, *placement.CONVERSIONS) for n in heads)
+    return "a lone reshape is not worth a delegate call" if only_reshapes else None
+
+
+def reshape_beside_host(heads: Sequence[Node]) -> str | None:
+    """Like `lone_reshape`, unless it is the whole program, which then needs no kernel."""
+    reason = lone_reshape(heads)
+    ours = set(heads)
+    others = (n for n in heads[0].graph.nodes if placement.is_op(n) and n not in ours)
+    return reason if reason and any(others) else None

@@ -1,0 +1,1 @@
+"""Lowers one method. `sequence.py` lists the passes, and `planning.py` runs them."""

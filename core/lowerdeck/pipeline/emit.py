@@ -1,0 +1,205 @@
+"""Builds the program that ExecuTorch's emitter sees: kernel calls around delegate calls."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, GraphModule, Node
+
+from lowerdeck import constants
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import encoding_of
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
+from lowerdeck.ir.program import (
+    inputs_with_specs,
+    is_channels_last,
+    placeholders,
+    results,
+    with_graph,
+)
+from lowerdeck.ir.shapes import TensorType, make_fake, type_of
+from lowerdeck.ir.tracer import Tracer, emit, unfolded
+from lowerdeck.pipeline import host
+from lowerdeck.pipeline.partition import Step
+from lowerdeck.pte import exir
+from lowerdeck.quantize.boundary import Boundary
+from lowerdeck.target import Delegate, Partition
+
+# Gives the program that a delegate call stands for.
+Describe = Callable[[Partition, list[TensorType]], Any]
+# Turns the body of a control-flow op into kernel calls, with its constants as first inputs.
+LowerBody = Callable[[GraphModule], ExportedProgram]
+
+
+def shape_stub(partition: Partition, outputs: list[TensorType]) -> exir.ShapeStub:
+    return exir.ShapeStub(outputs, sorted({op.origin.handle or 0 for op in partition.ops} - {0}))
+
+
+def call_partition(
+    tracer: Tracer,
+    partition: Partition,
+    delegate: Delegate,
+    inputs: Sequence[Any],
+    outputs: list[TensorType],
+    described: Any,
+) -> Sequence[Any]:
+    """Record the delegate call, or the kernel calls that stand in its place."""
+    with tracer.recording(partition.ops[0].node):
+        inputs = list(map(unfolded, inputs))
+        if delegate.kernel_calls:
+            return delegate.kernel_calls(tracer, inputs)
+    lowered = exir.lowered_module(
+        described, delegate.backend_id, delegate.blob, delegate.compile_specs, delegate.named_data
+    )
+    module = _attach(tracer.editor, lowered, "lowered_module")
+    return tracer.record(exir.CALL_DELEGATE, (module, *inputs), {}, outputs)
+
+
+def _row_major(data: torch.Tensor) -> torch.Tensor:
+    """The emitter also reads the strides of unit dimensions, which `contiguous` leaves alone."""
+    strides = make_contiguous_strides_for(data.shape)
+    return data if data.stride() == strides else data.contiguous().as_strided(data.shape, strides)
+
+
+def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
+    root = editor.program.graph_module
+    name = f"{stem}_{len(root._modules)}"
+    root.add_module(name, module)
+    return editor.graph.get_attr(name)
+
+
+class Emitter:
+    """Replays a scheduled graph into a new one, in which quantized values are integer tensors."""
+
+    def __init__(self, source: Editor, boundary: Boundary, lower_body: LowerBody) -> None:
+        self._source, self._boundary, self._lower_body = source, boundary, lower_body
+        self._values: dict[Node, Any] = dict(source.constants)
+        graph = Graph()
+        kept = [
+            pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants
+        ]
+        copies = [self._copy_input(graph, node) for node, _ in kept]
+        specs = [dataclasses.replace(s, arg=dataclasses.replace(s.arg)) for _, s in kept]
+        self._output = graph.output(())
+        program = with_graph(
+            source.program, graph, specs, source.program.graph_signature.output_specs
+        )
+        for copy, spec in zip(copies, specs, strict=True):
+            if spec.kind != InputKind.USER_INPUT:
+                # Without this mark, the runtime starts a mutable buffer as garbage.
+                copy.meta["et_init_buffer"] = True
+                data = _row_major(deepcopy(constants.stored_tensor(source.program, spec)))
+                constants.store_of(program, spec)[spec.target] = data
+        self._editor = Editor(program, like=source)
+        self._tracer = Tracer(self._editor, host.HOST_FORMS)
+        for (node, _), copy in zip(kept, copies, strict=True):
+            self._values[node] = self._tracer.wrap(copy)
+
+    def _copy_input(self, graph: Graph, node: Node) -> Node:
+        copy = graph.placeholder(node.name)
+        value = copy.meta["val"] = node.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            stored = any(user.target is ops.AS_STORED for user in node.users)
+            strides = value.stride() if stored and is_channels_last(value) else None
+            grids = [encoding_of(user) for user in node.users if user in self._boundary.skipped]
+            dtype = grids[0].dtype if grids and grids[0] else value.dtype
+            copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, dtype, strides)
+        return copy
+
+    def build(
+        self, steps: Sequence[Step], delegates: Mapping[int, Delegate], describe: Describe
+    ) -> ExportedProgram:
+        """`delegates` holds each partition's result under its position in `steps`."""
+        with self._editor.graph.inserting_before(self._output):
+            for position, step in enumerate(steps):
+                if isinstance(step, Partition):
+                    self._call_partition(step, delegates[position], describe)
+                else:
+                    with self._tracer.recording(step):
+                        self._values[step] = self._call_host(step)
+            returned: list[Any] = []
+            for result in results(self._source.graph):
+                returned.append(self._result(result, returned))
+        self._output.args = (tuple(returned),)
+        for node in self._editor.graph.nodes:
+            if "origin" in node.meta:
+                node.meta["debug_handle"] = node.meta["origin"].handle
+        stored = self._editor.program.constants
+        stored.update({name: _row_major(data) for name, data in stored.items()})
+        return self._editor.finish()
+
+    def _result(self, result: Any, earlier: list[Any]) -> Any:
+        """Each output needs memory of its own: not an input's, a constant's or another output's."""
+        if not is_tensor(result):
+            return self._tracer.unwrap(self._read(result))
+        with self._tracer.recording(result):
+            value = unfolded(self._read(result))
+            if value.node.op == "placeholder" or value.node in earlier:  # type: ignore[attr-defined]
+                value = emit(aten.clone.default, value)
+        return self._tracer.unwrap(value)
+
+    def _read(self, value: Any) -> Any:
+        if not isinstance(value, Node):
+            return value
+        if value not in self._values and value.target is ops.DEQUANTIZE_CONSTANT:
+            self._values[value] = host.dequantize_constant(*map_nested(self._read, value.args))
+        if value.op == "get_attr":
+            return operator.attrgetter(str(value.target))(self._source.program.graph_module)
+        return self._values[value]
+
+    def _call_host(self, node: Node) -> Any:
+        args, kwargs = map_nested(self._read, (node.args, node.kwargs))
+        if node in self._boundary.skipped:
+            return args[0]
+        if node.target in placement.CONVERSIONS:
+            before, after = encoding_of(arg(node)), encoding_of(node)
+            value = host.dequantize(args[0], before) if before else args[0]
+            return host.quantize(unfolded(value), after) if after else value
+        if node.target in host.CONTROL_FLOW:
+            return self._call_control_flow(node, args)
+        if node.target is aten.sym_size.int:
+            return args[0].shape[args[1]]
+        if not isinstance(node.target, OpOverload):
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if all(source in self._source.constants for source in node.all_input_nodes):
+            # Folding passed this op over: it is random, quantized, or has too large a result.
+            return self._tracer.record(host.copying(node.target), args, kwargs)
+        return self._tracer.dispatch(node.target, args, kwargs)
+
+    def _call_partition(self, partition: Partition, delegate: Delegate, describe: Describe) -> None:
+        with self._tracer.recording(partition.ops[0].node):
+            inputs = [self._read(value.node) for value in partition.inputs]
+        types = [TensorType(value.shape, value.stored_dtype) for value in partition.outputs]
+        described = None if delegate.kernel_calls else describe(partition, types)
+        outputs = call_partition(self._tracer, partition, delegate, inputs, types, described)
+        self._values.update(zip((value.node for value in partition.outputs), outputs, strict=True))
+
+    def _call_control_flow(self, node: Node, args: Any) -> Any:
+        """The constants of all bodies become extra operands, which each body takes last."""
+        bodies = {i: self._lower_body(a) for i, a in enumerate(args) if isinstance(a, GraphModule)}
+        own = {i: Editor(body).constants for i, body in bodies.items()}
+        args = list(args)
+        for index, body in bodies.items():
+            graph = body.graph
+            first_op = placeholders(graph)[-1].next if placeholders(graph) else graph.output_node()
+            for holder, data in (pair for held in own.values() for pair in held.items()):
+                with graph.inserting_before(first_op):
+                    extra = graph.placeholder("extra")
+                extra.target = extra.name
+                extra.meta["val"] = make_fake(self._source.fake_mode, data.shape, data.dtype)
+                if holder.graph is graph:
+                    holder.replace_all_uses_with(extra)
+                    graph.erase_node(holder)
+            args[index] = _attach(self._editor, GraphModule(body.graph_module, graph), "body")
+        args[-1] = (*args[-1], *(data for held in own.values() for data in held.values()))
+        types = [type_of(value) for value in node.meta["val"]]
+        return self._tracer.record(node.target, args, {}, types)

@@ -1,0 +1,79 @@
+"""Fuses clamps, gives channels-last ops their layout, and cancels the permutes that this takes."""
+
+import dataclasses
+
+from torch.fx import Node
+
+from lowerdeck.formats import placement
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, aten, shape_of, sole_user
+from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.program import is_channels_last, user_inputs
+from lowerdeck.passes.cleanup import hoist_clamps, merge_duplicates
+from lowerdeck.passes.permutes import cancel_permutes, is_layout_blind
+from lowerdeck.rules import Rules
+
+
+def expose_input_layouts(editor: Editor) -> None:
+    """Spell out the permute that a channels-last input stands for, so that it can cancel."""
+    for node in user_inputs(editor.program):
+        readers = [user for user in node.users if user.target is not aten.sym_size.int]
+        if (
+            readers
+            and len(getattr(node.meta.get("val"), "shape", ())) == 4
+            and is_channels_last(node.meta["val"])
+        ):
+            first = min(readers)
+            with editor.graph.inserting_before(first):
+                stored = editor.call(ops.AS_STORED, (node,), {}, first)
+                logical = editor.permute(stored, ops.TO_CHANNELS_FIRST, first)
+            for reader in readers:
+                reader.replace_input_with(node, logical)
+
+
+def _compute_alike(node: Node, clamp: Node) -> bool:
+    """A clamp has no weights, so it does not matter which ones its scheme names."""
+    ours, theirs = placement.scheme_of(node), clamp.meta.get("scheme")
+    return (
+        theirs is not None
+        and dataclasses.replace(theirs, name=ours.name, weights=ours.weights) == ours
+    )
+
+
+def lay_out(editor: Editor, rules: Rules) -> None:
+    merge_duplicates(editor)
+    hoist_clamps(editor)
+    for node in [n for n in editor.graph.nodes if placement.on_target(n)]:
+        rule, user = rules[node.target], sole_user(node)
+        is_clamp = user is not None and user.target is aten.clamp.default
+        if user and is_clamp and rule.fuses_clamp and _compute_alike(node, user):
+            placement.fuse(user, into=node)
+        if rule.channels_last:
+            _turn(editor, node)
+    merge_duplicates(editor)
+    cancel_permutes(editor, _is_movable)
+
+
+def _turn(editor: Editor, node: Node) -> None:
+    members = placement.with_fused(node)
+    with editor.graph.inserting_before(node):
+        if arg(node) in editor.constants:
+            source = editor.constant(editor.constants[arg(node)].permute(ops.TO_CHANNELS_LAST))
+        else:
+            source = editor.permute(arg(node), ops.TO_CHANNELS_LAST, node)
+    node.update_arg(0, source)
+    node.target = ops.channels_last_variant(node.target)
+    for member in members:
+        editor.retype(member, [shape_of(member)[axis] for axis in ops.TO_CHANNELS_LAST])
+    last = members[-1]
+    with editor.graph.inserting_before(last.next):
+        restored = editor.permute(last, ops.TO_CHANNELS_FIRST, node)
+    last.replace_all_uses_with(restored, lambda user: user is not restored)
+
+
+def _is_movable(node: Node) -> bool:
+    """Nothing may come between an op and its fused clamp, and host ops stay as they are."""
+    if placement.is_fused(node):
+        return is_layout_blind(arg(node))
+    return "host_reason" not in node.meta and not origin_of(node).keep_on_host

@@ -1,0 +1,220 @@
+"""Places every op: on the target as it is, on the target in pieces, or on the host."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from lowerdeck.errors import Refusal, UnsupportedError, require
+from lowerdeck.formats import placement
+from lowerdeck.formats.schemes import Scheme
+from lowerdeck.forms import FORMS
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import is_composite, tensor_inputs
+from lowerdeck.ir.ops import AS_STORED
+from lowerdeck.ir.opsets import HEAVY
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.ir.tracer import Tracer, from_pytorch
+from lowerdeck.pipeline.host import Host
+from lowerdeck.rewrites import Rewrite
+from lowerdeck.rules import Op
+from lowerdeck.target import Target
+
+# For each of the model's ops, the schemes that failed late, and why.
+Exclusions = dict[str, dict[Scheme, str]]
+_Trail = tuple[tuple[Rewrite, Any], ...]
+_MAX_DEPTH = 8
+KEPT_REASON = "keep_on_host asks for it"
+
+
+class Legalizer:
+    def __init__(self, editor: Editor, target: Target, host: Host, excluded: Exclusions) -> None:
+        self.editor, self.target, self.host, self.excluded = editor, target, host, excluded
+        self._tracer = Tracer(editor, FORMS)
+
+    def run(self) -> None:
+        for node in list(self.editor.graph.nodes):
+            if "host_reason" in node.meta and self.host.refusal(node):
+                del node.meta["host_reason"]  # A pass has sent it to a host that lacks its kernel.
+            if not node._erased and _needs_placing(node):
+                try:
+                    self._place(node, ())
+                except Refusal as refusal:
+                    raise UnsupportedError(
+                        f"{origin_of(node)} can run neither on {self.target.name} nor on its "
+                        f"host: {refusal}"
+                    ) from None
+        self.editor.remove_dead_code()
+
+    def schemes(self, node: Node) -> list[Scheme]:
+        """The schemes that the user's choices allow for this node, best first."""
+        origin, schemes = origin_of(node), list(self.target.schemes_for(node))
+        if origin.keep_on_host:
+            return []
+        if origin.precision == "float":
+            floats = [scheme for scheme in self.target.named_schemes if scheme.is_float]
+            return sorted(floats, key=lambda scheme: scheme.half)[:1]
+        chosen = [scheme for scheme in self.target.named_schemes if scheme.name == origin.precision]
+        return chosen + [scheme for scheme in schemes if scheme.is_float] if chosen else schemes
+
+    def refusal(self, node: Node, scheme: Scheme, planned: bool = True) -> str | None:
+        """Why the target does not take the node as it stands, or None if it does."""
+        try:
+            if late := self.excluded.get(origin_of(node).name, {}).get(scheme):
+                return late
+            rule = self.target.rules[node.target]
+            computed = [s for s in tensor_inputs(node) if s not in self.editor.constants]
+            require(computed, "it reads no computed tensor")
+            # A quantize before it would hide from the emitter how the input lies in memory.
+            require(not (node.target is AS_STORED and scheme.activations), "it reads a float input")
+            if self.editor.dynamic:
+                values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
+                require(not free_unbacked_symbols(values), "a size depends on the data")
+            self.target.check(Op(self.editor, node, rule, scheme if planned else None))
+        except Refusal as refusal:
+            return str(refusal)
+        return None
+
+    def _place(self, node: Node, trail: _Trail) -> None:
+        origin = origin_of(node)
+        reason = (
+            KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
+        )
+        schemes = self.schemes(node)
+        for scheme in schemes:
+            careful = scheme.activations is not None and any(s.is_float for s in schemes)
+            refused = self._fit(node, scheme, careful, trail)
+            if refused is None:
+                return
+            origin.passed_over.setdefault(scheme.name, refused)
+            reason = refused
+        missing = self.host.refusal(node)
+        if missing is None:
+            placement.put_on_host(node, reason)
+            return
+        mark, failures = node.prev, [node.meta.get("not_canonical")]
+        for rewrite in self._rewrites(node, trail):
+            deeper = (*trail, (rewrite, node.target))
+            failure = self._rewrite(node, rewrite, functools.partial(self._place, trail=deeper))
+            if failure is None:
+                if not trail:
+                    self._gather_on_host(_pieces_after(mark, origin), reason)
+                return
+            failures.append(failure)
+        whole = f"{reason}, and {missing}" if schemes and not trail else missing
+        in_pieces = [each for each in dict.fromkeys(failures) if each and each != missing]
+        raise Refusal(f"{whole}; in pieces, {'; or '.join(in_pieces)}" if in_pieces else whole)
+
+    def _gather_on_host(self, pieces: list[Node], reason: str) -> None:
+        """Cheap pieces of an op that needs the host anyway would only add calls and roundings."""
+        pieces = list(filter(placement.is_op, pieces))
+        if not all(map(placement.on_target, pieces)):
+            for piece in filter(placement.on_target, pieces):
+                if piece.target not in HEAVY and self.host.refusal(piece) is None:
+                    placement.put_on_host(piece, reason)
+
+    def _fit(self, node: Node, scheme: Scheme, careful: bool, trail: _Trail) -> str | None:
+        """Put the node on the target, whole or in pieces, or say why that cannot be done."""
+        reason = self.refusal(node, scheme)
+        if reason is None:
+            placement.put_on_target(node, scheme)
+            return None
+        if scheme in self.excluded.get(origin_of(node).name, {}):
+            return reason
+        has_rule, details = self.target.rules.get(node.target) is not None, []
+        for rewrite in self._rewrites(node, trail):
+            if careful and rewrite.fragile:
+                continue
+
+            def fit_piece(piece: Node, rewrite: Rewrite = rewrite) -> None:
+                if refused := self._fit(piece, scheme, careful, (*trail, (rewrite, node.target))):
+                    # torch's own `prims` would mean nothing to the user.
+                    if getattr(piece.target, "namespace", None) != "prims":
+                        details.append(refused)
+                    raise Refusal(refused)
+
+            if self._rewrite(node, rewrite, fit_piece) is None:
+                return None
+        # The root cause is more use than "no such op": the first piece that had a rule and failed.
+        causes = [cause for cause in details if cause != reason]
+        if not causes or (trail and has_rule):
+            return reason
+        return causes[0] if trail else f"{reason}; in pieces, {causes[0]}"
+
+    def _rewrites(self, node: Node, trail: _Trail) -> Iterator[Rewrite]:
+        op = node.target
+        if len(trail) < _MAX_DEPTH:
+            candidates = [*self.target.rewrites.of(op), *_torch_decompositions(op)]
+            yield from (rewrite for rewrite in candidates if (rewrite, op) not in trail)
+
+    def _rewrite(self, node: Node, rewrite: Rewrite, settle: Any) -> str | None:
+        """Keep a rewrite only if `settle` takes each of its pieces."""
+        graph, mark = self.editor.graph, node.prev
+        try:
+            result, pieces = self._tracer.expand(node, rewrite.bound_to(node.target))
+            if isinstance(result, list | tuple):
+                used = {user.args[1] for user in node.users}
+                require(used <= set(range(len(result))), "the rewrite lacks an output")
+                result = [item if index in used else None for index, item in enumerate(result)]
+        except Refusal as refusal:
+            self._tracer.undo(mark, node)
+            return str(refusal)
+        # As a user of the result, this node follows it when the pieces are rewritten in turn.
+        with graph.inserting_before(node):
+            holder = graph.call_function(operator.pos, (result,))
+        try:
+            for piece in reversed(pieces):
+                if not piece.users:
+                    graph.erase_node(piece)
+            for piece in pieces:
+                if not piece._erased and _needs_placing(piece):
+                    settle(piece)
+        except Refusal as refusal:
+            self._tracer.undo(mark, node)
+            return str(refusal)
+        result = holder.args[0]
+        graph.erase_node(holder)
+        self.editor.replace(node, result)
+        return None
+
+
+def _pieces_after(mark: Node, origin: Origin) -> list[Node]:
+    pieces, node = [], mark.next
+    while node.op == "placeholder" or node.meta.get("origin") is origin:
+        pieces.append(node)
+        node = node.next
+    return pieces
+
+
+def _needs_placing(node: Node) -> bool:
+    """Conversions are placed by the quantization stage."""
+    if node.target in placement.CONVERSIONS or placement.is_placed(node):
+        return False
+    return placement.is_op(node)
+
+
+@functools.cache
+def _torch_decompositions(op: Any) -> list[Rewrite]:
+    if not isinstance(op, OpOverload) or op in _IRREDUCIBLE:
+        return []
+    functions = [decomposition_table.get(op), op.decompose if is_composite(op) else None]
+    return [Rewrite((op,), from_pytorch(each), fragile=True) for each in functions if each]
+
+
+# torch takes these apart into its `prims`, or into ops whose canonical form they are.
+_IRREDUCIBLE = {
+    getattr(getattr(torch.ops.aten, name), overload)
+    for name, overload in (
+        ("reshape", "default"), ("permute", "default"), ("slice", "Tensor"), ("expand", "default"),
+        ("linear", "default"), ("matmul", "default"), ("clamp", "default"), ("cat", "default"),
+        ("add", "Tensor"), ("sub", "Tensor"), ("mul", "Tensor"), ("div", "Tensor"),
+        ("_to_copy", "default"), ("embedding", "default"), ("index_select", "default"),
+        ("max_pool2d", "default"), ("where", "self"), ("softmax", "int"),
+    )
+}  # fmt: skip

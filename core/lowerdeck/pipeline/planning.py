@@ -1,0 +1,112 @@
+"""Carries one method from an exported program to scheduled host ops and compiled partitions."""
+
+from dataclasses import dataclass, field
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+
+from lowerdeck.errors import LoweringError
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import leaves
+from lowerdeck.ir.origin import record_origins
+from lowerdeck.ir.program import copy_program, flat_program
+from lowerdeck.passes.canonical import to_canonical_form
+from lowerdeck.pipeline.compiling import Prove, compile_partition
+from lowerdeck.pipeline.driver import Driver
+from lowerdeck.pipeline.emit import Describe, Emitter, shape_stub
+from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.legalize import Exclusions, Legalizer
+from lowerdeck.pipeline.partition import Step, schedule
+from lowerdeck.pipeline.sequence import canonicalizing, placing
+from lowerdeck.quantize.boundary import Boundary, integer_boundary
+from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.pt2e import came_quantized
+from lowerdeck.target import Delegate, Partition, Rejected, Target
+
+
+@dataclass
+class Plan:
+    """A method's final graph, and how it is to be run."""
+
+    editor: Editor
+    steps: list[Step]
+    delegates: dict[int, Delegate]  # by position in `steps`
+    boundary: Boundary = field(default_factory=Boundary)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        method: str,
+        program: ExportedProgram,
+        target: Target,
+        host: Host,
+        calibration: Calibration,
+        driver: Driver,
+    ) -> None:
+        """`program` is a `working_copy`, which becomes the canonical graph."""
+        self.method, self.target, self.calibration = method, target, calibration
+        self._host, self._driver = host, driver
+        self.excluded: Exclusions = {}
+        passes, editor = canonicalizing(target, host, came_quantized(program)), Editor(program)
+        driver.run("canonicalize", passes, editor)
+        self.canonical = editor.finish()
+
+    def restarted(self, program: ExportedProgram, driver: Driver) -> "Pipeline":
+        """A pipeline for another working copy, which knows of this one's late rejections."""
+        twin = Pipeline(self.method, program, self.target, self._host, self.calibration, driver)
+        twin.excluded = self.excluded
+        return twin
+
+    def plan(self, prove: Prove | None = None) -> Plan:
+        """Each late rejection restarts from the canonical graph, leaving no fragments behind."""
+        while True:
+            try:
+                return self._attempt(prove)
+            except Rejected as rejected:
+                known = sum(map(len, self.excluded.values()))
+                for op, reason in rejected.ops:
+                    self.excluded.setdefault(op.origin.name, {}).setdefault(op.scheme, reason)
+                if known == sum(map(len, self.excluded.values())):
+                    raise LoweringError(str(rejected), "compile") from None
+
+    def final_graph(self) -> Editor:
+        """A copy of the canonical graph with every op placed, laid out and quantized."""
+        editor = Editor(copy_program(self.canonical))
+        legalizer = Legalizer(editor, self.target, self._host, self.excluded)
+        for stage, passes in placing(legalizer, self.calibration).items():
+            self._driver.run(stage, passes, editor)
+        return editor
+
+    def _attempt(self, prove: Prove | None) -> Plan:
+        target, stage, editor = self.target, self._driver.stopwatch.stage, self.final_graph()
+        with stage("partition"):
+            editor.finish()
+            steps = schedule(editor, target, self.method)
+        with stage("compile"):
+            partitions = {i: step for i, step in enumerate(steps) if isinstance(step, Partition)}
+            delegates = {
+                i: compile_partition(editor, target, p, prove) for i, p in partitions.items()
+            }
+        boundary = integer_boundary(editor.program) if target.integer_io else Boundary()
+        return Plan(editor, steps, delegates, boundary)
+
+    def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:
+        return Emitter(plan.editor, plan.boundary, self._lower_body).build(
+            plan.steps, plan.delegates, describe
+        )
+
+    def _lower_body(self, body: GraphModule) -> ExportedProgram:
+        """The body of a control-flow op runs wholly on the host."""
+        graph = Graph()
+        graph.output(tuple(leaves(graph.graph_copy(body.graph, {}))))
+        program = flat_program(self.canonical, graph, root=body)
+        record_origins(graph)
+        for node in graph.nodes:
+            if "origin" in node.meta:
+                node.meta["origin"].keep_on_host = True
+        editor = Editor(program)
+        to_canonical_form(editor)
+        Legalizer(editor, self.target, self._host, {}).run()
+        editor.finish()
+        return self.emit(Plan(editor, schedule(editor, self.target, self.method), {}))

@@ -1,0 +1,46 @@
+"""Makes the copy of a program that lowering works on, and runs the user's passes on it."""
+
+import functools
+from collections.abc import Sequence
+
+from torch.export import ExportedProgram
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+from lowerdeck.ir.editor import INHERITED
+from lowerdeck.ir.origin import record_origins
+from lowerdeck.ir.program import copy_program, placeholders
+from lowerdeck.ir.shapes import fake_mode_of
+from lowerdeck.passes.adapter import name_of
+from lowerdeck.passes.manager import OwnPass, Pass, PassManager
+from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.pipeline.driver import Driver
+
+
+def working_copy(
+    source: ExportedProgram, passes: Sequence[Pass] = (), driver: Driver | None = None
+) -> ExportedProgram:
+    """A copy without mutation, whose nodes know where in the model they came from."""
+    program = copy_program(source)
+    theirs = [OwnPass(name_of(each), functools.partial(_run_users_pass, each)) for each in passes]
+    ours = OwnPass("remove_mutation", remove_mutation)
+    (driver or Driver()).run("canonicalize", [ours, *theirs], program)
+    record_origins(program.graph)
+    return program
+
+
+def _run_users_pass(each: Pass, program: ExportedProgram) -> None:
+    PassManager([each])(program)
+    remove_mutation(program)
+    _complete_metadata(program)
+
+
+def _complete_metadata(program: ExportedProgram) -> None:
+    """A user's pass need not keep shapes up to date, or say which line a new node stands for."""
+    values = [node.meta.get("val") for node in placeholders(program.graph)]
+    propagation = FakeTensorProp(program.graph_module, fake_mode_of(program.graph))
+    propagation.propagate_dont_convert_inputs(*values)
+    for node in program.graph.nodes:
+        if node.op == "call_function" and not node.meta.get("stack_trace"):
+            near = (n for n in (*node.all_input_nodes, *node.users) if n.meta.get("stack_trace"))
+            known = next(near, node).meta
+            node.meta.update({name: known[name] for name in INHERITED if name in known})

@@ -1,0 +1,47 @@
+"""The pipeline's passes, in order. Partitioning, compiling and emitting follow them."""
+
+from lowerdeck.passes.batch_norm import fold_into_weights
+from lowerdeck.passes.canonical import to_canonical_form
+from lowerdeck.passes.cleanup import merge_duplicates
+from lowerdeck.passes.manager import OwnPass
+from lowerdeck.passes.permutes import cancel_permutes
+from lowerdeck.passes.splitting import split_sliced_layers
+from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.layout import expose_input_layouts, lay_out
+from lowerdeck.pipeline.legalize import Legalizer
+from lowerdeck.quantize import pt2e
+from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.insert import quantize
+from lowerdeck.target import Target
+
+
+def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[OwnPass]:
+    """These run once, and give the canonical graph."""
+    quantizes = not target.schemes[0].is_float
+    mixes = quantizes and any(scheme.is_float for scheme in target.named_schemes)
+    passes = [
+        came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
+        OwnPass("canonicalize", to_canonical_form),
+        OwnPass("fuse_batch_norm", fold_into_weights),
+        came_quantized and mixes and OwnPass("respect_float_ops", pt2e.respect_float_ops),
+        OwnPass("split_sliced_layers", split_sliced_layers),
+        host.reads_channels_last and OwnPass("expose_input_layouts", expose_input_layouts),
+        OwnPass(f"{target.name}.prepare", target.prepare),
+        OwnPass("remove_permutes", cancel_permutes),
+        OwnPass("merge_duplicates", merge_duplicates),
+    ]
+    return [each for each in passes if each]
+
+
+def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[OwnPass]]:
+    """By stage. These run on a copy of the canonical graph, and again after a late rejection."""
+    target, legalize = legalizer.target, OwnPass("legalize", lambda _: legalizer.run())
+    return {
+        "legalize": [legalize],
+        "layout": [
+            OwnPass("layout", lambda editor: lay_out(editor, target.rules)),
+            OwnPass(f"{target.name}.optimize", target.optimize),
+            legalize,
+        ],
+        "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration))],
+    }

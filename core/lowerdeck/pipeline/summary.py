@@ -1,0 +1,109 @@
+"""Writes the report on what lowering did."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from lowerdeck.formats import placement
+from lowerdeck.ir.nodes import op_name
+from lowerdeck.ir.opsets import LAYERS, MOVEMENT
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.planning import Plan
+from lowerdeck.pte import kernel_name
+from lowerdeck.report import Fallback, IntegerTensor, PartitionSummary, Report, Substitution
+from lowerdeck.target import Partition, Target
+from lowerdeck.util.stopwatch import Stopwatch
+
+
+def summarize(
+    target: Target,
+    methods: Mapping[str, LoweredMethod],
+    emitted: Any,
+    size: int,
+    stopwatch: Stopwatch,
+) -> Report:
+    """`emitted` is the program in ExecuTorch's schema."""
+    plans = {name: method.plan for name, method in methods.items()}
+    told = (method.pipeline.calibration.warning for method in methods.values())
+    delegates = [delegate for plan in plans.values() for delegate in plan.delegates.values()]
+    arenas = [plan.non_const_buffer_sizes[1:] for plan in emitted.execution_plan]
+    return Report(
+        target=target.name,
+        options=target.options(),
+        executor=target.executor,
+        bytes=size,
+        arena_bytes=[max(bank) for bank in zip(*arenas, strict=True)],
+        partitions=[summary for plan in plans.values() for summary in _partitions(plan)],
+        fallbacks=[f for name, plan in plans.items() for f in _fallbacks(name, plan)],
+        substitutions=[s for name, plan in plans.items() for s in _substitutions(name, plan)],
+        integer_io=[e for name, plan in plans.items() for e in _integer_io(name, plan)],
+        kernels=sorted({kernel_name(op) for p in emitted.execution_plan for op in p.operators}),
+        seconds=stopwatch.seconds,
+        pass_seconds=stopwatch.pass_seconds,
+        cost=target.total_cost(delegates),
+        warnings=list(dict.fromkeys(filter(None, told))),
+    )
+
+
+def _partitions(plan: Plan) -> list[PartitionSummary]:
+    summaries = []
+    for position, delegate in plan.delegates.items():
+        part = plan.steps[position]
+        assert isinstance(part, Partition)
+        counts = dict(Counter(op_name(op.target) for op in part.ops))
+        size = len(delegate.blob) + sum(map(len, delegate.named_data.values()))
+        summaries.append(
+            PartitionSummary(
+                part.method, delegate.backend_id, counts, len(part.inputs), len(part.outputs), size
+            )
+        )
+    return summaries
+
+
+def _integer_io(method: str, plan: Plan) -> list[IntegerTensor]:
+    return [
+        IntegerTensor(
+            method, side, index, str(grid.dtype).removeprefix("torch."), grid.scale, grid.zero_point
+        )
+        for side, grids in (("input", plan.boundary.inputs), ("output", plan.boundary.outputs))
+        for index, grid in grids.items()
+    ]
+
+
+def host_reasons(plan: Plan) -> dict[Origin, str]:
+    """Conversions at a partition's edges are not the model's ops, so they are not listed."""
+    pieces: dict[Origin, list[Node]] = {}
+    for step in plan.steps:
+        if (
+            isinstance(step, Node)
+            and placement.is_op(step)
+            and step.target not in placement.CONVERSIONS
+        ):
+            pieces.setdefault(origin_of(step), []).append(step)
+    # Data movement is often on the host only because the piece that computes is.
+    return {
+        origin: placement.host_reason(min(nodes, key=lambda node: node.target in MOVEMENT))
+        for origin, nodes in pieces.items()
+    }
+
+
+def _fallbacks(method: str, plan: Plan) -> list[Fallback]:
+    reasons = host_reasons(plan).items()
+    return [Fallback(o.op, reason, o.source, o.module, method) for o, reason in reasons]
+
+
+def _substitutions(method: str, plan: Plan) -> list[Substitution]:
+    layers = {
+        op.origin: op.scheme.name
+        for step in plan.steps
+        if isinstance(step, Partition)
+        for op in step.ops
+        if op.target in LAYERS and set(op.origin.passed_over) - {op.scheme.name}
+    }
+    return [
+        Substitution(o.op, name, next(iter(o.passed_over.values())), o.source, o.module, method)
+        for o, name in layers.items()
+    ]

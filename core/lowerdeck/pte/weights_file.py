@@ -1,0 +1,71 @@
+"""Moves a program's weights out to a .ptd file, and back in."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from lowerdeck.errors import InputError
+from lowerdeck.pte import Pte, exir
+from lowerdeck.pte.exir import schema
+
+_EXTERNAL = schema.TensorDataLocation.EXTERNAL
+
+
+def split(file: Any) -> tuple[bytes, bytes]:
+    """The .pte and the .ptd. Keys are digests, so another model's file cannot pass for this."""
+    store, constants = exir.named_data_store(file.named_data), file.program.constant_buffer
+    for tensor in _tensors(file):
+        if tensor.data_buffer_idx and not tensor.allocation_info:
+            data = bytes(constants[tensor.data_buffer_idx].storage)
+            layout = exir.TensorLayout(tensor.scalar_type, tensor.sizes, tensor.dim_order)
+            key = hashlib.sha256(repr(layout).encode() + data).hexdigest()
+            store.add_named_data(key, data, exir.DATA_ALIGNMENT, tensor_layout=layout)
+            tensor.data_buffer_idx = 0
+            tensor.extra_tensor_info = schema.ExtraTensorInfo(0, key, _EXTERNAL)
+    del constants[1:]
+    return exir.reserialize(dataclasses.replace(file, named_data=None)), exir.write_ptd(store)
+
+
+def may_need(pte: Pte) -> bool:
+    """Only a delegate knows which named data it reads, so one that has none may need a file."""
+    return bool(_external(pte.file) or (pte.delegates and not pte.file.named_data))
+
+
+def require_complete(pte: Pte) -> None:
+    if _external(pte.file):
+        raise InputError(
+            "the program's weights are in a .ptd file: keep it beside the .pte, or pass --weights"
+        )
+
+
+def joined(pte: Pte, weights: bytes, name: str = "the .ptd file") -> Pte:
+    """The same program with its weights inside."""
+    try:
+        held = exir.read_ptd(weights)
+    except Exception as error:
+        raise InputError(f"{name} is truncated, or is not a .ptd file") from error
+    file, own = exir.deserialize(pte.data), set()
+    constants = file.program.constant_buffer
+    constants[:1] = [schema.Buffer(b"")]  # Index 0 means that a tensor has no data.
+    for tensor in _external(file):
+        key = tensor.extra_tensor_info.fully_qualified_name
+        if key not in held:
+            raise InputError(f"{name} lacks weights of this program: it belongs to another")
+        constants.append(schema.Buffer(held[key]))
+        tensor.data_buffer_idx, tensor.extra_tensor_info = len(constants) - 1, None
+        own.add(key)
+    store = exir.named_data_store(file.named_data)
+    for key in held.keys() - own:
+        store.add_named_data(key, held[key], exir.DATA_ALIGNMENT)
+    file.named_data = store.get_named_data_store_output()
+    return Pte(exir.reserialize(file))
+
+
+def _tensors(file: Any) -> Iterator[Any]:
+    values = (entry.val for plan in file.program.execution_plan for entry in plan.values)
+    return (value for value in values if isinstance(value, schema.Tensor))
+
+
+def _external(file: Any) -> list[Any]:
+    return [t for t in _tensors(file) if getattr(t.extra_tensor_info, "location", 0) == _EXTERNAL]

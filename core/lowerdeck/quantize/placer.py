@@ -1,0 +1,25 @@
+"""What quantization needs from the stage that has placed the ops."""
+
+from collections.abc import Container
+from typing import Protocol
+
+from torch.fx import Node
+
+from lowerdeck.formats.schemes import Scheme
+from lowerdeck.ir.editor import Editor
+from lowerdeck.target import Target
+
+
+class Placer(Protocol):
+    editor: Editor
+    target: Target
+
+    @property
+    def host(self) -> Container[str]:
+        """The names of the host's kernels."""
+
+    def schemes(self, node: Node) -> list[Scheme]:
+        """The schemes that the user's choices allow for this node, best first."""
+
+    def refusal(self, node: Node, scheme: Scheme, planned: bool = True) -> str | None:
+        """Why the target does not take the node as it stands, or None if it does."""

@@ -1,0 +1,95 @@
+"""Writes each backend's support table from its rules, to the folder that it is given."""
+
+import ast
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lowerdeck import registry
+from lowerdeck.ir.nodes import op_name
+from lowerdeck.rules import Rule, Rules
+
+_TRAITS = {
+    "channels_last": "channels-last",
+    "fuses_clamp": "fuses a clamp",
+    "shares_scale": "keeps its scale",
+}
+_INTRODUCTION = """\
+# Ops on {name}
+
+`scripts/support-tables` generates this page from the backend's rules. Ops are named in their
+[canonical form](../architecture.md#canonical-form). An op that its rule refuses is tried in pieces,
+and goes to the host if those are refused too.
+"""
+
+
+def table(backend: registry.Backend) -> str:
+    targets = [registry.make_target(name) for name in backend.targets]
+    groups: dict[Rules, list[Any]] = {}
+    for target in targets:
+        groups.setdefault(target.rules, []).append(target)
+    lines = [_INTRODUCTION.format(name=backend.name)]
+    for rules, members in groups.items():
+        lines += [f"## Rules of {', '.join(target.name for target in members)}\n"]
+        lines += ["| ops | notes | reasons that the rule may give for refusing |", "|---|---|---|"]
+        by_rule: dict[Rule, list[str]] = {}
+        for op in sorted(rules, key=op_name):
+            by_rule.setdefault(rules[op], []).append(_shown(op))
+        for rule, names in by_rule.items():
+            notes = ", ".join(text for trait, text in _TRAITS.items() if getattr(rule, trait))
+            reasons = dict.fromkeys(_reasons(rule.function, set()))
+            lines.append(f"| {', '.join(names)} | {notes} | {'; '.join(reasons)} |")
+        lines.append("")
+    lines += ["## Rewrites\n", "| rewrite | ops |", "|---|---|"]
+    rewrites = dict.fromkeys(rewrite for target in targets for rewrite in target.rewrites)
+    lines += [f"| `{r.name}` | {', '.join(map(_shown, r.ops))} |" for r in rewrites]
+    return "\n".join(lines) + "\n"
+
+
+def _shown(op: Any) -> str:
+    return f"`{op_name(op).removeprefix('aten.').removesuffix('.default')}`"
+
+
+def _reasons(function: Any, seen: set[Any]) -> Iterator[str]:
+    """The sentences that a rule, or a helper of the backend's that it calls, gives to `require`."""
+    seen.add(function)
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    calls = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    ]
+    for call in sorted(calls, key=lambda node: (node.lineno, node.col_offset)):
+        name = ast.unparse(call.func)
+        helper = function.__globals__.get(name)
+        if name == "require":
+            yield _sentence(call.args[1], function.__globals__).replace("|", "\\|")
+        elif (
+            inspect.isfunction(helper)
+            and helper not in seen
+            and _package(helper) == _package(function)
+        ):
+            yield from _reasons(helper, seen)
+
+
+def _sentence(node: ast.expr, names: dict[str, Any]) -> str:
+    if isinstance(node, ast.JoinedStr):
+        return "".join(
+            _sentence(getattr(p, "value", p) if isinstance(p, ast.FormattedValue) else p, names)
+            for p in node.values
+        )
+    known = node.value if isinstance(node, ast.Constant) else names.get(ast.unparse(node))
+    return str(known) if isinstance(known, str | int | float) else "..."
+
+
+def _package(function: Any) -> str:
+    return function.__module__.partition(".")[0]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(exist_ok=True)
+    for each in registry.backends():
+        Path(sys.argv[1], f"{each.name}.md").write_text(table(each), encoding="utf-8")

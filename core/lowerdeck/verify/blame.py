@@ -1,0 +1,113 @@
+"""Finds why a program is wrong: the first pass that changes the result, or the first wrong op."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from lowerdeck.errors import ExecutionError, Refusal
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.ir.evaluate import Visitor
+from lowerdeck.ir.nodes import op_name
+from lowerdeck.ir.ops import plain_op
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.passes.checks import Numerics, float_bar
+from lowerdeck.passes.manager import ResultChanged
+from lowerdeck.pipeline.compiling import compile_partition
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.partition import make_partition
+from lowerdeck.quantize.pt2e import without_rounding
+from lowerdeck.quantize.reference import UnroundedRun
+from lowerdeck.report import Cause
+from lowerdeck.rules import Op, Value
+from lowerdeck.target import Partition, Rejected
+from lowerdeck.util import compare, progress
+from lowerdeck.verify import isolation
+
+# A composite such as softmax may be some steps off and still right, but never this far.
+_GROSS_DB = 30.0
+
+
+def find_cause(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+    with progress.hidden():
+        return _first_wrong_pass(method, inputs) or _first_wrong_op(method, inputs)
+
+
+def _first_wrong_pass(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+    def in_float(program: ExportedProgram, visit: Visitor) -> UnroundedRun:
+        return UnroundedRun(without_rounding(program, saturating=False), visit)
+
+    try:
+        method.replay(Numerics(method.source, inputs, in_float))
+    except ResultChanged as change:
+        return _cause("pass", change.name, change.difference.first_at, change.difference.detail)
+    return None
+
+
+def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+    """Each op runs alone on the reference's own values, so that no error is inherited."""
+    worst: tuple[float, Cause] | None = None
+    for origin, ratio, problem in _wrong_ops(method, inputs):
+        cause = _cause("op", origin.op, origin, problem)
+        if ratio < _GROSS_DB:
+            return cause
+        if worst is None or ratio < worst[0]:
+            worst = ratio, cause
+    return worst[1] if worst else None
+
+
+def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[Origin, float, str]]:
+    plan, on_host = method.plan, set(isolation.host_ops(method.plan))
+    values, needed_db = isolation.reference_values(plan, inputs), float_bar(plan.editor.program)
+    for step in plan.steps:
+        for each in step.ops if isinstance(step, Partition) else [step] * (step in on_host):
+            node = each.node if isinstance(each, Op) else each
+            try:
+                if isinstance(each, Op):
+                    found = _judge_on_target(method, each, values, needed_db)
+                else:
+                    actual = isolation.host_op_alone(method.pipeline, plan, each)(values)
+                    expected = [values[output] for output in isolation.outputs_of(each)]
+                    found = [
+                        compare.judge_float(a, e, needed_db)
+                        for a, e in zip(actual, expected, strict=True)
+                    ]
+            except (Refusal, Rejected, ExecutionError):
+                continue  # It cannot stand alone, which says nothing of its numbers.
+            for verdict in found:
+                if verdict.problem:
+                    piece = op_name(plain_op(node.target))
+                    ratio = -math.inf if verdict.snr_db is None else verdict.snr_db
+                    yield origin_of(node), ratio, f"its {piece}, run alone, {verdict.problem}"
+
+
+def _judge_on_target(
+    method: LoweredMethod, op: Op, values: dict[Node, Any], needed_db: float
+) -> list[compare.Verdict]:
+    editor, target = method.plan.editor, method.pipeline.target
+    part = make_partition(editor, target, method.pipeline.method, [op.node])
+    if not part.inputs or op.target in isolation.EDGE_OPS:
+        return []
+    operands = [_stored(value, values[value.node]) for value in part.inputs]
+    (result,), delegate = part.outputs, compile_partition(editor, target, part)
+    expected = values[result.node]
+    (actual,) = isolation.run_partition(editor, part, delegate, operands, [expected.shape])
+    if not isinstance(result.encoding, Encoding):
+        own_db = _GROSS_DB if op.scheme.dynamic else op.scheme.needed_db
+        return [compare.judge_float(actual, expected, min(needed_db, own_db))]
+    steps = (actual.long() - result.encoding.quantize(expected).long()).abs().max().item()
+    ratio = compare.snr_db(result.encoding.dequantize(actual), expected)
+    problem = f"is up to {steps} steps from the quantized reference ({ratio:.1f} dB)"
+    return [compare.Verdict(problem if steps > 1 and ratio < needed_db else None, ratio)]
+
+
+def _stored(value: Value, real: Tensor) -> Tensor:
+    return value.encoding.quantize(real) if isinstance(value.encoding, Encoding) else real
+
+
+def _cause(kind: str, name: str, origin: Origin | None, detail: str) -> Cause:
+    where = (origin.name, origin.op, origin.module, origin.source) if origin else ("",) * 4
+    return Cause(kind, name, *where, detail)

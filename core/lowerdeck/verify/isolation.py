@@ -1,0 +1,106 @@
+"""Runs one partition, or one host op, as a program of its own."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from lowerdeck.execute import loading
+from lowerdeck.execute.stock import StockExecutor
+from lowerdeck.formats import placement
+from lowerdeck.formats.encodings import encoding_of
+from lowerdeck.ir import ops
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.extract import extract
+from lowerdeck.ir.nodes import is_tensor, tensor_inputs
+from lowerdeck.ir.program import flat_program
+from lowerdeck.ir.shapes import TensorType, make_fake
+from lowerdeck.ir.tracer import Tracer
+from lowerdeck.pipeline import host
+from lowerdeck.pipeline.emit import call_partition, shape_stub
+from lowerdeck.pipeline.partition import schedule
+from lowerdeck.pipeline.planning import Pipeline, Plan
+from lowerdeck.pte import exir
+from lowerdeck.target import Delegate, Partition
+
+# These only change how a value is stored, so running one alone says nothing.
+EDGE_OPS = (*placement.CONVERSIONS, ops.AS_STORED)
+
+
+def run_partition(
+    source: Editor,
+    partition: Partition,
+    delegate: Delegate,
+    inputs: Sequence[torch.Tensor],
+    shapes: Sequence[Sequence[int]],
+) -> list[Any]:
+    """`inputs` are as the partition stores them, and `shapes` are those of its outputs."""
+    graph = Graph()
+    operands = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
+    for node, value in zip(operands, inputs, strict=True):
+        node.meta["val"] = make_fake(source.fake_mode, value.shape, value.dtype)
+    # The signature is made from these stand-ins, and follows when they are replaced.
+    output = graph.output(tuple(operands[0] for _ in shapes))
+    editor = Editor(flat_program(source.program, graph, torch.nn.Module()))
+    tracer = Tracer(editor, host.HOST_FORMS)
+    types = [
+        TensorType(tuple(shape), value.stored_dtype)
+        for shape, value in zip(shapes, partition.outputs, strict=True)
+    ]
+    with graph.inserting_before(output):
+        traced, stub = list(map(tracer.wrap, operands)), shape_stub(partition, types)
+        returned = call_partition(tracer, partition, delegate, traced, types, stub)
+    output.args = (tuple(map(tracer.unwrap, returned)),)
+    pte = exir.to_executorch({"forward": editor.finish()}).buffer
+    executor = loading.load(pte, [delegate.backend_id], delegate.artifacts)
+    return executor.run("forward", [value.contiguous() for value in inputs])
+
+
+def host_ops(plan: Plan) -> list[Node]:
+    """Those of the host's ops that `host_op_alone` can take."""
+    return [
+        step
+        for step in plan.steps
+        if isinstance(step, Node)
+        and placement.is_op(step)
+        and step.users
+        and step.target not in EDGE_OPS
+        and not any(map(encoding_of, step.all_input_nodes))
+    ]
+
+
+def outputs_of(node: Node) -> list[Node]:
+    return [node] if is_tensor(node) else list(node.users)
+
+
+def host_op_alone(
+    pipeline: Pipeline, plan: Plan, node: Node
+) -> Callable[[dict[Node, Any]], list[Any]]:
+    """A function of the graph's values. Raises `Refusal` if no operand has a size that it needs."""
+    operands = [
+        source
+        for source in tensor_inputs(node)
+        if source not in plan.editor.constants and source.target not in placement.ATTACHED
+    ]
+    editor = Editor(extract(plan.editor, operands, outputs_of(node)))
+    emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.target, ""), {}))
+    pte = exir.to_executorch({"forward": emitted}).buffer
+    return lambda values: StockExecutor(pte).run(
+        "forward", [values[source].contiguous() for source in operands]
+    )
+
+
+def reference_values(
+    plan: Plan, inputs: Sequence[Any], wanted: Collection[Node] | None = None
+) -> dict[Node, Any]:
+    """What PyTorch computes for the final graph's nodes."""
+    values: dict[Node, Any] = {}
+
+    def keep(node: Node, value: Any) -> None:
+        if wanted is None or node in wanted:
+            values[node] = value
+
+    Evaluator(plan.editor.program, keep)(inputs)
+    return values
