@@ -10,6 +10,9 @@ from torch.fx import Node
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
+from lowerdeck.ir.axes import (
+    joined_for_permute,
+)
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Value
@@ -126,7 +129,7 @@ class Builder:
         shape = [x.shape[axis] for axis in order]
         if x.data is not None:
             return constant(x.data.permute(*order), x.encoding)
-        sizes, order = _simplified(x.shape, order, MAX_AXIS if self.profile.npu else math.inf)
+        sizes, order = joined_for_permute(x.shape, order, MAX_AXIS if self.profile.npu else None)
         if order == sorted(order):
             return self.reshape(x, shape)
         if self.profile.u55:
@@ -232,19 +235,3 @@ def _with_short_rows(sizes: list[int], order: list[int]) -> tuple[list[int], lis
         return sizes, order
     at = order.index(len(outer)) + 1
     return [*outer, length // row, row], [*order[:at], len(sizes), *order[at:]]
-
-
-def _simplified(
-    shape: Sequence[int], order: Sequence[int], longest: float
-) -> tuple[list[int], list[int]]:
-    """The same transpose without unit axes, and with axes that stay neighbours joined."""
-    kept = [axis for axis, size in enumerate(shape) if size > 1]
-    runs: list[list[int]] = []  # first position, last position, size
-    for axis in (axis for axis in order if axis in kept):
-        position = kept.index(axis)
-        if runs and runs[-1][1] == position - 1 and runs[-1][2] * shape[axis] <= longest:
-            runs[-1][1:] = position, runs[-1][2] * shape[axis]
-        else:
-            runs.append([position, position, shape[axis]])
-    stored = sorted(runs)
-    return [run[2] for run in stored], [stored.index(run) for run in runs]

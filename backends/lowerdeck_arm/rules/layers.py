@@ -8,8 +8,12 @@ import tosa_serializer as ts
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, WeightEncoding
+from lowerdeck.ir.axes import (
+    gathered,
+)
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import squarest
+from lowerdeck.rewrites.pooling import weight_of_average
 from lowerdeck.rules import Op, Rules
 from lowerdeck_arm.builder import MAX_AXIS, Builder, encoding_of, like, static
 from lowerdeck_arm.rules import arithmetic, windows
@@ -84,10 +88,7 @@ def max_pool(op: Op, out: Builder) -> None:
 @rules.add(aten.avg_pool2d.default, channels_last=True)
 def average_pool(op: Op, out: Builder) -> None:
     """As a depthwise convolution: TOSA's own average is rounded on its input's coarser grid."""
-    whole = not op.ceil_mode and (op.count_include_pad or not any(op.padding))
-    require(op.divisor_override or whole, "its windows differ in size")
-    op.ignore("count_include_pad")
-    factor = 1 / (op.divisor_override or math.prod(op.kernel_size))
+    factor = weight_of_average(op)
     x, to = read_real(op, out), encoding_of(op.output)
     out.write(op, windows.window_sums(out, x, _axes(op, op.kernel_size), factor, to))
 
@@ -127,10 +128,8 @@ def _window(op: Op, count: int) -> tuple[int, int]:
 
 def _around(out: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
     """`x` as [before, reduced, after]."""
-    others = [dim for dim in range(x.rank) if dim not in dims]
-    before, after = ([d for d in others if (d > dims[-1]) == side] for side in (False, True))
-    sizes = [math.prod(x.shape[dim] for dim in part) for part in (before, dims, after)]
-    return out.reshape(out.transpose(x, [*before, *dims, *after]), sizes)
+    order, sizes = gathered(x.shape, dims, dims[-1])
+    return out.reshape(out.transpose(x, order), sizes)
 
 
 @rules.add(aten.amax.default, aten.amin.default, shares_scale=True)

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
+from lowerdeck.ir.axes import (
+    gathered,
+)
 from lowerdeck.ir.nodes import aten
+from lowerdeck.rewrites.pooling import weight_of_average
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_cadence.builder import Builder, cadence, call, fixed_point, permuted, reshaped
 
@@ -68,20 +72,17 @@ def _window_sums(op: Op, x: Tensor, kernel: Any, factor: float, shape: Any, *win
 
 @rules.add(aten.avg_pool2d.default, channels_last=True, fuses_clamp=True)
 def average_pool(op: Op, out: Builder) -> None:
-    whole = not op.ceil_mode and (op.count_include_pad or not any(op.padding))
-    require(whole, "its windows differ in size")
-    op.ignore("count_include_pad")
-    factor = 1 / (op.divisor_override or math.prod(op.kernel_size))
+    require(not op.ceil_mode, "its last windows reach past the padding")
+    factor = weight_of_average(op)
     window = (op.kernel_size, factor, op.output.shape, op.stride, op.padding)
     out.define(op, lambda x: _window_sums(op, x, *window), op.input)
 
 
 def _as_image(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The reduced dimensions become the height and the width."""
-    others = [dim for dim in range(x.ndim) if dim not in dims]
-    before, after = others[: dims[0]], others[dims[0] :]
-    sizes = [math.prod(x.shape[d] for d in part) for part in (before, dims[:1], dims[1:], after)]
-    return reshaped(permuted(x, [*before, *dims, *after]), sizes)
+    order, (before, _, after) = gathered(x.shape, dims, dims[0])
+    height, width = x.shape[dims[0]], math.prod(x.shape[dim] for dim in dims[1:])
+    return reshaped(permuted(x, order), [before, height, width, after])
 
 
 @rules.add(aten.mean.dim, aten.sum.dim_IntList, fuses_clamp=True)

@@ -10,7 +10,7 @@ from lowerdeck.errors import require
 from lowerdeck.formats.encodings import WeightEncoding
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import squarest
-from lowerdeck.rewrites.pooling import end_padding
+from lowerdeck.rewrites.pooling import end_padding, weight_of_average
 from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import Builder, computed, constant
 from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
@@ -175,10 +175,7 @@ def max_pool(op: Op, out: Builder) -> None:
 def avg_pool(op: Op, out: Builder) -> None:
     """As a depthwise convolution: the HTP's own average is wrong for many padded windows."""
     require_float(op)
-    whole = not op.ceil_mode and (op.count_include_pad or not any(op.padding))
-    require(op.divisor_override or whole, "its windows differ in size")
-    op.ignore("count_include_pad")
-    source, factor = out.read(op.input), 1 / (op.divisor_override or math.prod(op.kernel_size))
+    source, factor = out.read(op.input), weight_of_average(op)
     channels = source.shape[3]
     is_dense = channels <= _FEW_CHANNELS  # See `convolution`.
     ones = (torch.eye(channels) if is_dense else torch.ones(1, channels)).repeat(

@@ -1,11 +1,10 @@
 """QNN's rules for ops that work along axes: reductions, softmax and cumulative sums."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from lowerdeck.errors import require
+from lowerdeck.ir.axes import joined_for_reduction
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import MAX_RANK, Builder, computed
@@ -72,11 +71,8 @@ def _below_top_rank(out: Builder, source: Tensor, axes: Sequence[int]) -> tuple[
     """Merges neighbouring axes of one role, since the HTP gets these ops wrong at its top rank."""
     if len(source.shape) < MAX_RANK:
         return source, list(axes)
-    longest = max(axes, key=source.shape.__getitem__)
-    kept = [axis for axis, size in enumerate(source.shape) if size > 1 or axis == longest]
-    groups = [list(group) for _, group in itertools.groupby(kept, axes.__contains__)]
-    shape = [math.prod(source.shape[axis] for axis in group) for group in groups]
-    return out.reshape(source, shape), [at for at, group in enumerate(groups) if group[0] in axes]
+    shape, axes = joined_for_reduction(source.shape, axes)
+    return out.reshape(source, shape), axes
 
 
 def _in_16_bits(

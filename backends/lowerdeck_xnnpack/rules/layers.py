@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import require
+from lowerdeck.ir.axes import (
+    gathered,
+)
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.rewrites.pooling import end_padding
@@ -186,18 +189,10 @@ def _gathered(op: Op, out: Builder) -> Tensor:
     """The input as [before, reduced, 1, after], with the reduced dimensions together."""
     source, dims = out.read(op, op.input), op.dim
     op.ignore("keepdim")
-    first = dims[0]
-    others = [dim for dim in range(op.input.rank) if dim not in dims]
-    order = [*others[:first], *dims, *others[first:]]
+    order, (before, reduced, after) = gathered(source.shape, dims, dims[0])
     if order != sorted(order):
         source = out.transpose(source, order)
-    parts = (
-        source.shape[:first],
-        source.shape[first : first + len(dims)],
-        (),
-        source.shape[first + len(dims) :],
-    )
-    return out.reshape(source, [math.prod(part) for part in parts])
+    return out.reshape(source, [before, reduced, 1, after])
 
 
 @rules.add(aten.mean.dim)

@@ -6,7 +6,6 @@ left only where the host reads or writes it, and the host reshapes without copyi
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,10 @@ from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms import FORMS
+from lowerdeck.ir.axes import (
+    joined_for_broadcast,
+    joined_for_reduction,
+)
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_tensor, shape_of
 from lowerdeck.ir.opsets import REDUCTIONS
@@ -70,16 +73,9 @@ def _rewrite_of(op: Any) -> Callable[..., Tensor] | None:
 
 
 def _joined(shapes: Sequence[Shape], rank: int) -> list[list[Any]]:
-    """The shapes, with neighbouring dimensions joined wherever all of them broadcast alike."""
-    full = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
-
-    def pattern(axis: int) -> list[bool]:
-        return [same_size(shape[axis], 1) for shape in full]
-
-    axes = [axis for axis in range(rank) if not all(pattern(axis))]
-    groups = [list(group) for _, group in itertools.groupby(axes, pattern)]
-    require(len(groups) <= MAX_RANK, "too few dimensions can be joined")
-    return [[math.prod(shape[axis] for axis in group) for group in groups] for shape in full]
+    joined = joined_for_broadcast(shapes, rank)
+    require(len(joined[0]) <= MAX_RANK, "too few dimensions can be joined")
+    return joined
 
 
 def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -96,8 +92,8 @@ def _expand(x: Tensor, shape: Shape, **_: Any) -> Tensor:
 
 def _reduce(op: Any, x: Tensor, dims: list[int], keepdim: bool, **options: Any) -> Tensor:
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-    large, small = _joined([x.shape, shape], x.ndim)
-    axes = [axis for axis, size in enumerate(small) if same_size(size, 1)]
+    large, axes = joined_for_reduction(x.shape, dims)
+    require(len(large) <= MAX_RANK, "too few dimensions can be joined")
     return op(x.reshape(large), axes, True, **options).reshape(shape)
 
 

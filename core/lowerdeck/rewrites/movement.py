@@ -8,6 +8,9 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
+from lowerdeck.ir.axes import (
+    joined_for_permute,
+)
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import is_static, same_size
 from lowerdeck.ir.tracer import is_constant, static_shape
@@ -176,18 +179,9 @@ def select_scatter_as_cat(x: Tensor, source: Tensor, dim: int, index: int) -> Te
 
 @REWRITES.add(aten.permute.default)
 def permute_at_lower_rank(x: Tensor, order: list[int]) -> Tensor:
-    """Drop unit dimensions, and join those that stay neighbours."""
-    kept = [axis for axis in range(x.ndim) if not same_size(x.shape[axis], 1)]
-    groups: list[list[int]] = []
-    for position in (kept.index(axis) for axis in order if axis in kept):
-        if groups and groups[-1][-1] == position - 1:
-            groups[-1].append(position)
-        else:
-            groups.append([position])
-    require(len(groups) < x.ndim, "no dimensions can be joined")
-    stored = sorted(groups)
-    joined = x.reshape([math.prod(x.shape[kept[p]] for p in group) for group in stored])
-    return joined.permute([stored.index(g) for g in groups]).reshape([x.shape[a] for a in order])
+    sizes, shorter = joined_for_permute(x.shape, order)
+    require(len(sizes) < x.ndim, "no dimensions can be joined")
+    return x.reshape(sizes).permute(shorter).reshape([x.shape[axis] for axis in order])
 
 
 @REWRITES.add(aten.slice.Tensor)

@@ -30,6 +30,22 @@ def end_padding(size: int, count: int, kernel: int, stride: int, pad: int, gap: 
     return max((count - 1) * stride + gap * (kernel - 1) + 1 - size - pad, 0)
 
 
+def average_factor(
+    kernel: Ints, pad: Ints, ceil: bool, count_pad: bool, divisor: int | None
+) -> float:
+    """What each window's sum is multiplied by, to say an average pooling as a convolution."""
+    whole = not ceil and (count_pad or not any(pad))
+    require(divisor or whole, "its windows differ in size")
+    return 1 / (divisor or math.prod(kernel))
+
+
+def weight_of_average(op: Any) -> float:
+    """`average_factor` for a rule, whose target keeps such weights exact at any precision."""
+    return average_factor(
+        op.kernel_size, op.padding, op.ceil_mode, op.count_include_pad, op.divisor_override
+    )
+
+
 def _in_two_steps(
     x: Tensor, planes: Callable[[Tensor], Tensor], depth: Callable[[Tensor], Tensor]
 ) -> Tensor:
@@ -101,10 +117,11 @@ def avg_pool_over_explicit_zeros(
 def avg_pool_as_convolution(
     x: Tensor, kernel: Ints, stride: Ints, pad: Ints, *options: Any
 ) -> Tensor:
-    ceil, count_pad, divisor = options
-    require(not ceil and (count_pad or divisor or not any(pad)), "its windows differ in size")
+    require(not options[0], "its last windows reach past the padding")
     require(isinstance(x.shape[1], int) and x.is_floating_point(), "no fixed float channels")
-    weight = torch.full((x.shape[1], 1, *kernel), 1 / (divisor or math.prod(kernel)), dtype=x.dtype)
+    weight = torch.full(
+        (x.shape[1], 1, *kernel), average_factor(kernel, pad, *options), dtype=x.dtype
+    )
     return torch.conv2d(x, weight, None, stride, pad, 1, x.shape[1])
 
 
