@@ -6,6 +6,7 @@ The blob is a flattened folder that holds model.mlpackage and metadata.json.
 import hashlib
 import json
 import tempfile
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,7 @@ def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
         spec = _optimized_spec(program, weights, settings)
         with quiet():
             ct.utils.save_spec(spec, str(folder / _PACKAGE), weights_dir=str(weights))
+        _make_repeatable(folder / _PACKAGE, spec)
         # The runtime caches compiled models by identifier, so it must follow the contents.
         digest = hashlib.sha256(spec.SerializeToString(deterministic=True))
         for path in sorted(weights.iterdir()):
@@ -80,6 +82,15 @@ def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
         cost={"mil_ops": count_ops(program.functions["main"])},
         artifacts=artifacts,
     )
+
+
+def _make_repeatable(package: Path, spec: Any) -> None:
+    """coremltools writes a protobuf's maps in any order, and names a package's items at random."""
+    next(package.rglob("*.mlmodel")).write_bytes(spec.SerializeToString(deterministic=True))
+    text = (package / "Manifest.json").read_text()
+    for name, item in json.loads(text)["itemInfoEntries"].items():
+        text = text.replace(name, str(uuid.uuid5(uuid.NAMESPACE_URL, item["path"])))
+    (package / "Manifest.json").write_text(json.dumps(json.loads(text), indent=4, sort_keys=True))
 
 
 def count_ops(function: Any) -> int:

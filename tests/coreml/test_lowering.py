@@ -381,3 +381,9 @@ def test_case(flow, case):
 def test_manual(run_page):
     run_page(ROOT / "docs/backends/coreml.md")
     assert_support_table_is_current("coreml")
+
+
+def test_the_same_model_gives_the_same_bytes():
+    model, inputs = nn.Conv2d(2, 3, 1).eval(), (torch.randn(1, 2, 4, 4),)
+    first, second = (lowerdeck.lower(model, inputs, "coreml-fp16").buffer for _ in range(2))
+    assert first == second
