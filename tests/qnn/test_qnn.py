@@ -14,7 +14,7 @@ from benchmarks.models import MODELS, workload
 from lowerdeck import InputError, VerificationError
 from lowerdeck.pte import Pte
 from lowerdeck.rules import Rules
-from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.suite.cases.tools import Lambda, trained
 from lowerdeck.util.compare import snr_db
 from lowerdeck_qnn import BACKEND, QnnTarget, adaptor, compiler, options, sdk
 from lowerdeck_qnn.graph import ChannelGrids
@@ -166,17 +166,51 @@ def test_lone_window_that_is_dilated_and_strided():
     lowered_and_verified(conv, torch.randn(2, 3, 2), target="qnn-fp16")
 
 
-@pytest.mark.parametrize(
-    ("flow", "seed"),
-    [
-        pytest.param("qnn-fp16", 70062, id="broadcast after a matmul"),
-        pytest.param("qnn-8a8w", 60540, id="depthwise after a slice"),
-        pytest.param("qnn-8a8w", 60048, id="maximum pooling after padding"),
-        pytest.param("qnn-8a8w", 70011, id="mean after padding"),
-    ],
-)
-def test_ops_that_the_htp_must_not_fuse(flow, seed):
-    assert_passes(flow, f"fuzz/{seed}")
+def broadcast_after_a_matmul():
+    def forward(x):
+        product = x @ x.transpose(-1, -2)
+        return product.permute(3, 2, 1, 0) + product
+
+    return Lambda(forward), torch.randn(3, 1, 1, 4), "qnn-fp16"
+
+
+def depthwise_after_a_slice():
+    dense = nn.ConvTranspose1d(3, 3, 1, dilation=2, bias=False)
+    cropping = nn.ConvTranspose1d(3, 3, 1, padding=1, groups=3, bias=False)
+    return nn.Sequential(dense, cropping), torch.randn(3, 3, 6), "qnn-8a8w"
+
+
+def maximum_pooling_after_padding():
+    def forward(x, conv, limit):
+        padded = F.pad(torch.minimum(conv(torch.cat([x] * 3)), limit), [1, 2, 2, 2])
+        return F.max_pool2d(padded.transpose(0, 1), 3, 1, 1)
+
+    conv = nn.ConvTranspose2d(1, 1, 2, dilation=2, bias=False)
+    model = Lambda(forward, conv=conv, limit=torch.randn(3, 1, 6, 3))
+    return model, torch.randn(1, 1, 4, 1), "qnn-8a8w"
+
+
+def mean_after_padding():
+    def forward(x, norm):
+        padded = F.pad(x, [1, 2])
+        means = norm(padded.mean((0, 3))).t() * 1.5
+        return F.pad(means, [1, 0, 0, 1]), padded.flip(1, 3).permute(2, 3, 0, 1)
+
+    return Lambda(forward, norm=trained(nn.BatchNorm1d(3))), torch.randn(6, 7, 3, 5), "qnn-8a8w"
+
+
+FUSED_WRONGLY = [
+    broadcast_after_a_matmul,
+    depthwise_after_a_slice,
+    maximum_pooling_after_padding,
+    mean_after_padding,
+]
+
+
+@pytest.mark.parametrize("make", FUSED_WRONGLY)
+def test_ops_that_the_htp_must_not_fuse(make):
+    model, x, target = make()
+    assert not host_ops(lowered_and_verified(model, x, target=target))
 
 
 def test_padding_of_padding():
