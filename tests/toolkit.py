@@ -20,6 +20,12 @@ CONV3D = [name for name in CASES if name.startswith("conv3d/")]
 REPORTED = [name for name in CASES if name.startswith("reported/")]
 
 
+def needs_target(name):
+    (backend,) = (each for each in registry.backends() if name in each.targets)
+    missing = [each.install for each in backend.missing]
+    return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
+
+
 def needs_runner(name):
     needs = registry.runner_entry(name).requirements
     missing = [each.install for each in needs if not each.is_present()]
@@ -40,6 +46,19 @@ def assert_support_table_is_current(backend):
     (found,) = (each for each in registry.backends() if each.name == backend)
     written = (ROOT / "docs" / "support" / f"{backend}.md").read_text("utf-8")
     assert written == support_tables.table(found), "run scripts/support-tables"
+
+
+class Branches(nn.Module):
+    """Returns what each of several modules or functions makes of the same inputs."""
+
+    def __init__(self, *branches):
+        super().__init__()
+        self.branches = nn.ModuleList(
+            b if isinstance(b, nn.Module) else Lambda(b) for b in branches
+        )
+
+    def forward(self, *inputs):
+        return [branch(*inputs) for branch in self.branches]
 
 
 def mlp():

@@ -11,11 +11,11 @@ pytest.importorskip("coremltools")
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
 from lowerdeck.errors import ExecutionError
-from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
 from lowerdeck_coreml.evaluator import evaluate
 from lowerdeck_coreml.kernels import KERNELS
 from lowerdeck_coreml.vendor import ct, load_program, mb, mil, types
+from toolkit import Branches
 
 RANDOM = np.random.default_rng(0)
 
@@ -118,23 +118,60 @@ def test_ops_whose_value_inference_is_missing_or_ignores_an_option():
     np.testing.assert_allclose(results[activated.name], X / (1 + np.exp(-X)), rtol=2e-5)
 
 
+def evaluated(kind, **fields):
+    with mil.Function({}, ct.target.iOS17) as function:
+        function.set_outputs([result := getattr(mb, kind)(**fields)])
+    return evaluate(function, {})[result.name]
+
+
+@pytest.mark.parametrize(
+    ("mode", "points"),
+    [
+        ("UNALIGN_CORNERS", [0, 0.1, 0.5, 0.9, 1]),
+        ("STRICT_ALIGN_CORNERS", [0, 0.25, 0.5, 0.75, 1]),
+        ("DEFAULT", [0, 0.4, 0.8, 1, 1]),
+    ],
+)
+def test_resize_samples_the_points_that_mils_reference_lists(mode, points):
+    """Resizing the ramp from 0 to 1 gives the sampled positions themselves."""
+    ramps = np.array([[[0, 1], [10, 11]]], np.float32)
+    sizes = {"target_size_height": 5, "target_size_width": 5}
+    resized = evaluated("resize_bilinear", x=ramps, sampling_mode=mode, **sizes)
+    np.testing.assert_allclose(resized[0], np.add.outer(10 * np.array(points), points), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(2, 9), (7, 3), (1, 4)])
+@pytest.mark.parametrize("mode", ["STRICT_ALIGN_CORNERS", "UNALIGN_CORNERS"])
+def test_resize_agrees_with_pytorch(mode, size):
+    sizes = {"target_size_height": size[0], "target_size_width": size[1]}
+    corners = mode == "STRICT_ALIGN_CORNERS"
+    expected = F.interpolate(torch.tensor(X)[None], size, mode="bilinear", align_corners=corners)
+    resized = evaluated("resize_bilinear", x=X, sampling_mode=mode, **sizes)
+    np.testing.assert_allclose(resized, expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(
+    ("mode", "positions", "oracle"),
+    [
+        ("update", [1, 0], torch.index_copy),
+        ("add", [1, 0, 1], torch.index_add),
+        ("mul", [1, 1], lambda *args: torch.index_reduce(*args, "prod")),
+    ],
+)
+def test_scatter_agrees_with_pytorch(mode, positions, oracle, axis):
+    updates, indices = floats(*X.take(positions, axis).shape), np.array(positions, np.int32)
+    result = evaluated("scatter", data=X, indices=indices, updates=updates, axis=axis, mode=mode)
+    expected = oracle(torch.tensor(X), axis, torch.tensor(positions), torch.tensor(updates))
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
 def test_every_op_with_value_inference_has_a_sample():
     def infers(kind):
         definition = SSAOpRegistry.core_ops[kind][ct.target.iOS17]
         return definition.value_inference is not mil.Operation.value_inference
 
     assert set(filter(infers, KERNELS)) <= {kind for kind, _ in SAMPLES}
-
-
-class Branches(nn.Module):
-    def __init__(self, *branches):
-        super().__init__()
-        self.branches = nn.ModuleList(
-            b if isinstance(b, nn.Module) else Lambda(b) for b in branches
-        )
-
-    def forward(self, x):
-        return [branch(x) for branch in self.branches]
 
 
 def batch_norm():
@@ -145,7 +182,7 @@ def batch_norm():
 
 
 def layers():
-    """Among them is every op that has no value inference."""
+    """The converter says which MIL ops these mean, for the ops that have no value inference."""
     rows = torch.tensor([2, 0, 2]).reshape(3, 1, 1, 1)
     return Branches(
         nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 2), groups=2),
@@ -168,6 +205,7 @@ def layers():
         lambda x: F.pad(x, (1, 2, 2, 0), "reflect"),
         lambda x: (x @ x.transpose(-1, -2)).softmax(-1)[:, 1:, ::2],
         lambda x: x.index_select(0, rows.flatten()),
+        lambda x: x.cumprod(1),  # It becomes scatters.
     )
 
 
@@ -186,6 +224,7 @@ def test_the_torch_converters_mil_matches_pytorch(precision, needed_db):
     )
     spec = converted.get_spec()
     main = load_program(spec, spec.specificationVersion, converted.weights_dir).functions["main"]
+    assert main.find_ops(op_type="scatter")
     results = evaluate(main, {"x": x.numpy()})
     for feature, expected in zip(spec.description.output, model(x), strict=True):
         actual = torch.tensor(results[feature.name])

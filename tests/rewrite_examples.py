@@ -1,0 +1,287 @@
+"""For each rewrite, a small model on which it fires. `core/test_rewrites.py` runs them.
+
+`shared("name", model, *inputs)` adds one, and `arm(...)` and the like add one for a backend's own
+rewrite. A model is a function, a module, or a list of those that all read the inputs. An input is
+a shape, which stands for normal noise, or a function that makes it. The rewrite must take every
+op in the model that it is registered for, so give each of its branches a call.
+"""
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lowerdeck.suite.cases.tools import Group, booleans, integers, positive
+from toolkit import Branches
+
+aten = torch.ops.aten
+EXAMPLES = Group("example")
+ROWS, LINE, IMAGE, VOLUME = (4, 9), (2, 4, 9), (2, 4, 7, 6), (2, 4, 5, 6, 7)
+
+
+def _add(owner, name, model, *inputs):
+    branches = model if isinstance(model, list) else [model]
+    EXAMPLES.module(f"{owner}/{name}", lambda: Branches(*branches), *inputs)
+
+
+shared, arm, cadence, coreml, qnn, xnnpack = (
+    functools.partial(_add, owner)
+    for owner in ("shared", "arm", "cadence", "coreml", "qnn", "xnnpack")
+)
+
+
+def calls(function, *arguments):
+    """One branch for each tuple of arguments that follow the inputs."""
+    return [lambda *inputs, rest=rest: function(*inputs, *rest) for rest in arguments]
+
+
+def wide():
+    return torch.randn(ROWS) * 5
+
+
+def near_zero():
+    return torch.randn(ROWS) * 1e-6
+
+
+def halves():
+    return torch.arange(-9, 9) / 2
+
+
+def unusual():
+    return torch.tensor([1, math.nan, -math.inf, 0, math.inf, -2])
+
+
+def with_nans():
+    return torch.randn(ROWS).index_put((torch.tensor([1, 1]), torch.tensor([2, 6])), unusual()[1])
+
+
+# The layers below draw their weights on import.
+torch.manual_seed(0)
+
+shared("batch_norm_as_arithmetic", [nn.BatchNorm2d(4, 0.3), nn.BatchNorm2d(4, affine=False)], IMAGE)
+shared("layer_norm_as_arithmetic", [nn.LayerNorm([7, 6], 0.3), nn.LayerNorm(6, bias=False)], IMAGE)
+shared("rms_norm_as_arithmetic", [nn.RMSNorm([7, 6], 0.3), nn.RMSNorm(6, None, False)], IMAGE)
+shared("group_norm_as_arithmetic", [nn.GroupNorm(2, 4, 0.3), nn.GroupNorm(4, 4)], IMAGE)
+shared("softmax_on_last_axis", [nn.Softmax(1), nn.LogSoftmax(0)], IMAGE)
+shared("softmax_as_arithmetic", [nn.Softmax(1), nn.LogSoftmax(0)], lambda: wide() + 200)
+shared("sum_as_mean", calls(torch.sum, ((0, 2),), (1, True)), IMAGE)
+shared("amin_as_amax", calls(torch.amin, ((0, 2),), (1, True)), IMAGE)
+shared("neg_as_mul", torch.neg, ROWS)
+shared("silu_as_sigmoid", F.silu, wide)
+shared("hardsigmoid_as_clamp", F.hardsigmoid, wide)
+shared("hardswish_as_clamp", F.hardswish, wide)
+shared("prelu_as_clamps", [nn.PReLU(4), nn.LeakyReLU(-1.5)], IMAGE)
+shared("elu_with_scales", calls(aten.elu, (0.5,), (1.5, 2.0, 0.7)), ROWS)
+shared("power_as_products", calls(torch.pow, (3,), (-0.5,), (2.5,), (-2,), (0.5,)), positive(9))
+shared("reciprocal_as_div", torch.reciprocal, ROWS)
+shared("div_as_reciprocal", torch.div, ROWS, positive(9))
+shared("log_with_base", [torch.log2, torch.log10], positive(9))
+shared("exp2_as_exp", torch.exp2, ROWS)
+shared("trunc_as_floor_and_ceil", torch.trunc, wide)
+shared("tan_as_quotient", torch.tan, ROWS)
+shared("log_sigmoid_as_log1p", F.logsigmoid, wide)
+shared("round_to_decimals", [functools.partial(torch.round, decimals=n) for n in (1, -1)], wide)
+shared("log1p_as_log", lambda x, y: (x.log1p(), y.log1p()), near_zero, positive(9))
+shared("expm1_as_tanh", lambda x, y: (x.expm1(), y.expm1()), near_zero, ROWS)
+
+shared(
+    "conv1d_as_conv2d", [nn.Conv1d(4, 6, 3, 2, 1, 2), nn.ConvTranspose1d(4, 2, 3, 2, 1, 1)], LINE
+)
+shared(
+    "conv3d_as_conv2d",
+    [
+        nn.Conv3d(4, 6, (2, 3, 1), (2, 1, 3), (1, 0, 2), (2, 1, 1), groups=2),
+        nn.ConvTranspose3d(4, 6, (3, 2, 1), (2, 1, 3), (1, 0, 1), (1, 0, 2), groups=2),
+    ],
+    VOLUME,
+)
+shared(
+    "transposed_as_plain",
+    nn.ConvTranspose2d(4, 6, (3, 2), (2, 3), (1, 0), (1, 2), groups=2, dilation=(1, 2)),
+    IMAGE,
+)
+_GROUPED = [nn.Conv2d(4, 6, 3, groups=2), nn.ConvTranspose2d(4, 6, 2, 2, groups=2, bias=False)]
+shared("groups_split", _GROUPED, IMAGE)
+shared("groups_as_block_diagonal", _GROUPED, IMAGE)
+shared("linear_as_matrix", nn.Linear(6, 3), IMAGE)
+
+shared("extreme_and_its_index", [*calls(torch.max, (1,)), *calls(torch.min, (0, True))], ROWS)
+_INDICES = integers(-4, 4, 3, 1), integers(-6, 6, 2)
+shared(
+    "index_as_rows",
+    [lambda x, i, j: x[:, i, j], lambda x, i, j: x[:, i, :, j], lambda x, i, j: x[..., j]],
+    IMAGE,
+    *_INDICES,
+)
+shared(
+    "put_as_rows",
+    [
+        lambda x, i, j: aten.index_put(x, [None, i, j], x[0, 0, 0], True),
+        lambda x, i, j: aten.index_put(x, [None, i, None, j], x[0, 0, :, 0], False),
+    ],
+    IMAGE,
+    *_INDICES,
+)
+shared(
+    "masked_put_as_where",
+    calls(lambda x, mask, value, adds: x.index_put([mask], value, adds), (False,), (True,)),
+    IMAGE,
+    booleans(2, 4),
+    (),
+)
+
+shared(
+    "strided_slice_as_reshape",
+    [lambda x: x[:, :, 1::2], lambda x: x[:, :, ::3], lambda x: x[..., 2:5:2]],
+    IMAGE,
+)
+shared("gather_as_slices", [lambda x: x[:, [3, 4, 0, 0, 8]], lambda x: x[:, [1, 4, 7]]], ROWS)
+shared("gather_as_repeats", lambda x: x[:, [0, 0, 1, 1, 2, 2, 3, 3]], IMAGE)
+shared(
+    "padding_as_slices", calls(F.pad, ((2, 1, 0, 3), "reflect"), ((1, 2, 3, 0), "replicate")), IMAGE
+)
+shared("padding_as_cat", calls(F.pad, ((2, 1, 0, 3), "constant", 0.7)), IMAGE)
+shared("flip_as_gather", calls(torch.flip, ((1, 3),)), IMAGE)
+shared("roll_as_cat", calls(torch.roll, ((1, -8, 2), (1, 2, 0))), IMAGE)
+shared("expand_as_cat", lambda x: x.expand(3, 4, 5), (4, 1))
+shared("repeat_as_cat", lambda x: x.repeat(2, 1, 3), ROWS)
+shared("unfold_as_gather", calls(torch.Tensor.unfold, (2, 3, 2), (-1, 2, 3)), IMAGE)
+shared("im2col_as_slices", nn.Unfold((3, 2), (1, 2), (2, 1), (2, 1)), IMAGE)
+shared(
+    "slice_scatter_as_cat",
+    calls(torch.slice_scatter, (1, 2, 5), (-1, -3), (1, None, 3)),
+    ROWS,
+    (4, 3),
+)
+shared("select_scatter_as_cat", calls(torch.select_scatter, (1, 2), (-1, -1)), ROWS, (4,))
+shared("permute_at_lower_rank", calls(torch.permute, ((3, 4, 0, 2, 1),)), (2, 1, 3, 4, 5))
+shared("slice_at_lower_rank", lambda x: x[:, :, 1:5:2], VOLUME)
+shared("cat_at_lower_rank", lambda x, y: torch.cat([x, y], 2), IMAGE, (2, 4, 3, 6))
+
+_WINDOW = (2, 3, 3), (2, 1, 2), (1, 0, 1)
+shared("max_pool3d_as_2d", nn.MaxPool3d(*_WINDOW, (2, 1, 1), ceil_mode=True), VOLUME)
+shared(
+    "avg_pool3d_as_2d",
+    calls(F.avg_pool3d, _WINDOW, (*_WINDOW, True, False), (*_WINDOW, False, True, 5)),
+    VOLUME,
+)
+_PLANE = (2, 3), (2, 2), (0, 1)
+shared(
+    "avg_pool_over_explicit_zeros",
+    calls(F.avg_pool2d, _PLANE, (*_PLANE, True), (*_PLANE, True, False), (*_PLANE, False, True, 5)),
+    IMAGE,
+)
+shared("avg_pool_as_convolution", calls(F.avg_pool2d, _PLANE, (*_PLANE, False, False, 5)), IMAGE)
+shared("max_pool_as_slices", calls(F.max_pool2d, (*_PLANE, (2, 1)), (*_PLANE, 1, True)), IMAGE)
+shared(
+    "adaptive_average_as_matmul",
+    [nn.AdaptiveAvgPool3d((2, 6, 3)), lambda x: F.adaptive_avg_pool2d(x[0], (4, 3))],
+    VOLUME,
+)
+shared(
+    "nearest_as_gather",
+    [nn.Upsample((9, 4)), nn.Upsample(scale_factor=(1.5, 2), mode="nearest-exact")],
+    IMAGE,
+)
+shared(
+    "resize_as_matmul",
+    [
+        nn.Upsample((9, 4), mode="bilinear", align_corners=True),
+        nn.Upsample(scale_factor=(1.5, 2), mode="bicubic"),
+        lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+    ],
+    IMAGE,
+)
+shared("max_pool3d_with_indices_as_2d", nn.MaxPool3d(*_WINDOW, return_indices=True), VOLUME)
+shared(
+    "adaptive_max_with_indices_as_gather",
+    [nn.AdaptiveMaxPool3d((3, 4, 2), True), nn.AdaptiveMaxPool2d((3, 4), True)],
+    IMAGE,
+)
+shared(
+    "recurrent_unrolled",
+    [
+        nn.LSTM(9, 5, 2, bidirectional=True, proj_size=3),
+        nn.GRU(9, 3, batch_first=True),
+        nn.RNN(9, 3, bias=False),
+        nn.RNN(9, 3, nonlinearity="relu"),
+    ],
+    (2, 3, 9),
+)
+
+shared("kth_value_by_top_k", calls(torch.kthvalue, (3,), (2, 0, True)), ROWS)
+shared("median_by_top_k", calls(torch.median, (1,), (0, True)), with_nans)
+shared("whole_median_by_top_k", torch.median, ROWS)
+shared("sort_by_top_k", calls(torch.sort, (), (0, True)), ROWS)
+shared(
+    "embedding_bag_as_masked_sum",
+    [
+        *(nn.EmbeddingBag(4, 3, mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")),
+        nn.EmbeddingBag(4, 3, mode="sum", include_last_offset=True),
+    ],
+    integers(0, 4, 12),
+    lambda: torch.tensor([0, 3, 3, 8, 12]),
+)
+
+arm(
+    "transposed_as_subpixel",
+    [
+        nn.ConvTranspose2d(4, 3, (3, 4), (2, 3), (1, 0), (1, 2)),
+        nn.ConvTranspose2d(4, 3, 2, 3, bias=False),
+    ],
+    IMAGE,
+)
+
+cadence("clamp_as_hardtanh", calls(torch.clamp, (-1, 2), (None, 1), (0,)), wide)
+cadence("linear_as_mm", [nn.Linear(6, 3), nn.Linear(6, 2, bias=False)], IMAGE)
+cadence("matmul_with_equal_batches", torch.matmul, (2, 1, 4, 5), (3, 5, 2))
+cadence("matmul_as_bmm", torch.matmul, (2, 3, 4, 5), (2, 3, 5, 2))
+cadence("expand_as_where", lambda x: x.expand(3, 4, 5), (4, 1))
+cadence("gather_as_embedding", lambda x, i: x.index_select(2, i), IMAGE, integers(0, 7, 3))
+cadence("amax_as_pooling", calls(torch.amax, ((0, 2),)), IMAGE)
+cadence("position_as_pooling", [*calls(torch.argmax, (2,)), *calls(torch.argmin, (1,))], IMAGE)
+cadence("any_or_all_as_mean", [*calls(torch.any, (1,)), *calls(torch.all, (1,))], booleans(20, 2))
+cadence("not_as_xor", [torch.logical_not, torch.bitwise_not], booleans(9))
+cadence(
+    "logic_as_bits",
+    [torch.logical_and, torch.logical_or, torch.logical_xor],
+    booleans(20),
+    integers(0, 3, 20),
+)
+cadence("cumsum_as_matmul", calls(torch.cumsum, (1,)), IMAGE)
+cadence("abs_as_maximum", torch.abs, ROWS)
+cadence("sqrt_as_power", torch.sqrt, positive(9))
+cadence("log_as_log2", torch.log, positive(9))
+cadence("rounding_as_division", [torch.floor, torch.ceil, torch.trunc], halves)
+cadence("round_by_overflow", torch.round, halves)
+cadence("sign_as_comparisons", torch.sign, halves)
+cadence("log_softmax_by_mean", nn.LogSoftmax(0), lambda: wide() + 200)
+
+coreml("group_norm_as_layer_norm", [nn.GroupNorm(2, 4, 0.3), nn.GroupNorm(1, 4, 1, False)], IMAGE)
+coreml("layer_norm_without_parameters", nn.LayerNorm([7, 6], 0.3), IMAGE)
+coreml("log_sigmoid_as_softplus", F.logsigmoid, wide)
+coreml("isnan_as_comparison", torch.isnan, unusual)
+coreml("isinf_as_comparison", torch.isinf, unusual)
+coreml("power_of_constant_base", lambda x: torch.pow(3, x), ROWS)
+coreml(
+    "truncation_as_floor",
+    lambda *values: [torch.div(x, n, rounding_mode="trunc") for x in values for n in (3, -3)],
+    wide,
+    integers(-20, 20, 30),
+)
+coreml("remainder_as_division", [*calls(torch.remainder, (-3,)), *calls(torch.fmod, (-3,))], wide)
+coreml("boolean_arithmetic_as_logic", [torch.mul, torch.add], booleans(20), booleans(20))
+coreml(
+    "any_or_all_as_extreme",
+    [*calls(torch.any, (), (1,)), *calls(torch.all, (), ((1,), True))],
+    integers(-1, 2, 20, 2),
+)
+coreml("first_of_a_tie", [*calls(torch.argmax, (0,)), torch.argmin], integers(0, 3, 9, 4))
+coreml("top_k_by_argsort", calls(torch.topk, (3,), (2, 0, False)), ROWS)
+coreml("gather_from_the_indexed_part", lambda x, i: x.gather(-1, i), ROWS, integers(0, 9, 3, 2))
+
+xnnpack("expand_as_product", lambda x: x.expand(3, 4, 7), (4, 1))
+xnnpack("cat_in_fives", lambda x: torch.cat([x + step for step in range(27)], 1), ROWS)
+EXAMPLES.function("xnnpack/mean_as_linear", lambda x: x.mean((1, 3)), IMAGE, dynamic={0: 4})
