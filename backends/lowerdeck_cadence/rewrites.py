@@ -64,6 +64,7 @@ def gather_as_embedding(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _pooled(x: Tensor, dim: int) -> list[Tensor]:
     """The largest values along one dimension, and the position of the first of each."""
+    require(x.numel(), "it has no elements")
     rows = around(x, dim).transpose(1, 2).unsqueeze(2)
     found = emit(aten.max_pool2d_with_indices.default, rows, [1, x.shape[dim]], [1, 1])
     return [each.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for each in found]

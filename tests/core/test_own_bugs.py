@@ -13,7 +13,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.passes import canonicalize
 from lowerdeck.rewrites import Rewrite, Rewrites
 from lowerdeck_xnnpack.targets import XnnpackTarget
-from toolkit import export, host_ops, lowered_and_verified
+from toolkit import export, host_ops, lowered_and_verified, needs_target
 
 NAMED = r"misspelt, which rewrites {op}, has a bug: NameError: name 'tensro'"
 
@@ -128,3 +128,39 @@ def test_stft_is_refused_for_its_in_place_write():
 
     with pytest.raises(UnsupportedError, match=r"stft.*transpose_.* writes in place"):
         lowered_and_verified(spectrum, torch.randn(64))
+
+
+def dynamic_image():
+    sizes = {axis: torch.export.Dim(f"size{axis}", min=3, max=20) for axis in (2, 3)}
+    return {"dynamic_shapes": ((sizes,),)}
+
+
+def test_ratio_of_dynamic_sizes_leaves_a_resize_to_the_host():
+    x = torch.randn(1, 2, 9, 8)
+    lowered = lowered_and_verified(lambda x: F.interpolate(x, (13, 5)), x, **dynamic_image())
+    assert host_ops(lowered) == ["upsample_nearest2d"]
+
+
+def test_root_of_a_dynamic_size_is_refused():
+    with pytest.raises(UnsupportedError, match="arithmetic on a dynamic size"):
+        lowered_and_verified(
+            lambda x: F.scaled_dot_product_attention(x, x, x),
+            torch.randn(1, 2, 9, 8),
+            **dynamic_image(),
+        )
+
+
+def test_order_statistics_of_a_single_number():
+    lowered_and_verified(lambda x: [*x.sort(0), *x.median(0), *x.kthvalue(1)], torch.tensor(1.5))
+
+
+def test_resize_of_an_empty_batch_has_a_canonical_form():
+    program = canonicalize(export(lambda x: F.interpolate(x, (9, 4)), torch.randn(0, 2, 3, 3)))
+    assert program.module()(torch.randn(0, 2, 3, 3)).shape == (0, 2, 9, 4)
+
+
+@needs_target("cadence-int8")
+@pytest.mark.parametrize("function", [lambda x: x.cumsum(0), lambda x: x.log_softmax(0)])
+def test_rewrite_refuses_an_empty_tensor_that_it_cannot_take(function):
+    with pytest.raises(UnsupportedError, match="no elements"):
+        lowered_and_verified(function, torch.randn(0, 4), target="cadence-int8")

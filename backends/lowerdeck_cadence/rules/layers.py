@@ -89,6 +89,7 @@ def _as_image(x: Tensor, dims: Sequence[int]) -> Tensor:
 def sum_or_mean(op: Op, out: Builder) -> None:
     op.ignore("keepdim")
     dims, count = op.dim, math.prod(op.input.shape[dim] for dim in op.dim)
+    require(count, "it has no elements")
     require(count <= 2**22, "its sum could overflow 32 bits")
     require(math.prod(op.output.shape[dims[0] :]) <= _MOST_GROUPS, "it has too many sums")
     factor = 1 / count if op.target is aten.mean.dim else 1.0

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowerdeck.errors import require
+from lowerdeck.errors import Refusal, require
 from lowerdeck.forms.elementwise import cast, promoted
 from lowerdeck.forms.table import FORMS, form, form_each
 from lowerdeck.ir.nodes import aten
@@ -28,10 +28,20 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     return emit_typed(TensorType(tuple(shape), x.dtype), aten.reshape.default, x, list(shape))
 
 
-@form_each(aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-@form_each(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default)
+# The last argument of these is a list of sizes, in which -1 stands for the rest.
+_INFERRING = (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.reshape.default,
+    aten.unflatten.int,
+)
+
+
+@form_each(*_INFERRING, aten.flatten.using_ints, aten.unsqueeze.default)
 @form_each(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def any_reshape(op: Any, x: Tensor, *args: Any) -> Tensor:
+    if op in _INFERRING and {-1, 0} <= {n for n in args[-1] if isinstance(n, int)}:
+        raise Refusal("it has no elements to infer a size from")
     return reshape(x, result_of(op, x, *args).shape)
 
 

@@ -113,8 +113,9 @@ def infer(mode: FakeTensorMode, op: Any, args: Any, kwargs: Any) -> Any:
         key = (op, frozen(map_nested(type_of, (args, kwargs))))
         if key in _inferred:
             return _inferred[key]
-        # An op whose shape depends on data has no meta kernel; the fake mode knows those.
-        with contextlib.suppress(NotImplementedError, RuntimeError):
+        # An op whose shape depends on data has no meta kernel; the fake mode knows those. It also
+        # knows an empty batch, on which the meta kernels of the resizes raise a TypeError.
+        with contextlib.suppress(NotImplementedError, RuntimeError, TypeError):
             meta_args, meta_kwargs = map_nested(_on_meta, (args, kwargs))
             if any(argument.name == "device" for argument in op._schema.arguments[len(args) :]):
                 meta_kwargs["device"] = _META

@@ -8,11 +8,19 @@ import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy import functions as fn
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from lowerdeck.errors import Refusal
+from lowerdeck.errors import Refusal, require
 from lowerdeck.ir.nodes import aten, is_tensor, shape_of
+
+# What the runtime's arithmetic on sizes can express, apart from whole powers.
+_COMPUTABLE = (
+    *(sympy.Atom, sympy.Add, sympy.Mul, sympy.Rel, sympy.Not, sympy.Piecewise, sympy.Tuple),
+    *(fn.FloorDiv, fn.Mod, fn.PythonMod, sympy.Mod, fn.Min, fn.Max, sympy.Min, sympy.Max),
+    *(fn.ToFloat, fn.FloatTrueDiv, fn.CeilToInt, fn.RoundToInt),
+)
 
 
 class _RuntimeArithmetic(PythonReferenceAnalysis):
@@ -36,9 +44,17 @@ class _SizeTracer(GraphAppendingTracer):
 def size_node(graph: Graph, size: Any) -> Any:
     """Nodes for a SymInt, SymFloat or SymBool, added at the graph's insertion point."""
     expr, tracer = size.node.expr, _SizeTracer(graph)
+    computable = all(map(_is_computable, sympy.preorder_traversal(expr)))
+    require(computable, "it needs arithmetic on a dynamic size that the runtime lacks")
     symbols = {symbol: _find(graph, symbol, tracer) for symbol in expr.free_symbols}
     result = sympy_interp(_RuntimeArithmetic, symbols, expr)
     return result.node if isinstance(result, Proxy) else result
+
+
+def _is_computable(term: sympy.Basic) -> bool:
+    if isinstance(term, sympy.Pow | fn.PowByNatural):
+        return term.args[1].is_Integer and term.args[1] > 0
+    return isinstance(term, _COMPUTABLE)
 
 
 def _find(graph: Graph, symbol: sympy.Symbol, tracer: _SizeTracer) -> Proxy:

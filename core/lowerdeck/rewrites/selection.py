@@ -7,20 +7,30 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.shapes import same_size
 from lowerdeck.rewrites.table import REWRITES
 
 _SUM, _MEAN = 0, 1
 
 
+def _only_value(x: Tensor) -> list[Tensor]:
+    """A tensor with no dimensions is its own first, last and middle value."""
+    return [x, torch.tensor(0)]
+
+
 @REWRITES.add(aten.kthvalue.default)
 def kth_value_by_top_k(x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor]:
-    require(x.ndim > 0, "it has no dimensions")
+    if x.ndim == 0:
+        return _only_value(x)
     picked = [part.narrow(dim, k - 1, 1) for part in x.topk(k, dim, largest=False)]
     return picked if keepdim else [part.squeeze(dim) for part in picked]
 
 
 @REWRITES.add(aten.median.dim)
 def median_by_top_k(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    if x.ndim == 0:
+        return _only_value(x)
+    require(not same_size(x.shape[dim], 0), "it has no values")
     values, indices = kth_value_by_top_k(x, (x.shape[dim] + 1) // 2, dim, keepdim)
     if x.is_floating_point():
         # PyTorch's median is the first NaN, if there is one.
@@ -37,6 +47,8 @@ def whole_median_by_top_k(x: Tensor) -> Tensor:
 
 @REWRITES.add(aten.sort.default)
 def sort_by_top_k(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    if x.ndim == 0:
+        return _only_value(x)
     return list(x.topk(x.shape[dim], dim, largest=descending))
 
 
