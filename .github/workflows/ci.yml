@@ -14,9 +14,7 @@ jobs:
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - run: scripts/lint
 
   backend:
@@ -36,12 +34,13 @@ jobs:
       BACKEND: ${{ matrix.backend }}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - if: runner.os == 'Linux'
         run: scripts/install-toolchains "$BACKEND"
       - run: scripts/test --backend "$BACKEND"
+      # A process that has loaded the runtime cannot fork there, so these must use a fresh one.
+      - if: runner.os == 'macOS'
+        run: scripts/test tests/core/test_fresh_process.py
       - if: ${{ !cancelled() }}
         run: scripts/suite "$BACKEND" >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}

@@ -23,9 +23,7 @@ jobs:
       SHARD: ${{ matrix.shard }}/4
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - run: scripts/install-toolchains "$BACKEND"
       - run: scripts/suite "$BACKEND" --wheel --shard "$SHARD"
       - if: ${{ !cancelled() }}
@@ -41,9 +39,7 @@ jobs:
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - uses: actions/download-artifact@v4
         with:
           pattern: suite-*
@@ -62,9 +58,7 @@ jobs:
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - run: scripts/install-toolchains
       - run: scripts/test -m slow
 
@@ -86,7 +80,5 @@ jobs:
       FLOW: ${{ matrix.flow }}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/python
       - run: scripts/suite "$BACKEND" --flow "$FLOW" --fuzz 2000 --seed "$((GITHUB_RUN_NUMBER * 2000))" >> "$GITHUB_STEP_SUMMARY"
