@@ -13,11 +13,11 @@ from torch.fx import Node
 from torchao.quantization.pt2e.observer import HistogramObserver, MinMaxObserver
 
 from lowerdeck.errors import InputError
+from lowerdeck.execute.batches import calls_in
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
-from lowerdeck.ir.signature import flatten_inputs, split_arguments
 from lowerdeck.quantize.masks import MASKED_BELOW, without_mask
 from lowerdeck.util import progress
 
@@ -145,12 +145,11 @@ class Calibration:
         self.count, self.kept = 0, []
         for batch in progress.track(self._batches, "calibrating"):
             self.count += 1
-            inputs = checked_batch(
-                self._program, batch, getattr(batch, "label", f"batch {self.count}")
-            )
-            if len(self.kept) < _KEPT_BATCHES:
-                self.kept.append([private_copy(value) for value in inputs])
-            yield inputs
+            label = getattr(batch, "label", f"batch {self.count}")
+            for inputs in checked_calls(self._program, batch, label):
+                if len(self.kept) < _KEPT_BATCHES:
+                    self.kept.append([private_copy(value) for value in inputs])
+                yield inputs
         if not self.count:
             raise InputError("the calibration data is empty")
 
@@ -166,14 +165,20 @@ class Calibration:
         return example
 
 
-def checked_batch(program: ExportedProgram, batch: Any, label: str) -> list[Any]:
+def checked_calls(program: ExportedProgram, batch: Any, label: str) -> list[list[Any]]:
+    """The inputs of each call that a batch makes. One of another size than the model's is cut."""
     try:
-        inputs = flatten_inputs(program, *split_arguments(batch))
+        calls = list(calls_in(program, batch))
     except InputError as error:
         raise InputError(f"calibration {label}: {error}") from None
-    if any(isinstance(value, Tensor) and value.isnan().any() for value in inputs):
+    if any(isinstance(x, Tensor) and x.isnan().any() for inputs in calls for x in inputs):
         raise InputError(f"calibration {label} holds NaNs")
-    return inputs
+    return calls
+
+
+def checked_batch(program: ExportedProgram, batch: Any, label: str) -> list[Any]:
+    """The inputs of the first call that a batch makes."""
+    return checked_calls(program, batch, label)[0]
 
 
 def _root(node: Node) -> Node:
