@@ -1,20 +1,17 @@
 """Prints a Markdown table for each target. Each cell is "stock / Lowerdeck"."""
 
 import argparse
-import functools
 import statistics
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from benchmarks.forking import in_fork
 from benchmarks.measure import Result, measure, peer_of, warm_up
 from benchmarks.models import MODELS, Workload, workload
 from lowerdeck.cli.session import Output, session
 from lowerdeck.errors import InputError
 from lowerdeck.util import progress
-from lowerdeck.util.forked import Forked
 
 _TARGETS = (
     *("xnnpack-fp32", "xnnpack-int8", "ethos-u55", "ethos-u85"),
@@ -22,13 +19,8 @@ _TARGETS = (
 )
 
 
-def _alone(function: Callable[..., Any], *args: Any) -> Any:
-    with Forked(functools.partial(function, *args)) as process:
-        return process.call()
-
-
 def _median_run(target: str, work: Workload, stock: bool, repeat: int) -> Result:
-    runs = [_alone(measure, target, work, stock) for _ in range(repeat)]
+    runs = [in_fork(measure, target, work, stock) for _ in range(repeat)]
     return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
 
 
@@ -48,7 +40,7 @@ def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
         work, others = workload(name), {}
         stock, ours = (_median_run(target, work, flag, repeat) for flag in (True, False))
         if hasattr(peer, "race"):
-            theirs, mine, others = _alone(peer.race, target, stock.pte, ours.pte, work)
+            theirs, mine, others = in_fork(peer.race, target, stock.pte, ours.pte, work)
             stock.cost, ours.cost = stock.cost | theirs, ours.cost | mine
         row = {
             "model": name,
@@ -87,7 +79,7 @@ def main() -> None:
     with session() as out, progress.hidden():
         for target in options.target or _TARGETS:
             # The stock backends change one another's global state, so each gets its own process.
-            _alone(_compare, out, target, options.model or list(MODELS), options.repeat)
+            in_fork(_compare, out, target, options.model or list(MODELS), options.repeat)
 
 
 if __name__ == "__main__":

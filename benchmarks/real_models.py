@@ -13,13 +13,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 import lowerdeck
+from benchmarks.forking import ForkFailed, in_fork
 from benchmarks.measure import warm_up
 from benchmarks.models import with_statistics
 from examples import pretrained
 from lowerdeck.cli.session import session
 from lowerdeck.util import progress
-from lowerdeck.util.forked import Forked
-from lowerdeck.worker import WorkerDied
 
 _TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-16a8w", "coreml-fp16", "cadence-int8")
 # The smallest of each family. Images are small where the model allows, to spare the emulators.
@@ -93,11 +92,10 @@ def main() -> None:
             torch.manual_seed(0)
             program, cells = torch.export.export(*MODELS[name]()), []
             for target in targets:
-                with Forked(functools.partial(_attempt, program)) as process:
-                    try:
-                        cells.append(process.call(target, timeout=options.timeout))
-                    except WorkerDied as death:
-                        cells.append(f"FAILED: {death}")
+                try:
+                    cells.append(in_fork(_attempt, program, target, timeout=options.timeout))
+                except ForkFailed as death:
+                    cells.append(f"FAILED: {death}")
             failed |= any(cell.startswith("FAILED") for cell in cells)
             out.text(f"| {name} | {' | '.join(cells)} |")
     sys.exit(failed)

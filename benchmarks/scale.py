@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import lowerdeck
+from benchmarks.forking import in_fork
 from benchmarks.measure import timed, warm_up
-from lowerdeck.util.forked import Forked
 
 _TARGET, _SIZES, _GIB = "xnnpack-fp32", (500, 5000), 2**30
 
@@ -44,13 +44,12 @@ def main() -> None:
     torch.set_num_threads(1)
     warm_up(_TARGET, stock=False)
     for name, broken in (("a chain", False), ("many partitions", True)):
-        with Forked(_seconds) as process:
-            small, large = (process.call(ops, broken) for ops in _SIZES)
+        small, large = (in_fork(_seconds, ops, broken) for ops in _SIZES)
         times = f"{small:.2f} s for {_SIZES[0]} ops, {large:.2f} s for {_SIZES[1]}"
         print(f"{name}: {times}, {large / small:.1f} times as long")
     for name, external in (("in the .pte", False), ("in a .ptd", True)):
-        with Forked(_peak_gib) as process:
-            print(f"1 GiB of weights {name}: {process.call(external):.2f} GiB on top of the model")
+        peak = in_fork(_peak_gib, external)
+        print(f"1 GiB of weights {name}: {peak:.2f} GiB on top of the model")
 
 
 if __name__ == "__main__":

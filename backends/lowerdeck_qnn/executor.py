@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import io
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -38,11 +37,11 @@ class Emulator:
         try:
             if not self._worker.call(_is_loaded, self._key):
                 self._worker.call(_load, self._folder, self._key, self._pte, list(_alive))
-            outputs = self._worker.call(_run, self._key, method, _packed(values))
+            outputs = self._worker.call(_run, self._key, method, values)
         except WorkerDied as death:
             raise ExecutionError(f"the HTP emulator failed: {how_it_died(death)}") from None
         echo(self._worker)
-        return _unpacked(outputs)
+        return outputs
 
 
 @functools.cache
@@ -68,16 +67,5 @@ def _load(folder: Path, key: _Key, pte: bytes, alive: list[_Key]) -> None:
     _loaded[key] = stock.StockExecutor(pte)
 
 
-def _run(key: _Key, method: str, inputs: bytes) -> bytes:
-    return _packed(_loaded[key].run(method, _unpacked(inputs)))
-
-
-def _packed(values: list[Any]) -> bytes:
-    """Plain pickling fails on uint16 tensors."""
-    file = io.BytesIO()
-    torch.save(values, file)
-    return file.getvalue()
-
-
-def _unpacked(data: bytes) -> list[Any]:
-    return torch.load(io.BytesIO(data))
+def _run(key: _Key, method: str, inputs: list[Any]) -> list[Any]:
+    return _loaded[key].run(method, inputs)

@@ -1,6 +1,7 @@
 """Runs calls in another process, so that a native crash or a hang costs one call."""
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
@@ -26,10 +28,15 @@ class WorkerTimedOut(WorkerDied):
     pass
 
 
+class _InWorker(Exception):
+    """The traceback of an error that was raised in the other process."""
+
+
 class Worker:
     """A process that starts on first use, and again after it has died.
 
-    It is a fresh interpreter: unlike multiprocessing, it never imports the user's main module.
+    It is a fresh interpreter. It is not forked, which macOS does not survive once the runtime is
+    loaded, and unlike multiprocessing it never imports the user's main module.
     """
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
@@ -41,16 +48,17 @@ class Worker:
 
     def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         """Return or raise what `function(*args)` does. All of it must be picklable."""
+        request = _pickled((function, args))
         with self._lock:
             if not (self._stop and self._stop.alive):
                 self._start()
             self.calls += 1
             self._log_start = os.fstat(self._log.fileno()).st_size
             try:
-                self._connection.send_bytes(pickle.dumps((function, args)))
+                self._connection.send_bytes(request)
                 if not self._connection.poll(timeout):
                     raise WorkerTimedOut(f"it did not finish within {timeout:g} s")
-                failed, result = pickle.loads(self._connection.recv_bytes())
+                trace, result = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
                 status, printed = self._process.wait(), self.output()[-_LOG_TAIL:].strip()
                 how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -61,8 +69,8 @@ class Worker:
             except BaseException:
                 self.close()
                 raise
-        if failed:
-            raise result
+        if trace:
+            raise result from _InWorker(trace)
         return result
 
     def output(self) -> str:
@@ -83,10 +91,11 @@ class Worker:
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                # With -P, a file in the current folder cannot take the place of a library.
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -119,18 +128,37 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def serve(connection: Connection, parent: int, answer: Callable[[Any], Any]) -> None:
+class _Pickler(pickle.Pickler):
+    """Tensors go in torch's own format: plain pickling loses newer dtypes, such as uint16."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")  # Some workers do without it, to start quickly.
+        if torch is None or type(value) is not torch.Tensor:
+            return NotImplemented
+        file = io.BytesIO()
+        torch.save(value, file)
+        return torch.load, (io.BytesIO(file.getvalue()),)
+
+
+def _pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _serve(connection: Connection) -> None:
     os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
     with contextlib.suppress(EOFError):
         while request := connection.recv_bytes():
             try:
-                reply = pickle.dumps((False, answer(pickle.loads(request))))
-            except Exception as error:
-                reply = pickle.dumps((True, error))
+                function, args = pickle.loads(request)
+                reply = _pickled((None, function(*args)))
+            except Exception as error:  # The caller raises it again.
+                reply = _pickled((traceback.format_exc(), error))
             sys.stdout.flush()
             connection.send_bytes(reply)
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), os.getppid(), lambda call: call[0](*call[1]))
+    _serve(Connection(int(sys.argv[1])))

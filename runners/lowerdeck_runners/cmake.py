@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.registry import debian_program, python_package
+from lowerdeck.util import files
 
 # ExecuTorch's package needs CMake 3.28, which is newer than Debian's, so PyPI's is used.
 CMAKE = python_package("cmake", "runner")
@@ -23,11 +24,10 @@ def write_project(folder: Path, sources: Mapping[str, bytes]) -> None:
     listing = folder / "CMakeLists.txt"
     if listing.exists() and not listing.read_bytes().startswith(GENERATED.encode()):
         raise InputError(f"{folder} holds another CMake project; choose an empty folder")
-    for name, content in sources.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists() or path.read_bytes() != content:
-            path.write_bytes(content)
+    wanted = {folder / name: content for name, content in sources.items()}
+    changed = {p: text for p, text in wanted.items() if not p.exists() or p.read_bytes() != text}
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_together(changed, within=folder)
 
 
 def quoted(value: object) -> str:
@@ -42,6 +42,7 @@ def build_project(folder: Path, definitions: Sequence[str] = ()) -> None:
     # CMake's cache remembers its folder and its compiler, and cannot follow a change of either.
     stamp, settings = tree / "settings.txt", ascii([str(folder.resolve()), *definitions])
     if stamp.exists() and stamp.read_text() != settings:
+        files.require_no_input(tree)
         shutil.rmtree(tree)
     tree.mkdir(exist_ok=True)
     stamp.write_text(settings)

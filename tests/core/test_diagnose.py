@@ -71,7 +71,8 @@ HOSTILE = '<img src=x onerror="alert(1)"></script>'
     [
         ("--pass={}:drops_the_shortcut", "the pass drops_the_shortcut changes the result"),
         ("--target={}:faulty", "aten.conv2d.default in layer3.0.conv1"),
-        ("--pass={}:crashes_on_pooling", "SIGABRT"),
+        # Each crash costs a new process.
+        pytest.param("--pass={}:crashes_on_pooling", "SIGABRT", marks=pytest.mark.slow),
     ],
 )
 def test_planted_bug_is_named_and_reduced(cli, tmp_path, flag, named):

@@ -14,7 +14,6 @@ import torch
 import lowerdeck
 from lowerdeck import InputError
 from lowerdeck.util import limits
-from lowerdeck.util.forked import Forked
 from lowerdeck.worker import Worker, WorkerDied, WorkerTimedOut
 from toolkit import ROOT, lowered_case, mlp
 
@@ -80,13 +79,6 @@ def test_worker_outlives_a_crash_and_a_hang():
     last = worker.call(os.getpid)
     worker.close()
     assert first != last and not is_alive(first) and not is_alive(last)
-
-
-def test_forked_copy_outlives_a_crash():
-    with Forked(lambda crash: os.kill(os.getpid(), signal.SIGKILL) if crash else 7) as process:
-        with pytest.raises(WorkerDied, match="SIGKILL"):
-            process.call(True)
-        assert process.call(False) == 7
 
 
 HANGS = """

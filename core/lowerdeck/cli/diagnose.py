@@ -1,5 +1,6 @@
 """`lowerdeck explain` and `lowerdeck reduce`."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -50,8 +51,7 @@ def explain(
 ) -> None:
     """Say why each host op was not delegated, what it costs, and what would change that."""
     with session(verbose) as out:
-        if html:
-            files.require_writable(html)
+        files.require_writable(html)
         flags = shared.Flags(
             calibration, calibration_method, keep_on_host, precision, runner, passes
         )
@@ -88,15 +88,22 @@ def reduce(
             calibration, calibration_method, keep_on_host, precision, runner, passes
         )
         job = shared.load_job(arguments, [target], flags)
+        test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
+        files.require_writable(output, test)  # Only now are all the inputs known.
         from lowerdeck.diagnose import reduce as reducer
 
-        found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit)
+        again = functools.partial(_request, arguments, target, flags)
+        found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit, again)
         words = [f"--target={_anchored(target)}", *job.target_flags, *_words(found.request, flags)]
-        test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
         case = _TEST_CASE.format(model=output.name, flags=words, timeout=time_limit + 60)
         files.write_together({output: reducer.archive(found.program), test: case.encode()})
         out.text(f"{len(found.ops)} of {found.ops_before} ops fail: {found.failure.message}")
         out.text("".join(f"  {op}\n" for op in found.ops) + f"wrote {output} and {test}")
+
+
+def _request(arguments: list[str], target: str, flags: shared.Flags) -> "Request":
+    """The user's passes, target and ops need not pickle, so a worker loads their files itself."""
+    return shared.load_job(arguments, [target], flags).requests[0]
 
 
 def _words(request: "Request", flags: shared.Flags) -> list[str]:

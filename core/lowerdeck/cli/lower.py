@@ -40,12 +40,13 @@ def lower(
     with session(verbose) as out:
         if etrecord and not output:
             raise InputError("--etrecord describes a saved program, so it needs --output")
-        for path in filter(None, (output, etrecord)):
-            files.require_writable(path)
+        files.require_writable(output, etrecord)
         flags = shared.Flags(
             calibration, calibration_method, keep_on_host, precision, runner, passes
         )
         job = shared.load_job(arguments, [target], flags)
+        weights = output.with_suffix(".ptd") if output and external_weights else None
+        files.require_writable(output, etrecord, weights)  # Only now are all the inputs known.
         request = dataclasses.replace(job.requests[0], external_weights=external_weights)
         lowered = request.lower(job.model)
 

@@ -1,32 +1,38 @@
 """Loads the model that a command names. Loading one runs its author's code."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from lowerdeck.cli.archives import load_archive
+from lowerdeck.cli.session import without_exit
 from lowerdeck.errors import InputError, first_line
 from lowerdeck.pipeline import frontend
-from lowerdeck.util import limits
+from lowerdeck.util import files
 
 
 def load_model(spec: str) -> ExportedProgram | dict[str, ExportedProgram]:
     _, colon, function = spec.rpartition(":")
     if not colon or Path(spec).is_file() or not function.isidentifier():
-        return _load_archive(Path(spec))
+        return load_archive(Path(spec))
     make = load_object(spec)
     try:
-        made = make()
+        with _as_script(spec):
+            made = make()
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{spec} raised {first_line(error)}") from error
-    if isinstance(made, Mapping):
+    if isinstance(made, Mapping) and not any(map(torch.is_tensor, made.values())):
         return {method: _exported(each, spec) for method, each in made.items()}
     return _exported(made, spec)
 
@@ -42,31 +48,33 @@ def load_object(spec: str) -> Any:
     return getattr(module, name)
 
 
-def _load_archive(path: Path) -> ExportedProgram:
-    if not path.is_file():
-        raise InputError(f"cannot read {path}: No such file")
-    if path.suffix == ".py":
-        raise InputError(
-            f"name the function that returns the model and its inputs, as {path}:function"
-        )
-    limits.require_size(path, path.stat().st_size)
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is truncated, or is not a .pt2 file from torch.export.save")
-    # The quantized ops of a PT2E model have to be registered before it is read.
-    importlib.import_module("lowerdeck.pte.exir")
-    try:
-        with path.open("rb") as file:
-            return torch.export.load(file)
-    except Exception as error:
-        raise InputError(
-            f"{path} is not a readable .pt2 file from torch.export.save ({first_line(error)})"
-        ) from error
-
-
 def _import(location: str) -> Any:
     """A file runs once, however many of a command's arguments name it."""
     path = Path(location)
-    return _imported(str(path.resolve()) if path.is_file() else location)
+    with _as_script(location):
+        module = _imported(str(path.resolve()) if path.is_file() else location)
+    files.keep(*_sources([module]))
+    return module
+
+
+@contextlib.contextmanager
+def _as_script(name: str) -> Iterator[None]:
+    """The user's code sees none of our arguments, and the files that it imports are inputs."""
+    known, arguments = set(sys.modules), sys.argv
+    sys.argv = [name]
+    advice = ': put what exits or needs arguments under `if __name__ == "__main__":`'
+    try:
+        with without_exit(name, advice):
+            yield
+    finally:
+        sys.argv = arguments
+    files.keep(*_sources(sys.modules[new] for new in sys.modules.keys() - known))
+
+
+def _sources(modules: Iterable[Any]) -> list[Path]:
+    # Some modules make up any attribute that they are asked for.
+    names = (inspect.getattr_static(module, "__file__", None) for module in modules)
+    return [Path(name) for name in names if isinstance(name, str)]
 
 
 @functools.cache
@@ -98,9 +106,10 @@ def _exported(made: Any, spec: str) -> ExportedProgram:
         and len(made) in (2, 3)
         and isinstance(made[0], torch.nn.Module | ExportedProgram)
     ):
+        what = "a state dict" if isinstance(made, Mapping) else type(made).__name__
         raise InputError(
             f"{spec} must return (module, example_inputs), with dynamic_shapes as an optional "
-            f"third, or an ExportedProgram; it returned {type(made).__name__}"
+            f"third, or an ExportedProgram; it returned {what}"
         )
     model, inputs, dynamic_shapes = (*made, None)[:3]
     # A graph that was already exported, as PT2E's is, has no modes any more.

@@ -7,9 +7,11 @@ import types
 import typing
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lowerdeck.errors import InputError
+from lowerdeck.util import files
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
@@ -67,6 +69,8 @@ def parse_for_each(
     for name, owner in owners.items():
         found, left = parser_for(owner, name).parse_known_args(arguments)
         settings[name] = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(found).items()}
+        values = (x for v in vars(found).values() for x in (v if isinstance(v, list) else [v]))
+        files.keep(*(value for value in values if isinstance(value, Path)))
         rest &= Counter(left)
     if unknown := [word for word in rest if word.startswith("-")]:
         raise InputError(f"{' or '.join(owners)} has no option {unknown[0]}")

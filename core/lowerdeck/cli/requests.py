@@ -10,7 +10,7 @@ import typer
 from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.errors import InputError
-from lowerdeck.util import progress
+from lowerdeck.util import files, progress
 
 if TYPE_CHECKING:
     from lowerdeck.diagnose.request import Request
@@ -73,7 +73,10 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     progress.announce("load")
     from lowerdeck.cli.models import load_model, load_object
     from lowerdeck.diagnose.request import Request
+    from lowerdeck.execute.tensor_files import files_in
 
+    # A float target reads no calibration data, which is the user's all the same.
+    files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
     classes = {name: None if ":" in name else registry.target_class(name) for name in targets}
     settings, rest = options.parse_for_each(classes, arguments)
     chosen = [

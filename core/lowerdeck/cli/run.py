@@ -1,6 +1,9 @@
 """`lowerdeck run`."""
 
 import math
+import os
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +13,8 @@ from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import ExecutionError, InputError
-from lowerdeck.util import files
+from lowerdeck.util import files, progress
+from lowerdeck.worker import Worker, WorkerDied
 
 Artifacts = Annotated[
     Path | None,
@@ -20,6 +24,7 @@ Weights = Annotated[
     Path | None, typer.Option(help="The .ptd that holds external weights. Default: MODEL.ptd.")
 ]
 _VALUES_SHOWN = 8
+_worker = Worker()
 
 
 def run(
@@ -27,7 +32,7 @@ def run(
         list[str],
         typer.Argument(
             metavar="PROGRAM [INPUT]... [RUNNER OPTIONS]",
-            help="A .pte, then .npy, .npz or .pt files that hold its inputs in order.",
+            help="A .pte, then .npy, .npz or .pt files that hold its inputs, by name or in order.",
         ),
     ],
     inputs: Annotated[
@@ -47,25 +52,26 @@ def run(
 ) -> None:
     """Run a .pte and summarize its outputs."""
     with session(verbose) as out:
-        if output:
-            files.require_writable(output)
         runner_class = registry.runner_class(runner) if runner else None
         settings, rest = options.parse(runner_class, runner or "run", arguments)
         path = Path(options.only_argument(rest[:1], "program"))
-        pte, saved = read_whole_program(path, artifacts, weights)
-        from lowerdeck.execute import tensor_files
-        from lowerdeck.runners import Execution
-
-        name, paths = pte.method_named(method), [*map(Path, rest[1:]), *(inputs or ())]
-        values = pte.fitted_inputs(name, tensor_files.read_flat(paths), ", ".join(map(str, paths)))
+        paths = [*map(Path, rest[1:]), *(inputs or ())]
+        beside = (artifacts or path.with_suffix(".artifacts")).rglob("*")
+        files.keep(path, weights or path.with_suffix(".ptd"), *paths, *beside)
+        files.require_writable(output)
+        job = _Job(
+            Path.cwd(), path, files.read_bytes(path), artifacts, weights, method, paths, output
+        )
         if runner and runner_class:
             registry.require_tools(runner)
-            result = runner_class(**settings).run(pte, saved, name, values)
+            result = _execute(job, runner_class(**settings))
         else:
-            result = Execution(_run_guarded(pte, saved, name, values))
+            result = _execute_apart(job, verbose)
+        if result.warning:
+            progress.warn(result.warning)
         if output:
-            tensor_files.write(output, result.outputs)
-        summaries = [_summary(tensor_files.as_array(value)) for value in result.outputs]
+            files.write_whole(output, result.saved)
+        name, summaries = result.method, result.summaries
         if as_json:
             out.json({"version": 1, "method": name, "outputs": summaries, **result.figures})
             return
@@ -77,19 +83,58 @@ def run(
             out.text(f"{figure}: {value:,}")
 
 
-def _run_guarded(pte: Any, saved: dict[str, bytes], method: str, inputs: list[Any]) -> list[Any]:
-    """The runtime trusts a delegate's data, and can crash on a file that is damaged there."""
-    from lowerdeck.execute import loading
-    from lowerdeck.util.forked import Forked
-    from lowerdeck.worker import WorkerDied
+@dataclass(frozen=True)
+class _Job:
+    folder: Path  # which the other paths are relative to
+    path: Path
+    data: bytes
+    artifacts: Path | None
+    weights: Path | None
+    method: str | None
+    inputs: list[Path]
+    output: Path | None
 
-    with Forked(lambda: loading.load(pte.data, pte.needs, saved).run(method, inputs)) as process:
-        try:
-            return process.call()
-        except WorkerDied as death:
-            raise ExecutionError(
-                f"the program crashed the runtime, so it may be corrupt: {death}"
-            ) from None
+
+@dataclass(frozen=True)
+class _Result:
+    """It holds no tensors, so that only one of the two processes has to import torch."""
+
+    method: str
+    summaries: list[dict[str, Any]]
+    figures: dict[str, float]
+    saved: bytes  # the output file's contents
+    warning: str | None
+
+
+def _execute_apart(job: _Job, verbose: bool) -> _Result:
+    """The runtime trusts a delegate's data, and can crash on a file that is damaged there."""
+    try:
+        return _worker.call(_execute, job)
+    except WorkerDied as death:
+        raise ExecutionError(
+            f"the program crashed the runtime, so it may be corrupt: {death}"
+        ) from None
+    finally:
+        if verbose:
+            sys.stderr.write(_worker.output())
+
+
+def _execute(job: _Job, runner: Any = None) -> _Result:
+    from lowerdeck.execute import loading, tensor_files
+    from lowerdeck.pte import Pte
+    from lowerdeck.runners import Execution
+
+    os.chdir(job.folder)
+    pte, saved = _made_whole(Pte(job.data, str(job.path)), job.path, job.artifacts, job.weights)
+    name = pte.method_named(job.method)
+    values, warning = tensor_files.read_inputs(pte, name, job.inputs)
+    if runner:
+        done = runner.run(pte, saved, name, values)
+    else:
+        done = Execution(loading.load(pte.data, pte.needs, saved).run(name, values))
+    summaries = [_summary(tensor_files.as_array(value)) for value in done.outputs]
+    contents = tensor_files.encoded(job.output, done.outputs) if job.output else b""
+    return _Result(name, summaries, done.figures, contents, warning)
 
 
 def read_program(path: Path) -> Any:
@@ -103,9 +148,14 @@ def read_whole_program(
     path: Path, artifacts: Path | None, weights: Path | None
 ) -> tuple[Any, dict[str, bytes]]:
     """A `Pte` with all of its weights, and the files that were saved with it."""
+    return _made_whole(read_program(path), path, artifacts, weights)
+
+
+def _made_whole(
+    pte: Any, path: Path, artifacts: Path | None, weights: Path | None
+) -> tuple[Any, dict[str, bytes]]:
     if artifacts and not artifacts.is_dir():
         raise InputError(f"{artifacts} is not a folder")
-    pte = read_program(path)
     from lowerdeck.execute import loading
     from lowerdeck.pte import weights_file
 

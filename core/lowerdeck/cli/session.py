@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 
 from lowerdeck.errors import InputError, LowerdeckError
-from lowerdeck.util import progress
+from lowerdeck.util import files, progress
 
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show vendor output and tracebacks.")
@@ -47,7 +47,12 @@ def session(verbose: bool = False) -> Iterator[Output]:
         if verbose:
             os.environ["LOWERDECK_VERBOSE"] = "1"
         try:
-            with warnings.catch_warnings(), progress.shown_on(Console(file=messages)):
+            with (
+                warnings.catch_warnings(),
+                progress.shown_on(Console(file=messages)),
+                files.keeping_inputs(),
+                without_exit("the model or a pass"),
+            ):
                 yield Output(results)
         except (LowerdeckError, OSError) as error:
             if verbose:
@@ -56,6 +61,16 @@ def session(verbose: bool = False) -> Iterator[Output]:
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
         finally:
             _point(results, messages)
+
+
+@contextlib.contextmanager
+def without_exit(who: str, advice: str = "") -> Iterator[None]:
+    """A `sys.exit` in the user's code would end the command in silence, even as a success."""
+    try:
+        yield
+    except SystemExit as stop:
+        status = "" if stop.code is None else repr(stop.code)
+        raise InputError(f"{who} called sys.exit({status}){advice}") from stop
 
 
 def _point(stdout: TextIO, stderr: TextIO) -> None:

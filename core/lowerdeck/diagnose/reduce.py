@@ -1,5 +1,7 @@
 """Shrinks a failing model to a few of its own ops, which fail in the same way."""
 
+import contextlib
+import functools
 import io
 import math
 import operator
@@ -21,10 +23,10 @@ from lowerdeck.ir.nodes import is_size, is_tensor, tensor_inputs
 from lowerdeck.ir.signature import example_inputs
 from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.util import progress
-from lowerdeck.util.forked import Forked
-from lowerdeck.worker import WorkerDied
+from lowerdeck.worker import Worker, WorkerDied
 
 _WIDEST_NEIGHBOURHOOD = 3
+_request: Request  # in the worker
 
 
 @dataclass(frozen=True)
@@ -63,46 +65,59 @@ def failure_of(request: Request, program: ExportedProgram) -> Failure | None:
     return None
 
 
-def reduce(request: Request, source: ExportedProgram, timeout: float) -> Reduction:
-    """Each try runs in a forked process, so a crash or a hang is one more way to fail."""
-    graph = _Graph(source)
+def reduce(
+    request: Request,
+    source: ExportedProgram,
+    timeout: float,
+    make_request: Callable[[], Request] | None = None,
+) -> Reduction:
+    """Each try is a saved .pt2 in another process, so a crash or a hang is one more way to fail.
 
-    def attempt(names: Sequence[str] | None) -> Failure | None:
-        with progress.hidden():
-            if names is None:
-                return failure_of(request, source)
-            try:
-                part = graph.part(names)
-                return failure_of(request.narrowed_to(part), part)
-            except (InputError, Refusal):
-                return None
+    That process gets a pickled request, or calls `make_request` for one that does not pickle.
+    """
+    graph, worker = _Graph(source), Worker()
 
-    with Forked(attempt) as process:
-        seen: dict[tuple[str, ...] | None, Failure | None] = {}
+    def attempt(program: ExportedProgram) -> Failure | None:
+        if not worker.calls:
+            worker.call(_start, make_request or request)
+        try:
+            return worker.call(_try, archive(program), program is not source, timeout=timeout)
+        except WorkerDied as death:
+            # What it printed last changes from try to try.
+            return Failure(str(death).partition(": ")[0], f"the process failed: {death}")
 
-        def outcome(names: Sequence[str] | None) -> Failure | None:
-            key = None if names is None else tuple(names)
-            if key not in seen:
-                try:
-                    seen[key] = process.call(names, timeout=timeout)
-                except WorkerDied as death:
-                    seen[key] = Failure(str(death), f"the process failed: {death}")
-            return seen[key]
+    @functools.cache
+    def outcome(*names: str) -> Failure | None:
+        try:
+            return attempt(graph.part(names))
+        except (InputError, Refusal):
+            return None
 
-        original, everything = outcome(None), list(graph.ops)
+    with contextlib.closing(worker):
+        original, everything = attempt(source), list(graph.ops)
         if original is None:
             raise LowerdeckError("the model lowers and verifies, so there is nothing to reduce")
         starts = (*graph.neighbourhoods(original.node), everything)
-        start = next((names for names in starts if outcome(names) == original), None)
+        start = next((names for names in starts if outcome(*names) == original), None)
         if start is None:
             # It needs its state, its calibration data or a write through an alias.
             return Reduction(source, request, original, len(everything), graph.describe(everything))
-        names = _minimized(start, lambda names: outcome(names) == original)
-        part, failure = graph.part(names), outcome(names)
+        names = _minimized(start, lambda names: outcome(*names) == original)
+        part, failure = graph.part(names), outcome(*names)
     assert failure is not None
     return Reduction(
         part, request.narrowed_to(part), failure, len(everything), graph.describe(names)
     )
+
+
+def _start(request: Request | Callable[[], Request]) -> None:
+    global _request
+    _request = request() if callable(request) else request
+
+
+def _try(saved: bytes, is_part: bool) -> Failure | None:
+    program = torch.export.load(io.BytesIO(saved))
+    return failure_of(_request.narrowed_to(program) if is_part else _request, program)
 
 
 def archive(program: ExportedProgram) -> bytes:

@@ -1,8 +1,10 @@
 """Chooses what runs a .pte on this machine, from the delegates that it calls."""
 
 import pkgutil
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lowerdeck import registry
 from lowerdeck.errors import ExecutionError
@@ -28,10 +30,22 @@ def load(
                     f"{delegate} needs {missing[0].name}: {missing[0].install}", "load"
                 )
             whole = Pte(pte) if weights is None else weights_file.joined(Pte(pte), weights)
-            return pkgutil.resolve_name(backend.loaders[delegate])(whole, artifacts)
+            weights_file.require_complete(whole)
+            return _OneAtATime(pkgutil.resolve_name(backend.loaders[delegate])(whole, artifacts))
     if unknown := sorted(set(needs) - set(stock.stock_delegates())):
         raise ExecutionError(f"nothing installed can run {unknown[0]}", "load")
     return stock.StockExecutor(pte, weights)
+
+
+class _OneAtATime:
+    """A loaded program has one set of buffers, so calls from several threads take turns."""
+
+    def __init__(self, executor: stock.Executor) -> None:
+        self._executor, self._turn = executor, threading.Lock()
+
+    def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        with self._turn:
+            return self._executor.run(method, inputs)
 
 
 def artifacts_folder(pte_path: Path) -> Path:

@@ -5,18 +5,24 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from lowerdeck.errors import ExecutionError
+from lowerdeck.pte import weights_file
 from lowerdeck.pte.registered import python_runtime, stock_delegates, stock_kernels
 
 __all__ = ["Executor", "StockExecutor", "native_errors", "stock_delegates", "stock_kernels"]
 
 _LOG_PREFIX = re.compile(r"^(\[[\w.]+:\d+\]|[EIWF] [\d:.]+ executorch:[\w.]+:\d+\]) ?")
+# Error::NotFound or Error::InvalidExternalData, for a key of the named data.
+_NO_SUCH_DATA = re.compile(r"error: 0x2[04]\b.*\bkey\b|\bkey\b.*error: 0x2[04]\b", re.S)
 _HARMLESS = ("cpuinfo_utils", "threadpool", "InternalConsistency")
+# A process has one stderr, so only one thread at a time can take it over.
+_stderr = threading.RLock()
 
 
 class Executor(Protocol):
@@ -27,21 +33,21 @@ class Executor(Protocol):
 
 class StockExecutor:
     def __init__(self, pte: bytes, weights: bytes | None = None) -> None:
-        with contextlib.ExitStack() as stack:
-            path = None
-            if weights is not None:
-                # The runtime reads a .ptd only from a file, which it keeps open.
-                file = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".ptd"))
-                file.write(weights)
-                file.flush()
-                path = file.name
-            with native_errors("load"):
-                # The methods point into the program, so it has to outlive them.
-                self._program = python_runtime().load_program(pte, data_path=path)
+        # The runtime reads a .ptd only from a file, which it keeps open.
+        with tempfile.NamedTemporaryFile(suffix=".ptd") as file, native_errors("load"):
+            file.write(weights_file.empty() if weights is None else weights)
+            file.flush()
+            # The methods point into the program, so it has to outlive them.
+            self._program = python_runtime().load_program(pte, data_path=file.name)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        with native_errors("load"):
-            loaded = self._program.load_method(method)
+        try:
+            with native_errors("load"):
+                loaded = self._program.load_method(method)
+        except ExecutionError as error:
+            if _NO_SUCH_DATA.search(str(error)):
+                raise ExecutionError(weights_file.MISSING, "load") from error
+            raise
         with native_errors("run"):
             values = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
             return list(loaded.execute(values))
@@ -50,8 +56,8 @@ class StockExecutor:
 @contextlib.contextmanager
 def native_errors(phase: str) -> Iterator[None]:
     """Catch what native code writes to stderr: it is the only account of why a call failed."""
-    sys.stderr.flush()
-    with tempfile.TemporaryFile() as log:
+    with _stderr, tempfile.TemporaryFile() as log:
+        sys.stderr.flush()
         saved = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
@@ -66,6 +72,9 @@ def native_errors(phase: str) -> Iterator[None]:
         finally:
             os.dup2(saved, 2)
             os.close(saved)
-            if os.environ.get("LOWERDECK_VERBOSE"):
-                log.seek(0)
-                os.write(2, log.read())
+            log.seek(0)
+            # What the runtime did not write is another thread's, and must not be lost.
+            for line in log:
+                ours = _LOG_PREFIX.match(line.decode(errors="replace"))
+                if not ours or os.environ.get("LOWERDECK_VERBOSE"):
+                    os.write(2, line)

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import InputError, first_line
+from lowerdeck.execute import batches
+from lowerdeck.execute.input_names import bind, named_values
 from lowerdeck.ir.nodes import is_tensor
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.ir.shapes import example_size
-from lowerdeck.ir.signature import size_range, zero_inputs
+from lowerdeck.ir.signature import zero_inputs
+from lowerdeck.pte import Pte
 from lowerdeck.util import files
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth")
@@ -48,17 +49,33 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 
 def read_flat(paths: Sequence[Path], names: Sequence[str] = ()) -> list[Any]:
-    """The files' tensors in order. Named ones follow `names`, if those are exactly theirs."""
-    return [leaf for path in paths for leaf in _in_order(read(path), names)]
+    """The files' tensors. Those that have one of `names` go to its place, and the rest in order."""
+    return bind((each for path in paths for each in named_values(read(path))), names).values
 
 
-def _in_order(content: Any, names: Sequence[str]) -> list[Any]:
-    if isinstance(content, Mapping) and set(content) == set(names):
-        content = [content[name] for name in names]
-    return pytree.tree_leaves(content)
+def read_inputs(pte: Pte, method: str, paths: Sequence[Path]) -> tuple[list[Any], str | None]:
+    """A method's checked inputs, and a warning if their order had to be guessed."""
+    given = [each for path in paths for each in named_values(read(path))]
+    names, source = pte.input_names(method), ", ".join(map(str, paths))
+    bound = bind((each for each in given if isinstance(each[1], Tensor)), names)
+    guess = None
+    if bound.unknown and len(bound.values) > 1:
+        known = (
+            f"{method} takes {', '.join(names)}" if names else "the program holds no input names"
+        )
+        guess = f"{known}, so {', '.join(bound.unknown)} could only be taken in the order given"
+    try:
+        return pte.fitted_inputs(method, bound.values, source), guess
+    except InputError as error:
+        raise InputError(f"{error}; {guess}" if guess else str(error)) from None
 
 
 def write(path: Path, outputs: Sequence[Any]) -> None:
+    files.write_whole(path, encoded(path, outputs))
+
+
+def encoded(path: Path, outputs: Sequence[Any]) -> bytes:
+    """The contents of a file of that name that holds the outputs."""
     buffer, suffix = io.BytesIO(), path.suffix.lower()
     if suffix in (".pt", ".pth"):
         torch.save(list(outputs), buffer)
@@ -71,7 +88,7 @@ def write(path: Path, outputs: Sequence[Any]) -> None:
         raise InputError(
             f"cannot write {len(outputs)} outputs to {path}: use .npz or .pt, or .npy for one"
         )
-    files.write_whole(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -96,21 +113,27 @@ class CalibrationFiles:
         for path in paths:
             if not path.exists():
                 raise InputError(f"cannot read {path}: No such file or directory")
-            found = [p for p in path.iterdir() if _is_data(p)] if path.is_dir() else [path]
-            if not found:
+            if not (found := files_in(path)):
                 raise InputError(f"the calibration folder {path} holds no .npy, .npz or .pt files")
-            self._files += sorted(found, key=_natural)
+            self._files += found
+        files.keep(*self._files)
 
     def __iter__(self) -> Iterator[Batch]:
         names = [node.name for node in self._inputs]
         for path in self._files:
-            leaves = [x for x in _groups(read(path), names) if isinstance(x, Tensor)]
+            content = read(path)
+            groups = content if isinstance(content, list | tuple) else [content]
+            found = (
+                x for group in groups for x in batches.inputs_among(group, names, in_file=True)
+            )
+            leaves = batches.without_labels(list(found), len(names))
             if not leaves or not all(leaf.numel() for leaf in leaves):
                 raise InputError(f"calibration file {path} is empty")
             if len(leaves) % len(names):
                 raise InputError(
                     f"calibration file {path} holds {len(leaves)} arrays, "
-                    f"but the model takes {len(names)} ({', '.join(names)})"
+                    f"but the model takes {len(names)} ({', '.join(names)}): "
+                    "leave out any labels, or save the arrays under the inputs' names"
                 )
             for start in range(0, len(leaves), len(names)):
                 for tensors in self._cut(leaves[start : start + len(names)], path):
@@ -122,36 +145,16 @@ class CalibrationFiles:
                     batch.label = f"file {path}"
                     yield batch
 
-    def _cut(self, arrays: list[Tensor], path: Path) -> Iterator[Sequence[Tensor]]:
-        """An array may be one batch, a stack of batches, many samples, or one bare sample."""
-        columns = []
-        for array, node in zip(arrays, self._inputs, strict=True):
-            shape = node.meta["val"].shape
-            if array.ndim == len(shape) + 1:
-                columns.append(array.unbind())
-            elif array.ndim == len(shape) - 1 and example_size(shape[0]) == 1:
-                columns.append((array[None],))
-            elif array.ndim == len(shape) > 0 and len(array) > _most(shape[0]):
-                # A last, short batch is filled up with the samples before it.
-                size = example_size(shape[0])
-                starts = [min(at, len(array) - size) for at in range(0, len(array), size)]
-                columns.append(tuple(array[at : at + size] for at in starts))
-            else:
-                columns.append((array,))
-        if len({len(column) for column in columns}) > 1:
-            raise InputError(
-                f"calibration file {path}: its arrays hold different numbers of samples"
-            )
-        return zip(*columns, strict=True)
+    def _cut(self, arrays: list[Tensor], path: Path) -> list[Sequence[Tensor]]:
+        try:
+            return list(batches.cut(arrays, self._inputs))
+        except InputError as error:
+            raise InputError(f"calibration file {path}: {error}") from None
 
 
-def _groups(content: Any, names: Sequence[str]) -> list[Any]:
-    batches = content if isinstance(content, list | tuple) else [content]
-    return [leaf for batch in batches for leaf in _in_order(batch, names)]
-
-
-def _most(size: Any) -> int:
-    return size if isinstance(size, int) else int(size_range(size)[1])
+def files_in(path: Path) -> list[Path]:
+    """The tensor files of a folder, in the order of their numbers, or else the path itself."""
+    return sorted(filter(_is_data, path.iterdir()), key=_natural) if path.is_dir() else [path]
 
 
 def _is_data(path: Path) -> bool:

@@ -31,7 +31,9 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from lowerdeck.ir.nodes import leaves
+from lowerdeck.ir.nodes import is_tensor, leaves
+from lowerdeck.ir.program import user_inputs
+from lowerdeck.pte import notes
 from lowerdeck.pte.memory import ArenaPlanner
 
 __all__ = ["CALL_DELEGATE", "TensorLayout", "get_scalar_type", "schema"]
@@ -114,7 +116,11 @@ def edge_manager(programs: Mapping[str, ExportedProgram]) -> Any:
             for node in module.graph.nodes if isinstance(module, GraphModule) else ():
                 if node.op == "call_function" and should_lower_to_edge(node.target):
                     node.target = aten_to_edge(node.target)
-    return EdgeProgramManager(dict(programs), compile_config=config)
+    manager = EdgeProgramManager(dict(programs), compile_config=config)
+    names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
+    if several := {method: each for method, each in names.items() if len(each) > 1}:
+        notes.add(manager._named_data_store, notes.INPUT_NAMES, several)
+    return manager
 
 
 class _ContiguousOutVariants(ToOutVarPass):

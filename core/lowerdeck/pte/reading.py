@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import InputError
-from lowerdeck.pte import exir
+from lowerdeck.pte import exir, notes
 from lowerdeck.pte.registered import stock_kernels
 
 _IDENTIFIER, _HEADER = b"ET12", b"eh00"
@@ -74,6 +74,10 @@ class Pte:
         """A `TensorInfo` for each tensor input, and the value that any other was exported with."""
         plan = self.plans[method]
         return [describe_value(plan.values[index].val) for index in plan.inputs]
+
+    def input_names(self, method: str) -> list[str]:
+        """The names of its tensor inputs. Stock programs have none, and nor does a lone input."""
+        return notes.read(self.file, notes.INPUT_NAMES, {}).get(method, [])
 
     def fitted_inputs(self, method: str, given: list[Any], source: str) -> list[Any]:
         """Check tensors against a method's inputs, and lay them out in memory as it reads them."""

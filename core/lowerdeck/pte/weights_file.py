@@ -1,20 +1,29 @@
 """Moves a program's weights out to a .ptd file, and back in."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 from lowerdeck.errors import InputError
-from lowerdeck.pte import Pte, exir
+from lowerdeck.pte import Pte, exir, notes
 from lowerdeck.pte.exir import schema
 
 _EXTERNAL = schema.TensorDataLocation.EXTERNAL
+MISSING = (
+    "the program's weights are in a .ptd file: keep its own beside the .pte, or pass --weights"
+)
 
 
 def split(file: Any) -> tuple[bytes, bytes]:
     """The .pte and the .ptd. Keys are digests, so another model's file cannot pass for this."""
     store, constants = exir.named_data_store(file.named_data), file.program.constant_buffer
+    # With no named data at all, a runtime that is given no .ptd crashes where it should fail.
+    inside = exir.named_data_store(None)
+    if store.pte_data.pop(notes.INPUT_NAMES, None):
+        notes.add(inside, notes.INPUT_NAMES, notes.read(file, notes.INPUT_NAMES, {}))
+    notes.add(inside, notes.EXTERNAL_KEYS, sorted(store.pte_data))
     for tensor in _tensors(file):
         if tensor.data_buffer_idx and not tensor.allocation_info:
             data = bytes(constants[tensor.data_buffer_idx].storage)
@@ -24,19 +33,24 @@ def split(file: Any) -> tuple[bytes, bytes]:
             tensor.data_buffer_idx = 0
             tensor.extra_tensor_info = schema.ExtraTensorInfo(0, key, _EXTERNAL)
     del constants[1:]
-    return exir.reserialize(dataclasses.replace(file, named_data=None)), exir.write_ptd(store)
+    file = dataclasses.replace(file, named_data=inside.get_named_data_store_output())
+    return exir.reserialize(file), exir.write_ptd(store)
 
 
 def may_need(pte: Pte) -> bool:
     """Only a delegate knows which named data it reads, so one that has none may need a file."""
-    return bool(_external(pte.file) or (pte.delegates and not pte.file.named_data))
+    return bool(_keys_needed(pte.file) or (pte.delegates and not pte.file.named_data))
+
+
+@functools.cache
+def empty() -> bytes:
+    """A .ptd that holds nothing. With one, a delegate that misses its weights fails cleanly."""
+    return exir.write_ptd(exir.named_data_store(None))
 
 
 def require_complete(pte: Pte) -> None:
-    if _external(pte.file):
-        raise InputError(
-            "the program's weights are in a .ptd file: keep it beside the .pte, or pass --weights"
-        )
+    if _keys_needed(pte.file):
+        raise InputError(MISSING)
 
 
 def joined(pte: Pte, weights: bytes, name: str = "the .ptd file") -> Pte:
@@ -45,21 +59,28 @@ def joined(pte: Pte, weights: bytes, name: str = "the .ptd file") -> Pte:
         held = exir.read_ptd(weights)
     except Exception as error:
         raise InputError(f"{name} is truncated, or is not a .ptd file") from error
+    if _keys_needed(pte.file) - held.keys():
+        raise InputError(f"{name} lacks weights of this program: it belongs to another")
     file, own = exir.deserialize(pte.data), set()
     constants = file.program.constant_buffer
     constants[:1] = [schema.Buffer(b"")]  # Index 0 means that a tensor has no data.
     for tensor in _external(file):
         key = tensor.extra_tensor_info.fully_qualified_name
-        if key not in held:
-            raise InputError(f"{name} lacks weights of this program: it belongs to another")
         constants.append(schema.Buffer(held[key]))
         tensor.data_buffer_idx, tensor.extra_tensor_info = len(constants) - 1, None
         own.add(key)
     store = exir.named_data_store(file.named_data)
-    for key in held.keys() - own:
+    store.pte_data.pop(notes.EXTERNAL_KEYS, None)
+    for key in sorted(held.keys() - own):
         store.add_named_data(key, held[key], exir.DATA_ALIGNMENT)
     file.named_data = store.get_named_data_store_output()
     return Pte(exir.reserialize(file))
+
+
+def _keys_needed(file: Any) -> set[str]:
+    """Those that the file names. A stock program does not say which its delegates read."""
+    tensors = {tensor.extra_tensor_info.fully_qualified_name for tensor in _external(file)}
+    return tensors.union(notes.read(file, notes.EXTERNAL_KEYS, []))
 
 
 def _tensors(file: Any) -> Iterator[Any]:

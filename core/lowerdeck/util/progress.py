@@ -1,6 +1,7 @@
 """Progress on stderr. Library calls show only calibration, and only on a terminal."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
@@ -28,6 +29,16 @@ def hidden() -> contextlib.AbstractContextManager[None]:
 def announce(step: str) -> None:
     if console := _console.get():
         console.print(f"{step}...", style="dim", markup=False, highlight=False)
+
+
+def warn(text: str) -> None:
+    """A command hides Python's warnings, which are mostly libraries' chatter, and shows these."""
+    if console := _console.get():
+        console.print(
+            f"warning: {text}", markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+    else:
+        warnings.warn(text, stacklevel=2)
 
 
 def track(items: Iterable[T], description: str) -> Iterator[T]:

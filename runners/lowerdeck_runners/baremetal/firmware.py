@@ -15,6 +15,7 @@ from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.pte import Pte
 from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, Runner
+from lowerdeck.util.files import require_no_input
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.custom import custom_kernels
@@ -128,6 +129,7 @@ class FirmwareRunner(Runner):
         files |= {f"board/{name}": text for name, text in self.board_files(pte, program).items()}
         cmake.write_project(folder, files | program.files | {"program.cmake": listing.encode()})
         # An image of an earlier program must not outlive a build that fails.
+        require_no_input(folder / IMAGE)
         (folder / IMAGE).unlink(missing_ok=True)
         cmake.build_project(folder, self.definitions())
         return program
