@@ -302,6 +302,9 @@ def test_android_bundle_for_another_soc(cli, tmp_path):
     assert status == 0, err
     assert "lib/hexagon-v73/unsigned/libQnnHtpV73Skel.so" in json.loads(out)["libraries"]
     folder = tmp_path / "m-android-qnn"
+    version = pytest.importorskip("onnxruntime_qnn.build_and_package_info").qnn_version
+    assert json.loads(out)["requires"] == {"QAIRT": version}
+    assert f"QAIRT {version}" in (folder / "run.sh").read_text()
     assert (folder / "input_0_0.raw").read_bytes() == inputs[0].numpy().tobytes()
     expected = torch.tensor(np.fromfile(folder / "expected/output_0_0.raw", np.float32))
     assert snr_db(expected, model(*inputs)) > 30

@@ -56,6 +56,8 @@ def build(
                 out.text(f"{label:11}{', '.join(names)}")
         for label, size in manifest.sizes.items():
             out.text(f"{label:11}{size:,} bytes")
+        for name, version in manifest.requires.items():
+            out.text(f"{'requires':11}{name} {version} or later")
 
 
 @app.command()

@@ -25,6 +25,7 @@ class Manifest:
     delegates: list[str]
     libraries: list[str] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
+    requires: dict[str, str] = field(default_factory=dict)  # the least versions of vendors' SDKs
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": MANIFEST_VERSION, **dataclasses.asdict(self)}
