@@ -17,6 +17,7 @@ from lowerdeck.pte import exir
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_cadence import NAMESPACE
+from lowerdeck_cadence.limits import broken_limit, require_within_limits
 
 cadence = torch.ops.cadence
 LOWEST, HIGHEST = -128, 127
@@ -41,7 +42,10 @@ class Builder:
         for value in (*operands, op.output):
             require(all(value.shape), "Cadence's kernels take no empty tensor")
             require(value.dtype == torch.float32, f"it has no quantized form for {value.dtype}")
-        self._steps.append((op, function, (*operands, indices) if indices else operands))
+        operands = (*operands, indices) if indices else operands
+        # On tensors without data, each `call` only checks itself against HiFi's limits.
+        function(*(torch.empty(v.shape, dtype=v.stored_dtype, device="meta") for v in operands))
+        self._steps.append((op, function, operands))
 
     def finish(self, partition: Partition) -> Delegate:
         def kernel_calls(tracer: Tracer, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -59,7 +63,18 @@ class Builder:
 
 
 def call(kernel: Any, shape: Sequence[int], *arguments: Any) -> Tensor:
-    return emit_typed(TensorType(tuple(shape), torch.int8), kernel, *arguments)
+    """Record a call that gives int8, or refuse the op if HiFi would get the call wrong."""
+    result = TensorType(tuple(shape), torch.int8)
+    require_within_limits(exir.kernel_name(kernel), result, *arguments)
+    if any(isinstance(each, Tensor) and each.is_meta for each in arguments):
+        return torch.empty(result.shape, dtype=result.dtype, device="meta")
+    dense = (each.contiguous() if isinstance(each, Tensor) else each for each in arguments)
+    return emit_typed(result, kernel, *dense)
+
+
+def is_within_limits(kernel: Any, shape: Sequence[int], *arguments: Any) -> bool:
+    result = TensorType(tuple(shape), torch.int8)
+    return broken_limit(exir.kernel_name(kernel), result, *arguments) is None
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -79,7 +94,6 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 def fixed_point(scale: float) -> tuple[int, int]:
     """A multiplier and a shift, for scale = multiplier / 2**31 * 2**shift."""
     fraction, exponent = math.frexp(scale)
-    require(-31 <= exponent <= 30, "its scales are too far apart for integer arithmetic")
     return min(round(fraction * 2**31), 2**31 - 1), exponent
 
 

@@ -11,6 +11,7 @@ from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.tracer import emit
 from lowerdeck.rewrites.movement import around
+from lowerdeck_cadence.host import HOST_REWRITES
 
 _own = shared.Rewrites()
 # From here on, every float32 is a whole number.
@@ -153,4 +154,4 @@ def log_softmax_by_mean(x: Tensor, dim: int, dtype: None) -> Tensor:
 
 
 # The shared rewrites keep ops in int8 and these go to float kernels, so these come last.
-REWRITES = _own.extended_with(shared.REWRITES)
+REWRITES = HOST_REWRITES.extended_with(_own, shared.REWRITES)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 import torch
+from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.formats.schemes import Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.target import Target
-from lowerdeck_cadence import BACKEND, passes
+from lowerdeck_cadence import BACKEND, host, passes
 from lowerdeck_cadence.builder import Builder
 from lowerdeck_cadence.cores import Core, kernels_of
 from lowerdeck_cadence.rewrites import REWRITES
@@ -56,3 +57,6 @@ class CadenceTarget(Target):
     def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
         own = kernels_of(self.core)
         return own if of_runner is None else own.intersection(of_runner)
+
+    def check_on_host(self, node: Node) -> None:
+        host.check(node)

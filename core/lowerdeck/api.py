@@ -91,7 +91,8 @@ def lower(
         frontend.check_separate_state(programs)
         choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
-    host, methods = Host(target.host_kernels(runner.kernels() if runner else None)), {}
+    kernels = target.host_kernels(runner.kernels() if runner else None)
+    host, methods = Host(kernels, target.check_on_host), {}
     for name, program in programs.items():
         data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
         pipeline = Pipeline(name, program, target, host, data, driver)

@@ -121,6 +121,9 @@ class Target(ABC):
         """The kernels that the processor beside the target has, given the chosen runner's."""
         return stock.stock_kernels() if of_runner is None else of_runner
 
+    def check_on_host(self, node: Node) -> None:  # noqa: B027
+        """Raise `Refusal` if the host has the op's kernel, but it cannot take these operands."""
+
     def options(self) -> dict[str, Any]:
         """The options, for the report."""
         plain = (str, int, float, bool, type(None))

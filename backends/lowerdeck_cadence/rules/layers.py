@@ -15,11 +15,19 @@ from lowerdeck.ir.axes import (
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rewrites.pooling import weight_of_average
 from lowerdeck.rules import Op, Rules, Value
-from lowerdeck_cadence.builder import Builder, cadence, call, fixed_point, permuted, reshaped
+from lowerdeck_cadence.builder import (
+    LOWEST,
+    Builder,
+    cadence,
+    call,
+    fixed_point,
+    is_within_limits,
+    permuted,
+    reshaped,
+)
 
 LAYER_RULES = rules = Rules()
 _UNIT, _NONE = (1, 1), (0, 0)
-_MOST_GROUPS = 2**15 - 1  # The kernels hold it in an int16.
 
 
 def grid_of(value: Value) -> Encoding:
@@ -40,17 +48,20 @@ def _convolve(
     op: Op, x: Tensor, weight: Tensor, scale: float, bias: Tensor, shape: Any, *window: Any
 ) -> Tensor:
     """`weight` is [outputs, inputs, height, width], and `window` ends with the groups."""
-    source, result, groups, zero_point = grid_of(op.input), grid_of(op.output), window[-1], 0
+    source, result, groups = grid_of(op.input), grid_of(op.output), window[-1]
     is_depthwise = groups > 1 and weight.shape[1] == 1
     weight = weight[:, 0].permute(1, 2, 0) if is_depthwise else weight.permute(0, 2, 3, 1)
-    scale *= source.scale
-    if scale >= result.scale:
-        # HiFi's own kernel cannot scale up, and leaves weights with a zero point to a slower one.
-        weight, zero_point = weight - 1, -1
-    numbers = (source.zero_point, zero_point, scale, result.scale, result.zero_point)
-    arguments = (x, weight.contiguous(), bias, *map(list, window[:-1]), groups, *numbers)
-    kernel = cadence.quantized_conv2d_nhwc.per_tensor
-    return call(kernel, shape, *arguments, *fixed_point(scale / result.scale), None)
+    kernel, scale = cadence.quantized_conv2d_nhwc.per_tensor, scale * source.scale
+
+    def options(zero_point: int) -> tuple[Any, ...]:
+        numbers = (source.zero_point, zero_point, scale, result.scale, result.zero_point)
+        rescale = fixed_point(scale / result.scale)
+        return (bias, *map(list, window[:-1]), groups, *numbers, *rescale, None)
+
+    if is_within_limits(kernel, shape, x, weight, *options(0)):
+        return call(kernel, shape, x, weight, *options(0))
+    # HiFi leaves weights with a zero point to a plain loop. None is -128, so none wraps.
+    return call(kernel, shape, x, weight - 1, *options(-1))
 
 
 @rules.add(aten.convolution.default, channels_last=True, fuses_clamp=True)
@@ -91,7 +102,6 @@ def sum_or_mean(op: Op, out: Builder) -> None:
     dims, count = op.dim, math.prod(op.input.shape[dim] for dim in op.dim)
     require(count, "it has no elements")
     require(count <= 2**22, "its sum could overflow 32 bits")
-    require(math.prod(op.output.shape[dims[0] :]) <= _MOST_GROUPS, "it has too many sums")
     factor = 1 / count if op.target is aten.mean.dim else 1.0
 
     def summed(x: Tensor) -> Tensor:
@@ -103,20 +113,34 @@ def sum_or_mean(op: Op, out: Builder) -> None:
 
 
 def _max_pool(x: Tensor, shape: Sequence[int], *window: Sequence[int], ceil: bool) -> Tensor:
+    """`window` is the size, the stride, the padding and the dilation."""
     kernel = cadence.quantized_max_pool2d_nhwc.default
-    return call(kernel, shape, x, *map(list, (*window, _UNIT)), ceil)
+    size, stride, padding, dilation = map(list, window)
+    for axis in (0, 1):
+        if size[axis] > x.shape[axis + 1]:
+            # HiFi's window must fit in its input, so the padding becomes part of that.
+            after = max(padding[axis], size[axis] - x.shape[axis + 1] - padding[axis])
+            x, padding[axis] = _padded_with_lowest(x, axis + 1, padding[axis], after), 0
+    return call(kernel, shape, x, size, stride, padding, dilation, ceil)
+
+
+def _padded_with_lowest(x: Tensor, dim: int, before: int, after: int) -> Tensor:
+    def border(width: int) -> list[Tensor]:
+        shape = [*x.shape[:dim], width, *x.shape[dim + 1 :]]
+        return [torch.full(shape, LOWEST, dtype=x.dtype, device=x.device)] if width else []
+
+    return torch.cat([*border(before), x, *border(after)], dim)
 
 
 @rules.add(aten.max_pool2d.default, channels_last=True, shares_scale=True)
 def max_pool(op: Op, out: Builder) -> None:
-    require(tuple(op.dilation) == _UNIT, "HiFi's pooling ignores dilation")
-    window, ceil = (op.kernel_size, op.stride, op.padding), op.ceil_mode
+    window, dilation, ceil = (op.kernel_size, op.stride, op.padding), op.dilation, op.ceil_mode
     for size, count, (kernel, stride, pad) in zip(
         op.input.shape[1:3], op.output.shape[1:3], zip(*window, strict=True), strict=True
     ):
         counted = math.ceil((size + 2 * pad - kernel) / stride) + 1
         require(not ceil or counted == count, "Cadence's schema counts one window more")
-    out.define(op, lambda x: _max_pool(x, op.output.shape, *window, ceil=ceil), op.input)
+    out.define(op, lambda x: _max_pool(x, op.output.shape, *window, dilation, ceil=ceil), op.input)
 
 
 @rules.add(aten.amax.default, shares_scale=True)
@@ -126,7 +150,8 @@ def largest(op: Op, out: Builder) -> None:
 
     def pooled(x: Tensor) -> Tensor:
         x = _as_image(x, dims)
-        return _max_pool(x, (x.shape[0], 1, 1, x.shape[3]), x.shape[1:3], _UNIT, _NONE, ceil=False)
+        shape = (x.shape[0], 1, 1, x.shape[3])
+        return _max_pool(x, shape, x.shape[1:3], _UNIT, _NONE, _UNIT, ceil=False)
 
     out.define(op, pooled, op.input)
 
@@ -144,16 +169,18 @@ def linear(op: Op, out: Builder) -> None:
 def matmul(op: Op, out: Builder) -> None:
     """Always transposed: HiFi's other path takes the second operand for the first one's shape."""
     first, second, result = map(grid_of, (op.input, op.other, op.output))
-    require(op.input.shape[:-2] == op.other.shape[:-2], "Cadence's matmul does not broadcast")
-    *_, rows, inner = op.input.shape
-    require(rows * inner >= op.output.shape[-1], "HiFi's matmul would read past its zero bias")
     rescale = fixed_point(first.scale * second.scale / result.scale)
     kernel, rank = cadence.quantized_matmul_asym8sxasym8s_asym8s.default, op.input.rank
+    swapped = [*range(rank - 2), rank - 1, rank - 2]
 
     def product(a: Tensor, b: Tensor) -> Tensor:
-        columns = permuted(b, [*range(rank - 2), rank - 1, rank - 2])
-        operands = (a, first.zero_point, columns, second.zero_point, None)
-        return call(kernel, op.output.shape, *operands, *rescale, result.zero_point, True)
+        rows, columns = (a, first.zero_point), (permuted(b, swapped), second.zero_point)
+        shape, rest = op.output.shape, (None, *rescale, result.zero_point, True)
+        if is_within_limits(kernel, shape, *rows, *columns, *rest):
+            return call(kernel, shape, *rows, *columns, *rest)
+        # With the operands exchanged, too many columns are that many rows.
+        exchanged = call(kernel, [shape[axis] for axis in swapped], *columns, *rows, *rest)
+        return permuted(exchanged, swapped)
 
     out.define(op, product, op.input, op.other)
 
@@ -162,7 +189,6 @@ def matmul(op: Op, out: Builder) -> None:
 def layer_norm(op: Op, out: Builder) -> None:
     op.ignore("cudnn_enable")
     source, result, size = grid_of(op.input), grid_of(op.output), math.prod(op.normalized_shape)
-    require(size * 255**2 < 2**31, "its sum of squares could overflow 32 bits")
     affine = []
     for value, neutral in ((op.weight, 1.0), (op.bias, 0.0)):
         require(not value or value.data is not None, "its weights are computed at run time")
@@ -184,7 +210,7 @@ def scale_channels(op: Op, out: Builder, x: Value, gains: Value) -> None:
     """A product with one gain for each index of an axis, as a 1x1 depthwise convolution."""
     sizes = [1] * (op.output.rank - gains.rank) + list(gains.shape)
     count = math.prod(sizes)
-    fits = count in sizes and 1 < count <= _MOST_GROUPS and x.shape == op.output.shape
+    fits = count in sizes and count > 1 and x.shape == op.output.shape
     require(fits, "HiFi multiplies only by a number, or by a vector along one axis")
     axis, (source, gain, result) = sizes.index(count), map(grid_of, (x, gains, op.output))
     before, after, scale = (
@@ -192,17 +218,22 @@ def scale_channels(op: Op, out: Builder, x: Value, gains: Value) -> None:
         math.prod(x.shape[axis + 1 :]),
         source.scale * gain.scale,
     )
-    require(gain.zero_point or scale < result.scale, "HiFi's convolution cannot scale up")
     numbers = (source.zero_point, gain.zero_point, scale, result.scale, result.zero_point)
-    bias = torch.zeros(count, dtype=torch.int32)
-    arguments = (bias, [1, 1], [0, 0], [1, 1], count, *numbers, *fixed_point(scale / result.scale))
+    bias, rest = (
+        torch.zeros(count, dtype=torch.int32),
+        (*numbers, *fixed_point(scale / result.scale)),
+    )
+    if after == 1:
+        kernel, rest = cadence.quantized_conv2d_nhwc.per_tensor, (*rest, None)
+        shape, weight_shape = (1, before, 1, count), [1, 1, count]
+    else:
+        kernel = cadence.quantized_conv2d_nchw.per_tensor
+        shape, weight_shape = (before, count, after, 1), [count, 1, 1, 1]
 
     def product(image: Tensor, weight: Tensor) -> Tensor:
-        shape = (1, before, 1, count) if after == 1 else (before, count, after, 1)
-        if after == 1:
-            operands = (reshaped(image, shape), reshaped(weight, (1, 1, count)), *arguments, None)
-            return call(cadence.quantized_conv2d_nhwc.per_tensor, shape, *operands)
-        tensors = reshaped(image, shape), reshaped(weight, (count, 1, 1, 1))
-        return call(cadence.quantized_conv2d_nchw.per_tensor, shape, *tensors, *arguments)
+        head = (reshaped(image, shape), reshaped(weight, weight_shape), bias, [1, 1], [0, 0])
+        # Dilation changes nothing in a 1x1 window, and makes HiFi use a plain loop.
+        is_fast = is_within_limits(kernel, shape, *head, [1, 1], count, *rest)
+        return call(kernel, shape, *head, [1, 1] if is_fast else [2, 2], count, *rest)
 
     out.define(op, product, x, gains)

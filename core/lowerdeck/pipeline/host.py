@@ -1,7 +1,7 @@
 """Which ops the host can run, and the kernel calls that each becomes."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 
+from lowerdeck.errors import Refusal
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
@@ -24,10 +25,15 @@ _decomposed = torch.ops.quantized_decomposed
 
 
 class Host:
-    """The processor beside the target. `kernels` holds names such as "aten::add.out"."""
+    """The processor beside the target. `kernels` holds names such as "aten::add.out".
 
-    def __init__(self, kernels: Container[str]) -> None:
-        self._kernels = kernels
+    `check` raises `Refusal` for a node whose kernel is there, but cannot take its operands.
+    """
+
+    def __init__(
+        self, kernels: Container[str], check: Callable[[Node], None] = lambda node: None
+    ) -> None:
+        self._kernels, self._check = kernels, check
 
     def __contains__(self, kernel: object) -> bool:
         return kernel in self._kernels
@@ -43,9 +49,13 @@ class Host:
             return None
         needed = _NEEDS.get(op) or [copying(op)]
         names = [exir.kernel_name(kernel) for kernel in needed]
-        if all(name is not None and name in self._kernels for name in names):
-            return None
-        return f"the runtime has no kernel for {op_name(op)}"
+        if not all(name is not None and name in self._kernels for name in names):
+            return f"the runtime has no kernel for {op_name(op)}"
+        try:
+            self._check(node)
+        except Refusal as refusal:
+            return str(refusal)
+        return None
 
 
 _ERASED_BY_EMITTER = (

@@ -10,7 +10,8 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.forms.layers import per_axis
-from lowerdeck_runners.baremetal.code import Code, KernelSet
+from lowerdeck_cadence.limits import require_within_limits
+from lowerdeck_runners.baremetal.code import Code, Kernel, KernelSet
 from lowerdeck_runners.baremetal.kernels import LIBRARY, quantize, reductions
 from lowerdeck_runners.baremetal.tensors import Tensor
 
@@ -202,4 +203,15 @@ def layer_norm(code: Code, x: Tensor, x_scale: Any, x_zero: Any, shape: Ints, *r
     quantize.convert(code, "quantize_per_tensor", real, out, (scale, zero_point, *bounds))
 
 
+def _within_limits(name: str, kernel: Kernel) -> Kernel:
+    """Our C could compute these calls, and so would pass a program that fails on the DSP."""
+
+    def emit(code: Code, *arguments: Any) -> None:
+        require_within_limits(name, arguments[-1], *arguments[:-1])
+        kernel.emit(code, *arguments)
+
+    return Kernel(emit, kernel.functions)
+
+
 KERNELS = LIBRARY | _own
+KERNELS.kernels = {name: _within_limits(name, each) for name, each in KERNELS.kernels.items()}
