@@ -219,10 +219,8 @@ def scale_channels(op: Op, out: Builder, x: Value, gains: Value) -> None:
         source.scale * gain.scale,
     )
     numbers = (source.zero_point, gain.zero_point, scale, result.scale, result.zero_point)
-    bias, rest = (
-        torch.zeros(count, dtype=torch.int32),
-        (*numbers, *fixed_point(scale / result.scale)),
-    )
+    bias = torch.zeros(count, dtype=torch.int32)
+    rest: tuple[Any, ...] = (*numbers, *fixed_point(scale / result.scale))
     if after == 1:
         kernel, rest = cadence.quantized_conv2d_nhwc.per_tensor, (*rest, None)
         shape, weight_shape = (1, before, 1, count), [1, 1, count]
