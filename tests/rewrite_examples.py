@@ -83,6 +83,8 @@ shared("trunc_as_floor_and_ceil", torch.trunc, wide)
 shared("tan_as_quotient", torch.tan, ROWS)
 shared("log_sigmoid_as_log1p", F.logsigmoid, wide)
 shared("round_to_decimals", [functools.partial(torch.round, decimals=n) for n in (1, -1)], wide)
+shared("softplus_without_overflow", calls(F.softplus, (1, 20), (4, 20), (0.5, 2)), wide)
+shared("mish_as_sigmoid", F.mish, wide)
 shared("log1p_as_log", lambda x, y: (x.log1p(), y.log1p()), near_zero, positive(9))
 shared("expm1_as_tanh", lambda x, y: (x.expm1(), y.expm1()), near_zero, ROWS)
 
@@ -271,7 +273,9 @@ coreml(
     wide,
     integers(-20, 20, 30),
 )
-coreml("remainder_as_division", [*calls(torch.remainder, (-3,)), *calls(torch.fmod, (-3,))], wide)
+coreml(
+    "remainder_as_division", lambda x, n: (x % -3, n % -3, n.fmod(-3)), wide, integers(-9, 9, 20)
+)
 coreml("boolean_arithmetic_as_logic", [torch.mul, torch.add], booleans(20), booleans(20))
 coreml(
     "any_or_all_as_extreme",

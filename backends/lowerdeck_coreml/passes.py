@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.formats.half import fits_half
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import mark
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, is_tensor, leaves, shape_of
 from lowerdeck.ir.opsets import RECURRENT
 from lowerdeck.ir.program import user_inputs
@@ -25,7 +26,7 @@ _ABRUPT = {
     *(aten.remainder, aten.fmod, aten.sin, aten.cos, aten.tan, aten.hardshrink),
 }
 # Their pieces square, sum or cancel.
-_ALWAYS_FP32 = {aten.linalg_vector_norm, aten.log1p, aten.var, aten.var_mean, aten.std}
+_ALWAYS_FP32 = {aten.linalg_vector_norm, aten.log1p, aten.sinc, aten.var, aten.var_mean, aten.std}
 # These bring a very large or very small operand back to an ordinary size.
 _TAMING = {
     *(aten.softmax, aten.log_softmax, aten.div, aten.log, aten.rsqrt, aten.sigmoid, aten.tanh),
@@ -35,15 +36,6 @@ _TAMING = {
 _REACH = 8
 # Taken as the size of an int64 input, or more if its example is: enough for any vocabulary.
 _USUAL_INTEGER = 2**20
-
-
-def is_marked(node: Node, mark: str) -> bool:
-    return mark in node.meta.get("custom", ())
-
-
-def _mark(node: Node, mark: str) -> None:
-    # The pieces of a rewritten op inherit this entry of its metadata.
-    node.meta["custom"] = {**node.meta.get("custom", {}), mark: True}
 
 
 def _family(node: Node) -> Any:
@@ -68,13 +60,13 @@ def mark_fp32(editor: Editor) -> None:
         left = _REACH if _makes_extremes(editor, node) else left
         # A scalar is no faster in fp16, and is often a sum or a small difference.
         if left or (is_float(node) and not shape_of(node)):
-            _mark(node, NEEDS_FP32)
+            mark(node, NEEDS_FP32)
             reach[node] = left - 1 if is_float(node) and _family(node) not in _TAMING else 0
     exact: set[Node] = set()
     for node in reversed(ops):
         if node not in rounded and (_is_abrupt(node) or exact.intersection(node.users)):
             exact.add(node)
-            _mark(node, NEEDS_FP32)
+            mark(node, NEEDS_FP32)
 
 
 def _makes_extremes(editor: Editor, node: Node) -> bool:
@@ -115,7 +107,7 @@ def mark_int64(editor: Editor) -> None:
                 sizes[node] = _estimate(node, sizes)
         touched = (sizes.get(each, 0) for each in (node, *node.all_input_nodes))
         if node.op == "call_function" and max(touched) > INT32_MAX:
-            _mark(node, NEEDS_INT64)
+            mark(node, NEEDS_INT64)
 
 
 def _largest(data: Any) -> float:

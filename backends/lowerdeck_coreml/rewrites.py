@@ -12,6 +12,7 @@ from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import same_size
 from lowerdeck.ir.tracer import emit
+from lowerdeck.rewrites.exact import integer_remainder, remainder_by_fmod, truncated_quotient
 
 _own = shared.Rewrites()
 _ANY = (aten.any.default, aten.any.dim, aten.any.dims)
@@ -63,17 +64,16 @@ def power_of_constant_base(base: Any, exponent: Tensor) -> Tensor:
 @_own.add(aten.div.Tensor_mode)
 def truncation_as_floor(a: Tensor, b: Tensor, rounding_mode: str) -> Tensor:
     require(rounding_mode == "trunc", "it rounds down already")
-    if a.is_floating_point():
-        return (a / b).trunc()
-    return a.abs() // b.abs() * (a.sign() * b.sign())
+    return (a / b).trunc() if a.is_floating_point() else truncated_quotient(a, b)
 
 
 @_own.add(aten.remainder.Tensor, aten.fmod.Tensor)
 def remainder_as_division(op: Any, a: Tensor, b: Tensor) -> Tensor:
-    """MIL does not say which sign its `mod` gives."""
-    if op is aten.fmod.Tensor:
-        return a.sign() * (a.abs() % b.abs())
-    return a - a // b * b
+    """A quotient of floats is rounded, so theirs comes from fmod, which is exact."""
+    if not a.is_floating_point():
+        return integer_remainder(op, a, b)
+    require(op is aten.remainder.Tensor, "it is fmod already")
+    return remainder_by_fmod(a, b)
 
 
 @_own.add(aten.mul.Tensor, aten.add.Tensor)

@@ -24,10 +24,9 @@ _PACKAGE, _METADATA = "model.mlpackage", "metadata.json"
 # A stock program may keep its model among the named data, and only a reference in the blob.
 _REFERENCE = b"CMJR"
 # Most of the default pipeline looks for patterns that a canonical graph no longer has. Some of it
-# is also unsafe: fuse_pow2_sqrt turns sqrt(x ** 2) into x, and fuse_pad_conv can move a
-# reflection to axes that Core ML does not reflect.
+# is also unsafe: noop_elimination turns x // 1.0 into x, fuse_pow2_sqrt turns sqrt(x ** 2) into x,
+# and fuse_pad_conv can move a reflection to axes that Core ML does not reflect.
 _PASSES = (
-    "common::noop_elimination",
     "common::merge_consecutive_reshapes",
     "common::merge_consecutive_transposes",
     "common::fuse_transpose_matmul",

@@ -10,6 +10,7 @@ from torch.fx import Node
 from lowerdeck.errors import InputError, require
 from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten, is_float
 from lowerdeck.ir.opsets import AVERAGE_POOLS, MAX_POOLS, MOVEMENT
 from lowerdeck.passes.lone_movement import reshape_beside_host
@@ -90,7 +91,7 @@ class CoreMLTarget(Target):
         return tuple(dict.fromkeys((*self.schemes, FP32, FP16)))
 
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
-        if passes.is_marked(node, passes.NEEDS_FP32):
+        if is_marked(node, passes.NEEDS_FP32):
             return (FP32,)
         takes = {
             INT8: node.target in _QUANTIZABLE and is_float(node),
@@ -102,7 +103,7 @@ class CoreMLTarget(Target):
         return Builder(Settings(self._ios, self.compute_units, self.mlpackages))
 
     def check(self, op: Op) -> None:
-        wide = passes.is_marked(op.node, passes.NEEDS_INT64)
+        wide = is_marked(op.node, passes.NEEDS_INT64)
         require(not wide, "Core ML has no int64, and its values may not fit int32")
         super().check(op)
 

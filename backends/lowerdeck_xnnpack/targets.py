@@ -16,6 +16,7 @@ from lowerdeck.target import Target
 from lowerdeck_xnnpack import BACKEND
 from lowerdeck_xnnpack.builder import Builder
 from lowerdeck_xnnpack.passes import fold_input_width
+from lowerdeck_xnnpack.ranges import mark_ordinary_operands
 from lowerdeck_xnnpack.rewrites import REWRITES
 from lowerdeck_xnnpack.rules import RULES
 
@@ -66,6 +67,7 @@ class XnnpackTarget(Target):
         return self.schemes
 
     def prepare(self, editor: Editor) -> None:
+        mark_ordinary_operands(editor)
         if self.schemes[0] is INT8:
             # More pixels make the permute quicker still, but add products with zero weights.
             fold_input_width(editor, pixels=2)

@@ -79,14 +79,23 @@ def function_of_one_tensor(op: Op, out: Builder) -> None:
     if op.target in _FLOAT_UNARY:
         out.write(op, out.elementwise(_FLOAT_UNARY[op.target], read_real(op, out)))
         return
-    # TOSA leaves a power of a negative number undefined, and a root of one is NaN anyway.
     is_power = op.target is aten.pow.Tensor_Scalar and op.exponent > 0 and op.exponent % 1
     require(is_power or op.target is aten.sqrt.default, "TOSA has no such float operator")
     x = read_real(op, out)
-    if is_power:
-        out.write(op, out.elementwise("POW", x, scalar(op.exponent, x.dtype)))
-    else:
-        out.write(op, out.elementwise("RECIPROCAL", out.elementwise("RSQRT", x)))
+    result = out.elementwise("RECIPROCAL", out.elementwise("RSQRT", x))
+    if is_power and op.exponent != 0.5:
+        # One base that is negative or not finite leaves the whole graph undefined in TOSA. Such a
+        # base's power is its root: NaN or infinity.
+        zero, largest = scalar(0, x.dtype), scalar(torch.finfo(x.dtype).max, x.dtype)
+        defined = out.elementwise(
+            "LOGICAL_AND",
+            out.elementwise("GREATER_EQUAL", x, zero, dtype=torch.bool),
+            out.elementwise("GREATER_EQUAL", largest, x, dtype=torch.bool),
+        )
+        base = out.elementwise("SELECT", defined, x, zero)
+        power = out.elementwise("POW", base, scalar(op.exponent, x.dtype))
+        result = out.elementwise("SELECT", defined, power, result)
+    out.write(op, result)
 
 
 @rules.add(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, fuses_clamp=True)

@@ -6,6 +6,7 @@ from lowerdeck.errors import require
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, clamp_bounds
 from lowerdeck.ir.shapes import same_shape, same_size
+from lowerdeck.rewrites.arithmetic import SOFTPLUS_LINEAR
 from lowerdeck.rules import Op, Rules
 from lowerdeck_coreml.builder import Builder, computed_type, require_arithmetic, require_float
 from lowerdeck_coreml.program import Tensor
@@ -33,8 +34,6 @@ _COMPARISONS = {
 _LOGICAL = {getattr(aten, f"logical_{name}").default: name for name in ("and", "or", "xor")}
 _BITWISE = {getattr(aten, f"bitwise_{name}").Tensor: name for name in ("and", "or", "xor")}
 _EXTREMES = {aten.amax.default: "reduce_max", aten.amin.default: "reduce_min"}
-# Past this, PyTorch's softplus returns its operand, which the formula then equals in fp32.
-_SOFTPLUS_LINEAR = 17
 
 
 def _floats(op: Op, out: Builder) -> Tensor:
@@ -112,9 +111,15 @@ def prelu(op: Op, out: Builder) -> None:
 
 @rules.add(aten.softplus.default)
 def softplus(op: Op, out: Builder) -> None:
-    require(op.threshold >= _SOFTPLUS_LINEAR, "Core ML's softplus has no threshold")
-    smooth = out.add("softplus", x=out.apply("mul", _floats(op, out), op.beta))
-    out.write(op, smooth if op.beta == 1 else out.apply("real_div", smooth, op.beta))
+    require(op.threshold >= SOFTPLUS_LINEAR, "Core ML's softplus has no threshold")
+    x = _floats(op, out)
+    if op.beta == 1:
+        out.write(op, out.add("softplus", x=x))
+        return
+    require(op.beta > 0, "its beta is not positive")
+    # Only the bend is scaled, since beta * x may overflow where the result does not.
+    bend = out.add("softplus", x=out.apply("mul", out.add("abs", x=x), -op.beta))
+    out.write(op, out.apply("add", out.add("relu", x=x), out.apply("real_div", bend, op.beta)))
 
 
 @rules.add(*_ARITHMETIC, fuses_clamp=True)
@@ -134,6 +139,14 @@ def floor_divide(op: Op, out: Builder) -> None:
     require(op.rounding_mode == "floor", "Core ML's division rounds down only")
     require_arithmetic(op.output)
     out.write(op, out.apply("floor_div", out.read(op, op.input), out.read(op, op.other)))
+
+
+@rules.add(aten.fmod.Tensor)
+def fmod(op: Op, out: Builder) -> None:
+    """MIL does not say which sign its `mod` gives, so it is given none."""
+    x, y = _floats(op, out), out.read(op, op.other)
+    size = out.apply("mod", out.add("abs", x=x), out.add("abs", x=y))
+    out.write(op, out.apply("mul", size, out.add("sign", x=x)))
 
 
 @rules.add(aten.maximum.default, aten.minimum.default)

@@ -7,16 +7,21 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck.ir import ops
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten, clamp_bounds
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.rules import Op, Rules
+from lowerdeck_xnnpack import ranges
 from lowerdeck_xnnpack.builder import Builder, like
 from lowerdeck_xnnpack.rules.layers import clamp_of, require_float, require_rescale
+from lowerdeck_xnnpack.serialize import Tensor
 
 ELEMENTWISE_RULES = rules = Rules()
 
+# Beyond these, sigmoid is 0 or 1 in fp32, and GELU is within 1e-4 of 0.
+_SIGMOID_FLAT, _GELU_FLAT = 128.0, 4.0
+_LARGEST_SQUARE = 2.0**125
 _UNARY = {
-    aten.sigmoid.default: "Sigmoid",
     aten.tanh.default: "Tanh",
     aten.hardswish.default: "Hardswish",
     aten.abs.default: "Abs",
@@ -26,7 +31,6 @@ _FLOAT_UNARY = {
     aten.floor.default: "Floor",
     aten.ceil.default: "Ceiling",
     aten.sqrt.default: "SquareRoot",
-    aten.rsqrt.default: "ReciprocalSquareRoot",
     aten.exp.default: "Exp",
     aten.log.default: "Log",
     aten.sin.default: "Sin",
@@ -50,10 +54,40 @@ def float_unary(op: Op, out: Builder) -> None:
     out.unary(_FLOAT_UNARY[op.target], out.read(op, op.input), out.write(op))
 
 
+def _clamped(out: Builder, x: Tensor, low: float, high: float) -> Tensor:
+    return out.unary("Clamp", x, like(x, x.shape), clamp=(low, high))
+
+
+@rules.add(aten.sigmoid.default)
+def sigmoid(op: Op, out: Builder) -> None:
+    x = out.read(op, op.input)
+    if x.dtype == torch.float32 and not is_marked(op.node, ranges.NOT_HUGE):
+        # A kernel gives NaN for numbers as large as a mask's.
+        x = _clamped(out, x, -_SIGMOID_FLAT, _SIGMOID_FLAT)
+    out.unary("Sigmoid", x, out.write(op))
+
+
+@rules.add(aten.rsqrt.default)
+def rsqrt(op: Op, out: Builder) -> None:
+    require_float(op)
+    x = out.read(op, op.input)
+    if is_marked(op.node, ranges.NOT_ZERO):
+        out.unary("ReciprocalSquareRoot", x, out.write(op))
+        return
+    # That kernel gives NaN for zero, and the square root's does for infinity.
+    require(not op.scheme.half, "XNNPACK's fp16 kernels give NaN at an end of its range")
+    x = _clamped(out, x, -math.inf, _LARGEST_SQUARE)
+    one, root = out.constant(op, torch.ones([])), out.unary("SquareRoot", x, like(x, x.shape))
+    out.add("Div", input1_id=one, input2_id=root, output_id=out.write(op))
+
+
 @rules.add(aten.gelu.default)
 def gelu(op: Op, out: Builder) -> None:
-    kind = "ApproxGelu" if op.approximate == "tanh" else "Gelu"
-    out.unary(kind, out.read(op, op.input), out.write(op))
+    x, by_tanh = out.read(op, op.input), op.approximate == "tanh"
+    if by_tanh and x.dtype == torch.float16:
+        # The kernel's tanh stops short of -1, so its result would grow with the operand.
+        x = _clamped(out, x, -_GELU_FLAT, math.inf)
+    out.unary("ApproxGelu" if by_tanh else "Gelu", x, out.write(op))
 
 
 @rules.add(aten.clamp.default)

@@ -12,6 +12,8 @@ from lowerdeck.ir.shapes import is_static
 from lowerdeck.rewrites.table import REWRITES
 
 _MAX_MULTIPLIED_POWER = 8
+# Past this, softplus equals its operand in fp32, so a higher threshold changes nothing.
+SOFTPLUS_LINEAR = 17
 
 
 def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
@@ -20,6 +22,11 @@ def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     return (centered * torch.rsqrt((centered * centered).mean(dims, keepdim=True) + eps)).to(
         x.dtype
     )
+
+
+def _over(number: float, x: Tensor) -> Tensor:
+    """Python's `/` would take a reciprocal, and then a product."""
+    return torch.div(torch.tensor(number, dtype=x.dtype), x)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -141,7 +148,7 @@ def power_as_products(x: Tensor, exponent: Any) -> Tensor:
 
 @REWRITES.add(aten.reciprocal.default)
 def reciprocal_as_div(x: Tensor) -> Tensor:
-    return torch.div(torch.tensor(1, dtype=x.dtype), x)
+    return _over(1, x)
 
 
 @REWRITES.add(aten.div.Tensor, fragile=True)
@@ -180,13 +187,31 @@ def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
 
 
+@REWRITES.add(aten.softplus.default, fragile=True)
+def softplus_without_overflow(x: Tensor, beta: float, threshold: float) -> Tensor:
+    """The plain log(1 + exp(x)) overflows fp16 at 11, and no integer grid spans its exponential."""
+    require(beta > 0, "its beta is not positive")
+    smooth = x.clamp(min=0) + (x.abs() * -beta).exp().log1p() * (1 / beta)
+    return smooth if threshold >= SOFTPLUS_LINEAR else torch.where(x > threshold / beta, x, smooth)
+
+
+@REWRITES.add(aten.mish.default, fragile=True)
+def mish_as_sigmoid(x: Tensor) -> Tensor:
+    """tanh(softplus(x)) is (1 - q * q) / (1 + q * q), where q is 1 - sigmoid(x)."""
+    gate = x.sigmoid()
+    rising = gate * (2 - gate)
+    return x * (rising / (2 - rising))
+
+
 @REWRITES.add(aten.log1p.default, fragile=True)
 def log1p_as_log(x: Tensor) -> Tensor:
-    """The quotient makes up for what rounding 1 + x loses."""
+    """Near zero, where 1 + x would lose most of x, a ratio of polynomials stands for the log."""
     require(x.is_floating_point(), "it takes integers")
-    near = x.clamp(max=1)
-    kept = (near + 1) - 1
-    return torch.where(kept == 0, x, (x + 1).log() * (near / kept))
+    near = x.clamp(-1 / 3, 1 / 2)
+    # log(1 + near) is 2 atanh(s), fitted here at Chebyshev's nodes to within 6e-8.
+    s = near / (near + 2)
+    beyond = (x + 1).log() - (near + 1).log()
+    return beyond + s * (0.896633508 + _over(1.826242549, 1.655154842 - s * s))
 
 
 @REWRITES.add(aten.expm1.default, fragile=True)
