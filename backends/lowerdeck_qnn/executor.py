@@ -1,7 +1,6 @@
 """Runs a .pte on the stock runtime and Qualcomm's x86 HTP emulator, in a worker."""
 
 import functools
-import hashlib
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -17,19 +16,24 @@ from lowerdeck.worker import Worker, WorkerDied
 from lowerdeck_qnn import options, sdk
 from lowerdeck_qnn.compiler import echo, how_it_died
 
-# A program's digest, and a number that tells two loads of it apart.
-_Key = tuple[bytes, int]
-_numbers = itertools.count()
-_alive: "weakref.WeakValueDictionary[_Key, Emulator]" = weakref.WeakValueDictionary()
+# A delegate starts with this number, and then a signature of eight bytes.
+_MAGIC = (0x5678ABCD).to_bytes(4, "little")
+_HEADER_BYTES = 12
+_numbers = itertools.count(1)
+_alive: "weakref.WeakValueDictionary[int, Emulator]" = weakref.WeakValueDictionary()
 # In the worker.
-_loaded: dict[_Key, stock.StockExecutor] = {}
+_loaded: dict[int, stock.StockExecutor] = {}
 
 
 class Emulator:
     def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
-        self._pte, self._folder = pte.data, sdk.library_folder()
+        if sdk.BACKEND_ID not in stock.stock_delegates():
+            raise ExecutionError(
+                f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}", "load"
+            )
+        self._pte, self._folder = _with_own_signatures(pte), sdk.library_folder()
         self._worker = _worker(self._folder, options.soc_of(pte))
-        self._key = hashlib.sha256(pte.data).digest(), next(_numbers)
+        self._key = next(_numbers)
         _alive[self._key] = self
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
@@ -44,28 +48,31 @@ class Emulator:
         return outputs
 
 
+def _with_own_signatures(pte: Pte) -> bytes:
+    """Delegates of one signature share a QNN context, even across programs and if they differ."""
+    blobs = (bytes(blob.data[:_HEADER_BYTES]) for blob in pte.file.program.backend_delegate_data)
+    data = pte.data
+    for header in {header for header in blobs if header.startswith(_MAGIC)}:
+        data = data.replace(header, _MAGIC + next(_numbers).to_bytes(8, "little"))
+    return data
+
+
 @functools.cache
 def _worker(folder: Path, soc: str) -> Worker:
     """A process can set the libraries up for one SoC only."""
     return Worker()
 
 
-def _is_loaded(key: _Key) -> bool:
+def _is_loaded(key: int) -> bool:
     return key in _loaded
 
 
-def _load(folder: Path, key: _Key, pte: bytes, alive: list[_Key]) -> None:
-    # Loads of one program share their QNN context, and freeing any of them frees it for all.
-    wanted = {digest for digest, _ in alive}
-    for unused in [other for other in _loaded if other[0] not in wanted]:
+def _load(folder: Path, key: int, pte: bytes, alive: list[int]) -> None:
+    for unused in _loaded.keys() - alive:
         del _loaded[unused]
-    if sdk.BACKEND_ID not in stock.stock_delegates():
-        raise ExecutionError(
-            f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}", "load"
-        )
     sdk.load_libraries(folder)
     _loaded[key] = stock.StockExecutor(pte)
 
 
-def _run(key: _Key, method: str, inputs: list[Any]) -> list[Any]:
+def _run(key: int, method: str, inputs: list[Any]) -> list[Any]:
     return _loaded[key].run(method, inputs)

@@ -6,7 +6,7 @@ from lowerdeck.util.compare import FP16_DB
 
 _COARSE_GELU = ExpectedFailure(
     "wheel/gelu/gelu_f32_single_dim/0",
-    Outcome.MISMATCH,
+    Outcome.NEEDED_REPAIR,
     "the HTP's own 16-bit GELU reaches 59 dB on this range, and the bar is 60",
 )
 

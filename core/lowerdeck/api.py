@@ -1,6 +1,7 @@
 """`lowerdeck.lower`."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
@@ -27,6 +28,7 @@ from lowerdeck.runners import Runner
 from lowerdeck.target import Target
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify import trial_run
+from lowerdeck.verify.repair import Repairer
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -45,6 +47,7 @@ def lower(
     runner: str | Runner | None = None,
     passes: Iterable[Pass] = (),
     external_weights: bool = False,
+    repair: bool = False,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
@@ -53,6 +56,7 @@ def lower(
     `keep_on_host` lists, and `precision` is keyed by, modules, module types, module paths or ops.
     With `runner`, the host keeps to that runner's kernels. `passes` run first, on a copy of the
     exported program. With `external_weights`, `save` puts the weights in a .ptd file.
+    With `repair`, the compiled partitions are run here, and a miscompiled op is worked around.
     """
     target = registry.make_target(target) if isinstance(target, str) else target
     if not isinstance(target, Target):
@@ -100,10 +104,11 @@ def lower(
         methods[name] = LoweredMethod(
             sources[name], examples[name], pipeline, pipeline.plan(), again
         )
-    target.accept(
-        target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
-    )
     lowered = _proven(target, methods, stopwatch)
+    repairers = [Repairer(method, stopwatch) for method in methods.values() if repair]
+    for repairer in repairers:
+        while repairer.mend(lowered._load):
+            lowered = _proven(target, methods, stopwatch)
     for kernel in lowered.report.kernels:
         # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
         if kernel not in host and not is_built_in(kernel):
@@ -116,6 +121,9 @@ def lower(
         del lowered
         with stage("emit"):
             lowered = Lowered(target, methods, stopwatch, external_weights=True)
+    for warning in filter(None, (repairer.warning for repairer in repairers)):
+        lowered.report.warnings.append(warning)
+        warnings.warn(warning, stacklevel=2)
     return lowered
 
 
@@ -147,6 +155,9 @@ def _proven(target: Target, methods: dict[str, LoweredMethod], stopwatch: Stopwa
         with stopwatch.stage("emit"):
             return Lowered(target, methods, stopwatch, external_weights=False)
 
+    target.accept(
+        target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
+    )
     lowered = emitted()
     if not target.trial_run or _trial_failure(lowered, methods, stopwatch) is None:
         return lowered

@@ -44,6 +44,22 @@ class Substitution:
 
 
 @dataclass
+class Repair:
+    """An op that was miscompiled, and what was done about it."""
+
+    op: str
+    remedy: str  # "fence", "rewrite", "format" or "host"
+    action: str
+    problem: str
+    source: str
+    module: str
+    method: str
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.action}, since {self.problem}"
+
+
+@dataclass
 class IntegerTensor:
     """An input or output that the caller converts: real = scale * (integer - zero_point)."""
 
@@ -116,6 +132,7 @@ class Report:
     cost: dict[str, int]
     warnings: list[str] = field(default_factory=list)
     verification: list[Check] | None = None
+    repairs: list[Repair] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -145,6 +162,9 @@ class Report:
             lines += _grouped(
                 [(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions]
             )
+        if self.repairs:
+            lines.append(f"repairs     {len(self.repairs)}")
+            lines += _grouped([(str(repair), repair.source) for repair in self.repairs])
         lines += [
             f"{t.side:12}{t.index} is {t.dtype}, scale {t.scale:.9g}, zero point {t.zero_point}"
             for t in self.integer_io

@@ -51,7 +51,8 @@ class Scripted(Flow):
             ctypes.string_at(0)
         if what == "timeout":
             time.sleep(600)
-        return Trial([y * (what != "mismatch")], 1, ["aten.sin"] * (what == "passed_with_host_ops"))
+        host_ops = ["aten.sin"] * (what == "passed_with_host_ops")
+        return Trial([y * (what != "mismatch")], 1, host_ops, ["a cut"] * (what == "needed_repair"))
 
 
 NAMES = [*Outcome, "refused/listed", "passed/listed", "mismatch/listed", "missing_kernel/listed"]
@@ -61,6 +62,7 @@ FLOW = Scripted(
     timeout=3,
     expected_failures=[
         ExpectedFailure("refused/listed", Outcome.REFUSED, "it has no kernel"),
+        ExpectedFailure("needed_repair", Outcome.NEEDED_REPAIR, "the vendor fuses it wrongly"),
         ExpectedFailure("passed/listed", Outcome.CRASH, "it used to crash"),
         ExpectedFailure("mismatch/listed", Outcome.REFUSED, "it fails in another way"),
         ExpectedFailure("timeout", Outcome.MISMATCH, "a hang is another way too"),
@@ -92,17 +94,20 @@ def test_every_outcome_and_every_rule(tmp_path, jobs):
         "passed": "ok",
         "passed_with_host_ops": "ok",
         "refused/listed": "expected_failure",
+        "needed_repair": "expected_failure",
         "passed/listed": "unexpected_pass",
     }
     sections = dict(part.split("\n", 1) for part in done.stdout.split("### ")[1:])
-    assert all(f"| {kind} |" in sections["Failures"] for kind in Outcome if not kind.is_pass)
+    unlisted = set(Outcome) - {Outcome.NEEDED_REPAIR}
+    assert all(f"| {kind} |" in sections["Failures"] for kind in unlisted if not kind.is_pass)
+    assert "| a cut |" in sections["Repairs"] and results["repaired"]["scripted"] == 1
     assert "SIGSEGV" in sections["Failures"] and "| timeout | mismatch |" in sections["Failures"]
     assert "| refused | it has no kernel | no such op |" in sections["Expected failures"]
     assert "passed/listed" in sections["Unexpected passes"]
     for problem in ("does not load", "matches no case", "a missing kernel cannot be listed"):
         assert problem in sections["Problems"]
     suite = ElementTree.parse(tmp_path / "out/junit.xml").find("testsuite[@name='scripted']")
-    assert [suite.get(count) for count in ("failures", "errors", "skipped")] == ["12", "2", "1"]
+    assert [suite.get(count) for count in ("failures", "errors", "skipped")] == ["12", "2", "2"]
 
 
 def test_a_real_shard_passes(tmp_path):

@@ -46,6 +46,7 @@ def explain(
     precision: shared.Precision = None,
     runner: shared.RunnerName = None,
     passes: shared.Passes = None,
+    repair: shared.Repair = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -53,7 +54,7 @@ def explain(
     with session(verbose) as out:
         files.require_writable(html)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes
+            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
         )
         job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
@@ -79,13 +80,16 @@ def reduce(
     time_limit: Annotated[
         int, typer.Option(min=1, help="Seconds after which one try counts as a hang.")
     ] = 600,
+    repair: Annotated[
+        bool, typer.Option(help="Repair each try, to shrink a fault that repair does not mend.")
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Shrink a model that crashes or mismatches to a few ops that fail in the same way."""
     with session(verbose) as out:
         files.require_writable(output)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes
+            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
         )
         job = shared.load_job(arguments, [target], flags)
         test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
@@ -116,7 +120,8 @@ def _words(request: "Request", flags: shared.Flags) -> list[str]:
         "runner": filter(None, [flags.runner]),
         "pass": map(_anchored, flags.passes or ()),
     }
-    return [f"--{flag}={value}" for flag, values in given.items() for value in values]
+    words = [f"--{flag}={value}" for flag, values in given.items() for value in values]
+    return [*words, "--repair" if flags.repair else "--no-repair"]
 
 
 def _anchored(spec: str) -> str:

@@ -33,6 +33,7 @@ def lower(
     verify: Annotated[
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
     ] = True,
+    repair: shared.Repair = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -42,7 +43,7 @@ def lower(
             raise InputError("--etrecord describes a saved program, so it needs --output")
         files.require_writable(output, etrecord)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes
+            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
         )
         job = shared.load_job(arguments, [target], flags)
         weights = output.with_suffix(".ptd") if output and external_weights else None

@@ -40,6 +40,9 @@ Passes = Annotated[
     list[str] | None,
     typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
 ]
+Repair = Annotated[
+    bool, typer.Option(help="Run each compiled partition, and work around a miscompiled op.")
+]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Flags:
     precision: list[str] | None
     runner: str | None
     passes: list[str] | None
+    repair: bool
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
             dict(map(_precision, flags.precision or ())),
             flags.runner,
             [each() if isinstance(each, type) else each for each in passes],
+            repair=flags.repair,
         )
         for target in chosen
     ]

@@ -6,6 +6,7 @@ from lowerdeck.pipeline.legalize import KEPT_REASON
 
 _ADVICE = (
     (KEPT_REASON, "leave it out of keep_on_host"),
+    ("is miscompiled", "change its sizes or options; `lowerdeck reduce` isolates the fault"),
     ("to stay float", "leave it out of precision, or choose a target that has float"),
     ("not worth", "nothing: it joins a partition once an op next to it is delegated"),
     ("depends on the data", "compute with fixed sizes, such as by masking with torch.where"),

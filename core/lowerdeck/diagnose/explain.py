@@ -123,6 +123,10 @@ def as_text(explanation: dict[str, Any]) -> str:
                 f"         why: {each['reason']}",
                 f"         to delegate it: {each['advice']}",
             ]
+        lines += [
+            f"repaired {each['op']} ({each['source']}): {each['action']}, since {each['problem']}"
+            for each in column["report"]["repairs"]
+        ]
     return "\n".join(lines)
 
 

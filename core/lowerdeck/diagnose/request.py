@@ -29,6 +29,7 @@ class Request:
     runner: str | None = None
     passes: Sequence[Pass] = ()
     external_weights: bool = False
+    repair: bool = False
 
     def lower(self, model: Any) -> Lowered:
         return lower(model, **vars(self))

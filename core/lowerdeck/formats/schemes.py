@@ -44,6 +44,14 @@ class Scheme:
         return self.activations is None and self.weights is None
 
     @property
+    def width(self) -> tuple[bool, int, int]:
+        """Orders schemes from coarse to fine: by the bits of activations, and then of weights."""
+        bits = 8 if self.dynamic else 16 if self.half else 32
+        if self.activations:
+            bits = torch.iinfo(self.activations.dtype).bits
+        return self.activations is None, bits, self.weights.bits if self.weights else bits
+
+    @property
     def needed_db(self) -> float:
         return FP16_DB if self.half else math.inf
 

@@ -36,6 +36,14 @@ def compile_partition(
     raise Rejected([(partition.ops[bad - 1], reason)])
 
 
+def try_to_compile(target: Target, partition: Partition) -> Delegate | None:
+    """For a trial on some of a partition's ops, which the vendor may not take by themselves."""
+    try:
+        return _build(target, partition, None)
+    except (Refusal, Rejected):
+        return None
+
+
 def _build(target: Target, partition: Partition, prove: Prove | None) -> Delegate:
     """Rules run again here with the real scales, so they may refuse what they took before."""
     builder, refused = target.builder(), []

@@ -17,7 +17,7 @@ from lowerdeck.formats.schemes import Scheme
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_composite, tensor_inputs
-from lowerdeck.ir.ops import AS_STORED
+from lowerdeck.ir.ops import AS_STORED, plain_op
 from lowerdeck.ir.opsets import HEAVY
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer, from_pytorch
@@ -26,8 +26,8 @@ from lowerdeck.rewrites import Rewrite
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
 
-# For each of the model's ops, the schemes that failed late, and why.
-Exclusions = dict[str, dict[Scheme, str]]
+# For each of the model's ops, what failed late and why: a scheme, or one kind of piece in a scheme.
+Exclusions = dict[str, dict[Scheme | tuple[Scheme, Any], str]]
 _Trail = tuple[tuple[Rewrite, Any], ...]
 _MAX_DEPTH = 8
 KEPT_REASON = "keep_on_host asks for it"
@@ -61,12 +61,19 @@ class Legalizer:
             floats = [scheme for scheme in self.target.named_schemes if scheme.is_float]
             return sorted(floats, key=lambda scheme: scheme.half)[:1]
         chosen = [scheme for scheme in self.target.named_schemes if scheme.name == origin.precision]
-        return chosen + [scheme for scheme in schemes if scheme.is_float] if chosen else schemes
+        if chosen:
+            return chosen + [scheme for scheme in schemes if scheme.is_float]
+        if schemes and any(isinstance(key, tuple) for key in self.excluded.get(origin.name, ())):
+            # A piece was miscompiled, so any wider format is better than the host.
+            wider = [each for each in self.target.named_schemes if each.width > schemes[0].width]
+            return list(dict.fromkeys(schemes + wider))
+        return schemes
 
     def refusal(self, node: Node, scheme: Scheme, planned: bool = True) -> str | None:
         """Why the target does not take the node as it stands, or None if it does."""
         try:
-            if late := self.excluded.get(origin_of(node).name, {}).get(scheme):
+            failed = self.excluded.get(origin_of(node).name, {})
+            if late := failed.get(scheme) or failed.get((scheme, plain_op(node.target))):
                 return late
             rule = self.target.rules[node.target]
             computed = [s for s in tensor_inputs(node) if s not in self.editor.constants]

@@ -1,6 +1,7 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
@@ -21,6 +22,7 @@ from lowerdeck.pipeline.sequence import canonicalizing, placing
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.pt2e import came_quantized
+from lowerdeck.report import Repair
 from lowerdeck.target import Delegate, Partition, Rejected, Target
 
 
@@ -32,6 +34,20 @@ class Plan:
     steps: list[Step]
     delegates: dict[int, Delegate]  # by position in `steps`
     boundary: Boundary = field(default_factory=Boundary)
+    repairs: list[Repair] = field(default_factory=list)
+
+    def with_partition_as(
+        self, position: int, parts: Sequence[tuple[Partition, Delegate]]
+    ) -> "Plan":
+        """A copy in which these compiled parts do the work of the step at `position`."""
+        steps = [(step, self.delegates.get(at)) for at, step in enumerate(self.steps)]
+        steps[position : position + 1] = parts
+        return replace(
+            self,
+            steps=[step for step, _ in steps],
+            delegates={at: delegate for at, (_, delegate) in enumerate(steps) if delegate},
+            repairs=list(self.repairs),
+        )
 
 
 class Pipeline:

@@ -45,6 +45,7 @@ def summarize(
         pass_seconds=stopwatch.pass_seconds,
         cost=target.total_cost(delegates),
         warnings=list(dict.fromkeys(filter(None, told))),
+        repairs=[repair for plan in plans.values() for repair in plan.repairs],
     )
 
 

@@ -38,6 +38,7 @@ class Trial:
     outputs: list[Any]
     partitions: int
     host_ops: list[str]
+    repairs: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,7 @@ class TargetFlow(Flow):
             target,
             dynamic_shapes=shapes,
             calibration=[sample.inputs],
-            **self.options,
+            **{"repair": True, **self.options},
         )
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
@@ -93,7 +94,8 @@ class TargetFlow(Flow):
     def run(self, sample: Sample) -> Trial:
         lowered = self.lower(sample)
         host_ops = [fallback.op for fallback in lowered.report.fallbacks]
-        return Trial(self.execute(lowered, sample), len(lowered.report.partitions), host_ops)
+        outputs, repairs = self.execute(lowered, sample), list(map(str, lowered.report.repairs))
+        return Trial(outputs, len(lowered.report.partitions), host_ops, repairs)
 
 
 @dataclass(frozen=True, kw_only=True)

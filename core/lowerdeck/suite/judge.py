@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck import errors
 from lowerdeck.ir.evaluate import private_copy
-from lowerdeck.suite.cases import load_cases
+from lowerdeck.suite.cases import built_in, load_cases
 from lowerdeck.suite.discovery import find_flow
 from lowerdeck.suite.flows import Flow, MissingKernels
 from lowerdeck.suite.results import CaseResult, Outcome
@@ -55,9 +55,24 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
     outcome = (
         Outcome.MISMATCH if problem else Outcome.PASSED if wholly else Outcome.PASSED_WITH_HOST_OPS
     )
+    if trial.repairs and not problem and _must_need_no_repair(flow, case):
+        outcome, problem = Outcome.NEEDED_REPAIR, "; ".join(trial.repairs)
     return CaseResult(
-        flow.name, case, outcome, problem or "", trial.partitions, trial.host_ops, ratio
+        flow.name,
+        case,
+        outcome,
+        problem or "",
+        trial.partitions,
+        trial.host_ops,
+        ratio,
+        repairs=trial.repairs,
     )
+
+
+def _must_need_no_repair(flow: Flow, case: str) -> bool:
+    """Repair would hide a bug of ours, so the cases that we know are listed with their fault."""
+    listed = {entry.case for entry in flow.expected_failures if entry.kind == Outcome.NEEDED_REPAIR}
+    return case in listed or any(case == each.name for each in built_in())
 
 
 def _outcome(error: Exception) -> Outcome:

@@ -46,8 +46,15 @@ def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) 
 def markdown(results: Results) -> str:
     counts = results.counts()
     seen = [o for o in Outcome if o.is_pass or any(o in each for each in counts.values())]
+    repaired = results.repaired()
     totals = [
-        (flow, results.executors.get(flow, ""), sum(each.values()), *(each.get(o, 0) for o in seen))
+        (
+            flow,
+            results.executors.get(flow, ""),
+            sum(each.values()),
+            *(each.get(o, 0) for o in seen),
+            repaired[flow],
+        )
         for flow, each in counts.items()
     ]
     by_status = {status: [r for r in results.cases if r.status is status] for status in Status}
@@ -59,7 +66,7 @@ def markdown(results: Results) -> str:
         f"## Conformance suite{_cell(shard)}: {'passed' if results.ok else 'FAILED'}\n",
         f"{tally}\n",
     ]
-    lines += _table("Outcomes", ("flow", "executor", "cases", *seen), totals)
+    lines += _table("Outcomes", ("flow", "executor", "cases", *seen, "repaired"), totals)
     lines += _table(
         "Problems", ("flow", "problem"), [(p.flow, p.message) for p in results.problems]
     )
@@ -86,6 +93,11 @@ def markdown(results: Results) -> str:
             (r.flow, r.case, r.outcome, r.expected_reason, r.message)
             for r in by_status[Status.EXPECTED_FAILURE]
         ],
+    )
+    lines += _table(
+        "Repairs",
+        ("flow", "case", "repair"),
+        [(r.flow, r.case, repair) for r in results.cases for repair in r.repairs],
     )
     return "\n".join(lines)
 

@@ -28,6 +28,7 @@ class Outcome(enum.StrEnum):
     MISMATCH = "mismatch"
     CRASH = "crash"
     TIMEOUT = "timeout"
+    NEEDED_REPAIR = "needed_repair"  # right only once repaired, which a built-in case may not be
 
     @property
     def is_pass(self) -> bool:
@@ -71,6 +72,7 @@ class CaseResult:
     seconds: float = 0.0
     expected: Outcome | None = None
     expected_reason: str = ""
+    repairs: list[str] = field(default_factory=list)
 
     @property
     def status(self) -> Status:
@@ -88,6 +90,7 @@ class CaseResult:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "CaseResult":
+        data = {"repairs": [], **data}  # Earlier releases did not repair.
         given = {f.name: data[f.name] for f in dataclasses.fields(cls)}
         given["outcome"] = Outcome(given["outcome"])
         given["expected"] = given["expected"] and Outcome(given["expected"])
@@ -129,6 +132,11 @@ class Results:
         flows = sorted({*self.executors, *(result.flow for result in self.cases)})
         return {f: dict(Counter(r.outcome.value for r in self.cases if r.flow == f)) for f in flows}
 
+    def repaired(self) -> dict[str, int]:
+        """For each flow, the number of cases that needed a repair."""
+        found = Counter(result.flow for result in self.cases if result.repairs)
+        return {flow: found[flow] for flow in self.counts()}
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": VERSION,
@@ -136,6 +144,7 @@ class Results:
             "shard": self.shard,
             "executors": dict(sorted(self.executors.items())),
             "counts": self.counts(),
+            "repaired": self.repaired(),
             "problems": [dataclasses.asdict(problem) for problem in self.problems],
             "cases": [result.to_dict() for result in self.cases],
         }
@@ -205,6 +214,8 @@ def _worsening(old: CaseResult, new: CaseResult | None) -> str | None:
     ):
         lost = Counter(new.host_ops) - Counter(old.host_ops)
         return f"lost delegation: {', '.join(lost) or 'everything'} now on the host"
+    if len(new.repairs) > len(old.repairs):
+        return f"now needs repair: {new.repairs[-1]}"
     return None
 
 

@@ -1,15 +1,15 @@
 """Runs one partition, or one host op, as a program of its own."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from lowerdeck.execute import loading
-from lowerdeck.execute.stock import StockExecutor
+from lowerdeck.execute.stock import Executor, StockExecutor
 from lowerdeck.formats import placement
-from lowerdeck.formats.encodings import encoding_of
+from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
@@ -37,6 +37,44 @@ def run_partition(
     shapes: Sequence[Sequence[int]],
 ) -> list[Any]:
     """`inputs` are as the partition stores them, and `shapes` are those of its outputs."""
+    executor = _load_partition(source, partition, delegate, inputs, shapes)
+    return executor.run(partition.method, [value.contiguous() for value in inputs])
+
+
+class CompiledPart:
+    """A compiled partition that reads and gives real numbers, as its nodes do in PyTorch."""
+
+    def __init__(self, source: Editor, partition: Partition, delegate: Delegate) -> None:
+        self._source, self.partition, self.delegate = source, partition, delegate
+        self._sizes: list[torch.Size] | None = None
+
+    def run(self, values: Mapping[Node, Any]) -> list[torch.Tensor]:
+        """`values` holds the partition's inputs, and its outputs for the sake of their shapes."""
+        part = self.partition
+        inputs = [
+            v.encoding.quantize(values[v.node])
+            if isinstance(v.encoding, Encoding)
+            else values[v.node]
+            for v in part.inputs
+        ]
+        if (sizes := [value.shape for value in inputs]) != self._sizes:
+            shapes = [values[value.node].shape for value in part.outputs]
+            self._executor = _load_partition(self._source, part, self.delegate, inputs, shapes)
+            self._sizes = sizes
+        results = self._executor.run(part.method, [value.contiguous() for value in inputs])
+        return [
+            v.encoding.dequantize(result) if isinstance(v.encoding, Encoding) else result
+            for v, result in zip(part.outputs, results, strict=True)
+        ]
+
+
+def _load_partition(
+    source: Editor,
+    partition: Partition,
+    delegate: Delegate,
+    inputs: Sequence[torch.Tensor],
+    shapes: Sequence[Sequence[int]],
+) -> Executor:
     graph = Graph()
     operands = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
     for node, value in zip(operands, inputs, strict=True):
@@ -53,9 +91,9 @@ def run_partition(
         traced, stub = list(map(tracer.wrap, operands)), shape_stub(partition, types)
         returned = call_partition(tracer, partition, delegate, traced, types, stub)
     output.args = (tuple(map(tracer.unwrap, returned)),)
-    pte = exir.to_executorch({"forward": editor.finish()}).buffer
-    executor = loading.load(pte, [delegate.backend_id], delegate.artifacts)
-    return executor.run("forward", [value.contiguous() for value in inputs])
+    # A delegate may look its graph up by the method's name.
+    pte = exir.to_executorch({partition.method: editor.finish()}).buffer
+    return loading.load(pte, [delegate.backend_id], delegate.artifacts)
 
 
 def host_ops(plan: Plan) -> list[Node]:
@@ -93,7 +131,10 @@ def host_op_alone(
 
 
 def reference_values(
-    plan: Plan, inputs: Sequence[Any], wanted: Collection[Node] | None = None
+    plan: Plan,
+    inputs: Sequence[Any],
+    wanted: Collection[Node] | None = None,
+    evaluator: type[Evaluator] = Evaluator,
 ) -> dict[Node, Any]:
     """What PyTorch computes for the final graph's nodes."""
     values: dict[Node, Any] = {}
@@ -102,5 +143,5 @@ def reference_values(
         if wanted is None or node in wanted:
             values[node] = value
 
-    Evaluator(plan.editor.program, keep)(inputs)
+    evaluator(plan.editor.program, keep)(inputs)
     return values
