@@ -72,6 +72,7 @@ jobs:
         include:
           - { backend: xnnpack, flow: xnnpack-fp32 }
           - { backend: arm, flow: ethos-u55 }
+          - { backend: arm, flow: ethos-u85 }
           - { backend: qnn, flow: qnn-fp16 }
           - { backend: coreml, flow: coreml-fp16 }
           - { backend: cadence, flow: cadence-int8 }
@@ -82,3 +83,5 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/python
       - run: scripts/suite "$BACKEND" --flow "$FLOW" --fuzz 2000 --seed "$((GITHUB_RUN_NUMBER * 2000))" >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() && matrix.backend == 'arm' }}
+        run: scripts/suite arm --flow "$FLOW" --cases "lowerdeck.suite.cases.windows:cases:$((GITHUB_RUN_NUMBER * 1000)),1000" >> "$GITHUB_STEP_SUMMARY"

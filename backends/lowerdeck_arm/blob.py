@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lowerdeck.errors import InputError
 
 BACKEND_ID = "EthosUBackend"
+SCRATCH_REGION = 1
 _HEADER = struct.Struct("<16sIB11x")  # name, length, whether the data is a named-data key
 _PORT = struct.Struct("<9i")
 _ALIGNMENT = 16

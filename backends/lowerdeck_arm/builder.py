@@ -17,6 +17,7 @@ from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
+from lowerdeck_arm.fences import fenced
 from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
 
 MAX_RANK = 6
@@ -33,6 +34,8 @@ class Profile:
     floats: bool = False
     npu: bool = False
     u55: bool = False
+    # The smallest U55s keep their lookup tables in the RAM that holds their sums.
+    shares_table_ram: bool = False
 
 
 class Builder:
@@ -199,7 +202,10 @@ class Builder:
                 tensor = self.add("IDENTITY", [tensor], like(tensor, tensor.shape))
             taken.add(source)
             outputs.append(tensor)
-        return self._package(serialize(self._calls, inputs, outputs), partition)
+        calls = (
+            fenced(self._calls, self.profile.shares_table_ram) if self.profile.npu else self._calls
+        )
+        return self._package(serialize(calls, inputs, outputs), partition)
 
 
 def _is_position(node: Node) -> bool:

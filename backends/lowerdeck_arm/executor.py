@@ -1,33 +1,83 @@
-"""Runs a .pte here: host ops on the stock runtime, and Arm delegates on the reference model."""
+"""Runs a .pte here: host ops on the stock runtime, command streams on the simulator, and TOSA
+delegates on the reference model."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 
+from lowerdeck.errors import ExecutionError, VerificationError
 from lowerdeck.execute.hybrid import DelegateSite, HybridExecutor, Server
 from lowerdeck.pte import Pte
-from lowerdeck_arm.blob import BACKEND_ID
+from lowerdeck_arm import simulator
+from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph
 
 
 def load(pte: Pte, artifacts: Mapping[str, bytes]) -> HybridExecutor:
-    serve = functools.partial(_server, artifacts)
-    return HybridExecutor(pte, {BACKEND_ID: serve, TOSA_BACKEND_ID: serve})
+    return HybridExecutor(pte, {BACKEND_ID: _simulated, TOSA_BACKEND_ID: _on_reference_model})
 
 
-def _server(artifacts: Mapping[str, bytes], site: DelegateSite) -> Server:
-    if site.backend_id == TOSA_BACKEND_ID:
-        graph = ReferenceGraph(site.blob)
-    else:
+def load_checked(pte: Pte, artifacts: Mapping[str, bytes]) -> HybridExecutor:
+    """Raises `VerificationError` when a command stream differs at all from its TOSA graph."""
+
+    def serve(site: DelegateSite) -> Server:
+        blob = Blob.unpack(site.blob)
         graph = ReferenceGraph.of_delegate(site.blob, site.compile_specs, artifacts)
-    count = len(graph.inputs)
 
+        def run(inputs: Sequence[bytes]) -> list[bytes]:
+            if fault := vela_fault(blob, graph, inputs):
+                raise VerificationError(fault)
+            return graph.run(inputs)
+
+        return _server(site, len(blob.inputs), run)
+
+    return HybridExecutor(pte, {BACKEND_ID: serve})
+
+
+def vela_fault(blob: Blob, graph: ReferenceGraph, inputs: Sequence[bytes]) -> str | None:
+    """How a command stream departs from the graph that it was compiled from, if it does."""
+    expected = graph.run(inputs)
+    try:
+        actual = simulator.run(blob, inputs)
+    except ExecutionError as error:
+        return f"Vela is at fault: its TOSA graph runs on the reference model, but {error}"
+    for index, (*pair, (_, dtype)) in enumerate(zip(actual, expected, graph.outputs, strict=True)):
+        got, wanted = (np.frombuffer(data, f"i{dtype.itemsize}") for data in pair)
+        if wrong := np.count_nonzero(got != wanted):
+            return (
+                f"Vela is at fault: its command stream differs from the TOSA graph that it was "
+                f"given, in {wrong:,} of the {wanted.size:,} values of output {index}"
+            )
+    return None
+
+
+def as_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    return [x.contiguous().numpy().tobytes() for x in tensors]
+
+
+def _simulated(site: DelegateSite) -> Server:
+    blob = Blob.unpack(site.blob)
+    sizes = [torch.Size(info.shape).numel() * info.dtype.itemsize for info in site.tensors]
+    if sizes != [port.nbytes for port in (*blob.inputs, *blob.outputs)]:
+        raise ExecutionError("an Ethos-U delegate's tensors are not those of its blob", "load")
+    return _server(site, len(blob.inputs), functools.partial(simulator.run, blob))
+
+
+def _on_reference_model(site: DelegateSite) -> Server:
+    graph = ReferenceGraph(site.blob)
+    return _server(site, len(graph.inputs), graph.run)
+
+
+def _server(
+    site: DelegateSite, input_count: int, on_bytes: Callable[[Sequence[bytes]], list[bytes]]
+) -> Server:
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = graph.run([x.contiguous().numpy().tobytes() for x in inputs])
+        outputs = zip(on_bytes(as_bytes(inputs)), site.tensors[input_count:], strict=True)
         return [
             torch.frombuffer(bytearray(data), dtype=info.dtype).reshape(info.shape)
-            for data, info in zip(outputs, site.tensors[count:], strict=True)
+            for data, info in outputs
         ]
 
-    return Server(count, run)
+    return Server(input_count, run)

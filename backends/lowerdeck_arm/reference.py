@@ -57,9 +57,8 @@ class ReferenceGraph:
             if flags and name.endswith(".tosa") and cls(data)._compiles_to(wanted, flags):
                 return cls(data)
         raise ExecutionError(
-            f"an Ethos-U delegate runs here only from its TOSA graph, {artifact_name(blob)}, and "
-            "no file among the artifacts is that graph; keep the .artifacts folder beside the "
-            ".pte, or pass --artifacts (for a stock program, its folder of intermediates)",
+            f"no file among the artifacts is {artifact_name(blob)}, the TOSA graph of an Ethos-U "
+            "delegate",
             "load",
         )
 

@@ -15,16 +15,16 @@ from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.util import files
 from lowerdeck_arm import BACKEND, passes, vela
-from lowerdeck_arm.blob import BACKEND_ID, Blob
+from lowerdeck_arm.blob import BACKEND_ID, SCRATCH_REGION, Blob
 from lowerdeck_arm.builder import Builder, Profile
-from lowerdeck_arm.reference import TOSA_BACKEND_ID, artifact_name
+from lowerdeck_arm.executor import as_bytes, vela_fault
+from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_name
 from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
 from lowerdeck_arm.tosa import Call, Tensor, serialize
 
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 INT16 = Scheme("int16", Activations(torch.int16, symmetric=True), Weights(8, "channel"))
-_SCRATCH_REGION = 1
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,12 @@ class ArmTarget(Target):
 
     @functools.cached_property
     def _profile(self) -> Profile:
-        return Profile(self.name == "tosa-fp32", self.name in _NPUS, self.name == "ethos-u55")
+        u55 = self.name == "ethos-u55"
+        return Profile(self.name == "tosa-fp32", self.name in _NPUS, u55, self.macs in (32, 64))
 
     @property
     def executor(self) -> str:  # type: ignore[override]
-        caveat = " (Vela's command stream is not executed)" if self._profile.npu else ""
-        return f"tosa-reference-model{caveat}"
+        return "ethos-u-simulator" if self._profile.npu else "tosa-reference-model"
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -130,6 +130,12 @@ class ArmTarget(Target):
 
     def optimize(self, editor: Editor) -> None:
         passes.optimize(editor)
+
+    def vendor_fault(self, delegate: Delegate, inputs: Sequence[torch.Tensor]) -> str | None:
+        if not self._profile.npu:
+            return None
+        graph = ReferenceGraph(delegate.artifacts[artifact_name(delegate.blob)])
+        return vela_fault(Blob.unpack(delegate.blob), graph, as_bytes(inputs))
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         """Delegates run one at a time, so they share their SRAM."""
@@ -193,7 +199,7 @@ class ArmTarget(Target):
             # The runtime binds them by position, and looks for them in the scratch buffer.
             sizes = [torch.Size(v.shape).numel() * v.stored_dtype.itemsize for v in values]
             require([p.nbytes for p in ports] == sizes, "Vela changed its inputs or outputs")
-            if any(port.region != _SCRATCH_REGION for port in ports):
+            if any(port.region != SCRATCH_REGION for port in ports):
                 raise InputError("the runtime cannot use Vela's separate input and output regions")
         packed = blob.pack()
         specs = {"target": self._accelerator.encode()}

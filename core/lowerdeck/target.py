@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+from torch import Tensor
 from torch.fx import Node
 
 from lowerdeck.errors import LoweringError
@@ -104,6 +105,10 @@ class Target(ABC):
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         """The reason to leave a whole partition on the host, if there is one."""
+        return None
+
+    def vendor_fault(self, delegate: Delegate, inputs: Sequence[Tensor]) -> str | None:
+        """How a delegate departs from what its vendor's compiler was given, if that can be told."""
         return None
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The TOSA and Ethos-U targets, on Vela and the TOSA reference model."""
+"""The TOSA and Ethos-U targets, on Vela, the simulator and the TOSA reference model."""
 
 import itertools
 import json
@@ -54,7 +54,7 @@ def test_benchmark_model_is_one_partition(target, name):
     report = lowered_and_verified(work.model, *work.example, target=target).report
     assert (len(report.partitions), report.fallbacks) == (1, [])
     assert report.cost["cycles"] > 0 and report.cost["sram_bytes"] > 0
-    assert "command stream is not executed" in report.executor
+    assert report.executor == "ethos-u-simulator"
 
 
 @pytest.mark.parametrize(
@@ -100,15 +100,14 @@ def test_blob_is_what_the_stock_packer_makes_of_the_saved_graph(tmp_path):
     assert Blob.unpack(bytes(ours.data)).pack() == bytes(ours.data)
 
 
-def test_saved_program_runs_only_with_its_tosa_files(cli, tmp_path):
+def test_saved_program_runs_without_its_tosa_files(cli, tmp_path):
     lowered, _, inputs = lowered_case("model/host_op_between", "ethos-u55")
     lowered.save(tmp_path / "m.pte")
     torch.save(inputs, tmp_path / "x.pt")
     command = ("run", tmp_path / "m.pte", tmp_path / "x.pt", "-o", tmp_path / "y.pt")
+    (tmp_path / "m.artifacts").rename(tmp_path / "moved")
     assert cli(*command)[0] == 0
     assert all(map(torch.equal, torch.load(tmp_path / "y.pt"), lowered.run(*inputs)))
-    (tmp_path / "m.artifacts").rename(tmp_path / "moved")
-    assert "keep the .artifacts folder" in cli(*command)[2]
 
 
 def test_unused_input_does_not_shift_the_others():

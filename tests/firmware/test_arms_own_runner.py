@@ -1,7 +1,7 @@
 """Arm's prebuilt ExecuTorch runner, an independent reader of our programs, in QEMU.
 
 It comes from Arm's `mlia-ethos-u` wheel. QEMU has no NPU, so the driver's calls are caught through
-the debugger's stub, and the TOSA reference model answers them.
+the debugger's stub, and the simulator answers them.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from elftools.elf.elffile import ELFFile
 import lowerdeck
 from benchmarks.models import workload
 from lowerdeck.pte import Pte
+from lowerdeck_arm import simulator
 from lowerdeck_arm.blob import Blob
-from lowerdeck_arm.reference import ReferenceGraph
 from toolkit import needs_runner
 
 pytestmark = [pytest.mark.slow, needs_runner("corstone-300")]
@@ -77,12 +77,14 @@ def booted(image, folder):
 
 def serve_npu(debugger, lowered):
     data = bytes(Pte(lowered.buffer).file.program.backend_delegate_data[0].data)
-    blob, graph = Blob.unpack(data), ReferenceGraph.of_delegate(data, {}, lowered.artifacts)
+    blob = Blob.unpack(data)
     _, commands, size, bases = debugger.registers()[:4]
     weights, scratch = struct.unpack("<2Q", debugger.read(bases, 16))
     assert debugger.read(commands, size) == blob.commands
     assert debugger.read(weights, len(blob.weights)) == blob.weights
-    outputs = graph.run([debugger.read(scratch + port.offset, port.nbytes) for port in blob.inputs])
+    outputs = simulator.run(
+        blob, [debugger.read(scratch + port.offset, port.nbytes) for port in blob.inputs]
+    )
     for port, output in zip(blob.outputs, outputs, strict=True):
         debugger.write(scratch + port.offset, output)
 

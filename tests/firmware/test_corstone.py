@@ -1,4 +1,4 @@
-"""Corstone-300 firmware, in QEMU. The TOSA reference model stands in for the NPU."""
+"""Corstone-300 firmware, in QEMU. The simulator stands in for the NPU."""
 
 import json
 import subprocess

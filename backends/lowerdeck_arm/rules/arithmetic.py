@@ -111,7 +111,16 @@ def total(out: Builder, x: Tensor, axis: int) -> Tensor:
 
 
 def extreme(out: Builder, x: Tensor, axis: int, kind: str = "REDUCE_MAX") -> Tensor:
+    if kind == "REDUCE_MIN" and out.profile.u55:
+        # Vela would do the same, but it gets the shapes wrong next to a reshape.
+        return out.relabel(_mirrored(out, extreme(out, _mirrored(out, x), axis)), x.encoding)
     return out.add(kind, [x], like(x, resized(x.shape, axis, 1)), axis, PROPAGATE_NAN)
+
+
+def _mirrored(out: Builder, x: Tensor) -> Tensor:
+    """The stored integers in the opposite order."""
+    plain = Encoding(x.dtype, 1.0)
+    return add(out, scalar(-1, x.dtype), out.relabel(x, plain), plain, "SUB")
 
 
 def clamp(out: Builder, x: Tensor, low: float, high: float) -> Tensor:

@@ -53,6 +53,8 @@ def compare(op: Op, out: Builder) -> None:
     if out.profile.u55:
         require(op.input.stored_dtype != torch.int32, "the U55 cannot compare int32")
         difference = out.relabel(out.elementwise("SUB", a, b), None)
+        if op.input.stored_dtype == torch.int16:  # it has more bits than a rescale by one may take
+            difference = arithmetic.clamp(out, difference, -1, 1)
         difference = arithmetic.rescale(out, difference, _BYTES)
         result = arithmetic.table(out, difference, lambda d: _OF_DIFFERENCE[kind](d, 0), _BYTES)
     else:

@@ -6,18 +6,16 @@ from pathlib import Path
 
 import torch
 
-from lowerdeck.errors import ExecutionError, require
+from lowerdeck.errors import require
 from lowerdeck.execute.hybrid import DelegateSite
 from lowerdeck.pte import Pte
-from lowerdeck.pte.exir import schema
+from lowerdeck_arm import simulator
 from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_runners.baremetal.code import Code, KernelSet
 from lowerdeck_runners.baremetal.session import Session
 from lowerdeck_runners.baremetal.tensors import Tensor
 
 JOB_TAG = 1
-# The NPU leaves anything in the rest of its scratch buffer, so the stand-in spoils it too.
-_SPOILT = b"\xa5"
 
 
 def _call(code: Code, site: DelegateSite, tensors: Sequence[Tensor]) -> None:
@@ -46,28 +44,12 @@ KERNELS.delegates[BACKEND_ID] = _call
 
 
 class StandIn:
-    """Knows a job by the command stream and the weights that the firmware really passed."""
+    """Runs the command stream and the weights that the firmware really passed, on the simulator."""
 
     def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
-        self._jobs = {}
-        for plan in pte.plans.values():
-            for call in (each.instr_args for each in plan.chains[0].instructions):
-                if isinstance(call, schema.DelegateCall):
-                    # Imported here, so that a program without an NPU needs no `arm` extra.
-                    from lowerdeck_arm.reference import ReferenceGraph
-
-                    site = DelegateSite.of(pte, plan, call)
-                    blob = Blob.unpack(site.blob)
-                    graph = ReferenceGraph.of_delegate(site.blob, site.compile_specs, artifacts)
-                    self._jobs[blob.commands, blob.weights] = blob, graph
+        """The job is all that it needs."""
 
     def __call__(self, session: Session) -> None:
         commands, weights, scratch = map(session.read, session.read_numbers("III"))
-        if (commands, weights) not in self._jobs:
-            raise ExecutionError("the firmware gave the NPU a job that is not in the program")
-        blob, graph = self._jobs[commands, weights]
-        outputs = graph.run([scratch[p.offset : p.offset + p.nbytes] for p in blob.inputs])
-        answer = bytearray(_SPOILT * len(scratch))
-        for port, data in zip(blob.outputs, outputs, strict=True):
-            answer[port.offset : port.offset + port.nbytes] = data
-        session.write(bytes(answer))
+        # The board's driver is given no fast scratch buffer.
+        session.write(simulator.run_job(commands, weights, scratch, fast_scratch=False))

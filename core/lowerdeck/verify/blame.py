@@ -1,5 +1,6 @@
 """Finds why a program is wrong: the first pass that changes the result, or the first wrong op."""
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from lowerdeck.quantize.pt2e import without_rounding
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Cause
 from lowerdeck.rules import Op, Value
-from lowerdeck.target import Partition, Rejected
+from lowerdeck.target import Delegate, Partition, Rejected
 from lowerdeck.util import compare, progress
 from lowerdeck.verify import isolation
 
@@ -49,6 +50,8 @@ def _first_wrong_pass(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | N
 
 def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
     """Each op runs alone on the reference's own values, so that no error is inherited."""
+    if fault := _vendor_fault(method, inputs):
+        return fault
     worst: tuple[float, Cause] | None = None
     for origin, ratio, problem in _wrong_ops(method, inputs):
         cause = _cause("op", origin.op, origin, problem)
@@ -57,6 +60,29 @@ def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | Non
         if worst is None or ratio < worst[0]:
             worst = ratio, cause
     return worst[1] if worst else None
+
+
+def _vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+    """The op with which a partition first departs from what the vendor's compiler was given."""
+    plan, target = method.plan, method.pipeline.target
+    values = isolation.reference_values(plan, inputs)
+
+    def fault(part: Partition, delegate: Delegate) -> str | None:
+        return target.vendor_fault(delegate, [_stored(v, values[v.node]) for v in part.inputs])
+
+    def shows_in(ops: Sequence[Op]) -> bool:
+        part = make_partition(plan.editor, target, method.pipeline.method, [op.node for op in ops])
+        try:
+            return bool(fault(part, compile_partition(plan.editor, target, part)))
+        except (Refusal, Rejected):
+            return False
+
+    for position, step in enumerate(plan.steps):
+        if isinstance(step, Partition) and (problem := fault(step, plan.delegates[position])):
+            prefixes = [step.ops[:count] for count in range(1, len(step.ops))]
+            origin = origin_of(step.ops[bisect.bisect_left(prefixes, True, key=shows_in)].node)
+            return _cause("op", origin.op, origin, problem)
+    return None
 
 
 def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[Origin, float, str]]:

@@ -1,4 +1,4 @@
-/* QEMU has no NPU. This driver hands each job to the host, which runs its TOSA graph. */
+/* QEMU has no NPU. This driver hands each job to the host, which simulates it. */
 #include "board.h"
 #include "ethosu.h"
 

@@ -1,0 +1,83 @@
+"""Keeps apart the neighbouring operators that Vela 5.2 merges into a wrong command stream.
+
+A fence is a copy that Vela cannot see through: a max pool over one pixel.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor
+
+_MAX_STRIDE, _MAX_DILATION = 3, 2
+_CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
+Producers = Mapping[Tensor | tuple[int, ...], Call]
+
+
+def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
+    producers: Producers = {call.result: call for call in calls}
+    result: list[Call] = []
+    for call in calls:
+        misplaces_table = shares_table_ram and _joins_transpose(call, producers)
+        if misplaces_table or _misreads_slice(call, producers):
+            source, *others = call.operands
+            assert isinstance(source, Tensor)
+            result += _copy(source)
+            call = dataclasses.replace(call, operands=[result[-1].result, *others])
+        result.append(call)
+    return result
+
+
+def _misreads_slice(call: Call, producers: Producers) -> bool:
+    """Vela splits a window that the NPU lacks into ones that it has. If it has folded a slice
+    into the window first, the parts lose their padding, or start in the wrong place."""
+    if call.kind in _CONVOLUTIONS:
+        padding, strides, dilations, *_ = call.attributes
+    elif call.kind == "MAX_POOL2D":
+        (_, strides, padding, _), dilations = call.attributes, [1]
+    else:
+        return False
+    image = call.operands[0]
+    assert isinstance(image, Tensor)
+    multiplies_depth = call.kind == "DEPTHWISE_CONV2D" and call.result.shape[3] > image.shape[3]
+    is_split = multiplies_depth or max(strides) > _MAX_STRIDE or max(dilations) > _MAX_DILATION
+    # Vela folds padding into a convolution too.
+    behind = _producer(call, producers, "RESHAPE")
+    is_padded = padding[0] or padding[2] or (behind and behind.kind == "PAD")
+    batch_matters = image.shape[0] > 1 and (is_padded or max(dilations) > 1)
+    source = _producer(call, producers, "RESHAPE", "PAD")
+    return bool(source and source.kind == "SLICE" and (is_split or batch_matters))
+
+
+def _joins_transpose(call: Call, producers: Producers) -> bool:
+    """When a transpose applies a table, Vela leaves no RAM for it, and loads it past the end.
+
+    Vela makes transposes of its own, for a depth multiplier and a maximum along the channels.
+    """
+    source = _producer(call, producers, "RESHAPE", "RESCALE") if call.kind == "TABLE" else None
+    if source and source.kind == "DEPTHWISE_CONV2D":
+        image = source.operands[0]
+        assert isinstance(image, Tensor)
+        return source.result.shape[3] > image.shape[3]
+    return bool(source and source.kind in ("TRANSPOSE", "REDUCE_MAX"))
+
+
+def _producer(call: Call, producers: Producers, *passed_over: str) -> Call | None:
+    source = producers.get(call.operands[0])
+    if source and source.kind in passed_over:
+        return _producer(source, producers, *passed_over)
+    return source
+
+
+def _copy(x: Tensor) -> list[Call]:
+    *outer, width, depth = (1, 1, *x.shape)
+    shape = x.shape if x.rank == 4 else (1, math.prod(outer), width, depth)
+    image, pooled, copy = (Tensor(s, x.dtype, x.encoding) for s in (shape, shape, x.shape))
+    window = ([1, 1], [1, 1], [0, 0, 0, 0], PROPAGATE_NAN)
+    if shape == x.shape:
+        return [Call("MAX_POOL2D", [x], copy, window)]
+    return [
+        Call("RESHAPE", [x, shape], image),
+        Call("MAX_POOL2D", [image], pooled, window),
+        Call("RESHAPE", [pooled, x.shape], copy),
+    ]

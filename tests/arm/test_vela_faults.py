@@ -1,0 +1,91 @@
+"""What Vela miscompiles is not emitted, and `verify` says so when it is."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lowerdeck.errors import VerificationError
+from lowerdeck.pte import Pte
+from lowerdeck.suite import judge
+from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck_arm import ArmTarget, builder, executor
+from toolkit import host_ops, lowered_and_verified
+
+WINDOWS = "lowerdeck.suite.cases.windows:cases"
+U55, U85 = ArmTarget("ethos-u55"), ArmTarget("ethos-u85")
+SMALL_U55 = dataclasses.replace(U55, macs=32)
+CROP = Lambda(lambda x: x[..., 1:, 2:])
+SLICED = {
+    "batch": (lambda: nn.Conv2d(4, 8, 3, stride=2, padding=(0, 1)), (2, 4, 8, 8)),
+    "dilation": (lambda: nn.Conv2d(9, 8, 3, 2, 2, dilation=3), (1, 9, 12, 12)),
+    "multiplier": (lambda: nn.Conv2d(4, 8, 3, 2, 1, groups=4), (1, 4, 9, 8)),
+    "pool": (lambda: nn.MaxPool2d(3, 2, (0, 1)), (2, 4, 8, 8)),
+    "groups": (lambda: nn.Conv2d(16, 16, 3, padding=1, groups=2), (2, 16, 5, 5)),
+    "crop": (
+        lambda: nn.Sequential(nn.Conv2d(4, 4, 1), CROP, nn.Conv2d(4, 4, 3, 1, 1)),
+        (2, 4, 8, 8),
+    ),
+}
+
+
+def assert_exact(model, shape, target):
+    x = torch.randn(shape)
+    lowered = lowered_and_verified(model, x, target=target)
+    assert not host_ops(lowered)
+    executor.load_checked(Pte(lowered.buffer), lowered.artifacts).run("forward", [x])
+
+
+@pytest.fixture
+def no_fences(monkeypatch):
+    monkeypatch.setattr(builder, "fenced", lambda calls, _: calls)
+
+
+@pytest.mark.parametrize("target", [U55, U85], ids=["u55", "u85"])
+@pytest.mark.parametrize("case", SLICED)
+def test_slice_before_a_window_that_vela_splits(case, target):
+    make, shape = SLICED[case]
+    assert_exact(make(), shape, target)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_minimum_beside_a_reshape(bits):
+    def minima(x):
+        return x.amin(-1), x.reshape(2, 10).amin(0), (x > -1).all(1)
+
+    assert_exact(minima, (4, 5), dataclasses.replace(U55, activation_bits=bits))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Lambda(lambda x: F.hardswish(x.permute(0, 2, 3, 1).reshape(30, 4))),
+        Lambda(lambda x: x.amax(1).sigmoid()),
+        nn.Sequential(nn.Conv2d(4, 8, 3, groups=4), nn.Hardswish(), nn.Conv2d(8, 2, 1)),
+    ],
+)
+def test_table_after_a_transpose_on_the_smallest_u55(model):
+    assert_exact(model, (1, 4, 6, 5), SMALL_U55)
+
+
+@pytest.mark.usefixtures("no_fences")
+def test_verify_names_vela_and_the_op():
+    make, shape = SLICED["batch"]
+    model = nn.Sequential(nn.Tanh(), make(), nn.Sigmoid())
+    with pytest.raises(VerificationError, match=r"(?s)conv2d.* in 1 .*Vela is at fault"):
+        lowered_and_verified(model, torch.randn(shape), target=U55)
+
+
+@pytest.mark.usefixtures("no_fences")
+def test_suite_names_vela():
+    result = judge.run_case("ethos-u85", ("lowerdeck.suite.cases:built_in",), "layer/conv_uneven")
+    assert not result.outcome.is_pass and "Vela is at fault" in result.description
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("flow", ["ethos-u55", "ethos-u85"])
+def test_random_window(flow, seed):
+    result = judge.run_case(flow, (f"{WINDOWS}:{seed},1",), f"fuzz/window/{seed}")
+    assert result.outcome.is_pass, result.description
