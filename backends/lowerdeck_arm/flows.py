@@ -12,7 +12,7 @@ from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.pte import Pte
 from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.cases import Sample
-from lowerdeck.suite.flows import QUANTIZED_DB, Flow, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, Flow, TargetFlow
 from lowerdeck_runners.baremetal.flow import FirmwareFlow
 
 
@@ -32,9 +32,9 @@ class NpuFlow(TargetFlow):
 
 FLOWS: list[Flow] = [
     TargetFlow(name="tosa-fp32"),
-    TargetFlow(name="tosa-int8", quantized=True, tolerance_db=QUANTIZED_DB),
+    TargetFlow(name="tosa-int8", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
     *(
-        NpuFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB)
+        NpuFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB)
         for name in ("ethos-u55", "ethos-u85")
     ),
     FirmwareFlow(
@@ -42,6 +42,7 @@ FLOWS: list[Flow] = [
         target=functools.partial(registry.make_target, "ethos-u55"),
         quantized=True,
         tolerance_db=QUANTIZED_DB,
+        margin_db=MARGIN_DB,
         expected_failures=[
             ExpectedFailure(case, Outcome.REFUSED, "the firmware has no float64 arithmetic")
             for case in ("wheel/mean/mean_output_dtype/1", "wheel/mean/mean_output_dtype/2")

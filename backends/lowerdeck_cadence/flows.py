@@ -1,7 +1,7 @@
 """Cadence's flow in the conformance suite, and the cases that HiFi's runtime has no kernels for."""
 
 from lowerdeck.suite import ExpectedFailure, Outcome
-from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
 
 # The wheel's tests, each with the number of modules that it tries.
 _MEDIANS = {
@@ -38,6 +38,7 @@ FLOWS = [
         name="cadence-int8",
         quantized=True,
         tolerance_db=QUANTIZED_DB,
+        margin_db=MARGIN_DB,
         refuses_random_programs=True,
         expected_failures=[
             ExpectedFailure(case, Outcome.REFUSED, reason)

@@ -1,7 +1,7 @@
 """QNN's flows in the conformance suite."""
 
 from lowerdeck.suite import ExpectedFailure, Outcome
-from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
 from lowerdeck.util.compare import FP16_DB
 
 _COARSE_GELU = ExpectedFailure(
@@ -12,10 +12,14 @@ _COARSE_GELU = ExpectedFailure(
 
 FLOWS = [
     TargetFlow(name="qnn-fp16", tolerance_db=FP16_DB),
-    TargetFlow(name="qnn-8a8w", quantized=True, tolerance_db=QUANTIZED_DB),
+    TargetFlow(name="qnn-8a8w", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
     *(
         TargetFlow(
-            name=name, quantized=True, tolerance_db=QUANTIZED_DB, expected_failures=[_COARSE_GELU]
+            name=name,
+            quantized=True,
+            tolerance_db=QUANTIZED_DB,
+            margin_db=MARGIN_DB,
+            expected_failures=[_COARSE_GELU],
         )
         for name in ("qnn-16a8w", "qnn-16a4w", "qnn-16a4w-block")
     ),

@@ -9,7 +9,9 @@ from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.formats.schemes import FP16, Activations, Scheme, Weights
+from lowerdeck.forms.layers import RESIZES
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES
 from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
@@ -20,6 +22,7 @@ from lowerdeck_qnn.rules import RULES
 from lowerdeck_qnn.rules.layers import BLOCK_SCALE_STEPS
 
 _BLOCK_MULTIPLE = 16
+_RESAMPLING = (*RESIZES, *ADAPTIVE_AVERAGES.values())
 _WIDE = Activations(torch.uint16)
 A8W8 = Scheme("8a8w", Activations(torch.uint8), Weights(8))
 A16W8 = Scheme("16a8w", _WIDE, Weights(8))
@@ -63,6 +66,12 @@ class QnnTarget(Target):
     def named_schemes(self) -> tuple[Scheme, ...]:
         wider = () if self.schemes[0].is_float else (A16W8,)
         return tuple(dict.fromkeys((*self.schemes, *wider)))
+
+    def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        if node.target in _RESAMPLING:
+            # These may become matrix products, whose few factors are far too coarse in 4 bits.
+            return [each for each in self.schemes if not each.weights or each.weights.bits > 4]
+        return self.schemes
 
     def prepare(self, editor: Editor) -> None:
         passes.prepare(editor)

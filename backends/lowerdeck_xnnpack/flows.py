@@ -1,13 +1,13 @@
 """XNNPACK's flows in the conformance suite. None has an expected failure."""
 
-from lowerdeck.suite.flows import QUANTIZED_DB, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
 from lowerdeck.util.compare import FP16_DB
 
 FLOWS = [
     TargetFlow(name="xnnpack-fp32"),
     TargetFlow(name="xnnpack-fp16", tolerance_db=FP16_DB),
     *(
-        TargetFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB)
+        TargetFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB)
         for name in ("xnnpack-int8", "xnnpack-dynamic-int8", "xnnpack-8da4w")
     ),
 ]

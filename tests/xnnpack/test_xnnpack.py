@@ -30,6 +30,12 @@ def test_int8(case):
     assert_passes("xnnpack-int8", case, wholly=case in CONV3D)
 
 
+@pytest.mark.parametrize("case", [name for name in CASES if name.endswith("uneven_weights")])
+@pytest.mark.parametrize("flow", ["xnnpack-int8", "xnnpack-dynamic-int8", "xnnpack-8da4w"])
+def test_uneven_weights(flow, case):
+    assert_passes(flow, case)
+
+
 @pytest.mark.parametrize("case", ["model/classifier", "model/encoder_dynamic_length", "layer/lstm"])
 @pytest.mark.parametrize("flow", ["xnnpack-fp16", "xnnpack-dynamic-int8", "xnnpack-8da4w"])
 def test_other_precisions(flow, case):

@@ -16,14 +16,17 @@ from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.pte import Pte, is_built_in, kernel_name
 from lowerdeck.pte.exir import schema
 from lowerdeck.suite.cases import Sample
+from lowerdeck.suite.reach import reachable_db
 from lowerdeck.suite.results import ExpectedFailure
 from lowerdeck.target import Target
 from lowerdeck.util import compare
 from lowerdeck.util.stopwatch import Stopwatch
 
-# Enough to tell a quantized result from a wrong one. Lowerdeck's own flows are also verified
-# against their quantized reference, which is far stricter.
+# Enough to tell a quantized result from a wrong one, however hard the case is to quantize.
 QUANTIZED_DB = 10.0
+# For `TargetFlow.margin_db`. A backend that computes an op in pieces rounds more often than the
+# estimate does, which costs up to 7 dB, and `verify` allows a program 3 dB below its reference.
+MARGIN_DB = 10.0
 
 
 class MissingKernels(Exception):
@@ -57,6 +60,10 @@ class Flow(ABC):
         """Import what the flow needs, or raise. Returns the name of what executes its programs."""
         return Target.executor
 
+    def needed_db(self, sample: Sample, outputs: int) -> list[float]:
+        """The least signal-to-noise ratio for each of this sample's outputs."""
+        return [self.tolerance_db] * outputs
+
     @abstractmethod
     def run(self, sample: Sample) -> Trial:
         """Lower and execute. Lowerdeck's errors and `MissingKernels` decide the outcome."""
@@ -68,12 +75,24 @@ class TargetFlow(Flow):
 
     target: Callable[[], Target] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # more arguments for `lowerdeck.lower`
+    # Raises each output's bar to this far below what it can reach in the target's number formats.
+    margin_db: float | None = None
 
     def _target(self) -> Target:
         return self.target() if self.target else registry.make_target(self.name)
 
     def load(self) -> str:
         return self._target().executor
+
+    def needed_db(self, sample: Sample, outputs: int) -> list[float]:
+        if self.margin_db is None:
+            return super().needed_db(sample, outputs)
+        program = torch.export.export(sample.model, sample.inputs)
+        schemes = self._target().schemes
+        reached = reachable_db(program, pytree.tree_leaves(sample.inputs), schemes)
+        # Any op may be left in float, so no more is asked than float is held to.
+        most = min(compare.FP32_DB, *(scheme.needed_db for scheme in schemes))
+        return [max(self.tolerance_db, min(db - self.margin_db, most)) for db in reached]
 
     def lower(self, sample: Sample) -> "lowerdeck.Lowered":
         target = self._target()

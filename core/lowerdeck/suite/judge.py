@@ -50,7 +50,7 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
         if flow.refuses_random_programs and case.startswith("fuzz/"):
             result.expected, result.expected_reason = Outcome.REFUSED, "its host has few kernels"
         return result
-    problem, ratio = _compared(flow, trial.outputs, expected)
+    problem, ratio = _compared(flow, trial.outputs, expected, flow.needed_db(sample, len(expected)))
     wholly = trial.partitions and not trial.host_ops
     outcome = (
         Outcome.MISMATCH if problem else Outcome.PASSED if wholly else Outcome.PASSED_WITH_HOST_OPS
@@ -91,12 +91,12 @@ def _outcome(error: Exception) -> Outcome:
 
 
 def _compared(
-    flow: Flow, actual: Sequence[Any], expected: Sequence[Any]
+    flow: Flow, actual: Sequence[Any], expected: Sequence[Any], needed_db: Sequence[float]
 ) -> tuple[str | None, float | None]:
     """The first problem, and the lowest finite signal-to-noise ratio."""
     if len(actual) != len(expected):
         return f"there are {len(actual)} outputs, but PyTorch gives {len(expected)}", None
-    verdicts = [_verdict(flow, a, e) for a, e in zip(actual, expected, strict=True)]
+    verdicts = [_verdict(flow, *each) for each in zip(actual, expected, needed_db, strict=True)]
     problems = (f"output {index} {v.problem}" for index, v in enumerate(verdicts) if v.problem)
     ratios = [
         round(v.snr_db, 1) for v in verdicts if v.snr_db is not None and math.isfinite(v.snr_db)
@@ -104,9 +104,9 @@ def _compared(
     return next(problems, None), min(ratios, default=None)
 
 
-def _verdict(flow: Flow, actual: Any, expected: Any) -> compare.Verdict:
+def _verdict(flow: Flow, actual: Any, expected: Any, needed_db: float) -> compare.Verdict:
     if compare.form_problem(actual, expected) or not isinstance(expected, torch.Tensor):
-        return compare.judge_float(actual, expected, flow.tolerance_db)
+        return compare.judge_float(actual, expected, needed_db)
     if not expected.is_floating_point() and flow.quantized:
         # Rounding makes ties, so some indices and comparisons may differ; most must not.
         wrong = int((actual != expected).sum())
@@ -118,5 +118,5 @@ def _verdict(flow: Flow, actual: Any, expected: Any) -> compare.Verdict:
         actual, expected = actual[expected.isfinite()], expected[expected.isfinite()]
     narrow = expected.is_floating_point() and expected.dtype.itemsize < 4
     return compare.judge_float(
-        actual, expected, min(flow.tolerance_db, compare.FP16_DB) if narrow else flow.tolerance_db
+        actual, expected, min(needed_db, compare.FP16_DB) if narrow else needed_db
     )

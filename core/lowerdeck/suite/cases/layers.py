@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lowerdeck.suite.cases.tools import Group, Lambda, booleans
+from lowerdeck.suite.cases.tools import Group, Input, Lambda, booleans
 
 _INPUTS = {1: (2, 4, 13), 2: (2, 4, 9, 8), 3: (1, 4, 6, 7, 8)}
 _CONVOLUTIONS: dict[str, dict[str, Any]] = {
@@ -41,6 +41,18 @@ for rank, group in _convolutions.items():
                 _INPUTS[rank],
             )
 
+
+def _with_one_large_weight(layer: Any) -> nn.Module:
+    """The weight reads a dead input, so all it does is coarsen the scale that it is part of."""
+    weights = layer.weight.detach().view(-1)
+    weights[0] = 32 * weights.max()
+    return layer
+
+
+def _first_channel_dead(*shape: int) -> Input:
+    return lambda: torch.randn(shape).index_fill(1, torch.tensor(0), 0)
+
+
 _layers = Group("layer")
 layer, IMAGE, VOLUME, TOKENS = _layers.module, _INPUTS[2], _INPUTS[3], (2, 6, 32)
 layer("conv_channel_multiplier", lambda: nn.Conv2d(4, 8, 3, groups=4, bias=False), IMAGE)
@@ -55,6 +67,16 @@ layer(
 layer("linear", lambda: nn.Linear(32, 10), (3, 32))
 layer("linear_rank_3", lambda: nn.Linear(32, 7, bias=False), TOKENS)
 layer("linear_vector", lambda: nn.Linear(9, 5), (9,))
+for name, make, shape in (
+    ("linear", partial(nn.Linear, 64, 64), (4, 64)),
+    ("conv", partial(nn.Conv2d, 8, 48, 3), (1, 8, 6, 6)),
+    ("depthwise", partial(nn.Conv2d, 8, 8, 3, groups=8), (1, 8, 9, 8)),
+):
+    layer(
+        f"{name}_uneven_weights",
+        lambda make=make: _with_one_large_weight(make()),  # type: ignore[misc]
+        _first_channel_dead(*shape),
+    )
 layer("max_pool1d", lambda: nn.MaxPool1d(3, 2, 1), _INPUTS[1])
 layer("max_pool2d", lambda: nn.MaxPool2d(3, 2, 1), IMAGE)
 layer("max_pool2d_ceil", lambda: nn.MaxPool2d(2, ceil_mode=True), IMAGE)
