@@ -12,23 +12,14 @@ from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import same_size
 from lowerdeck.ir.tracer import emit
-from lowerdeck.rewrites.exact import integer_remainder, remainder_by_fmod, truncated_quotient
+from lowerdeck.rewrites import exact
 
 _own = shared.Rewrites()
 _ANY = (aten.any.default, aten.any.dim, aten.any.dims)
 _ALL = (aten.all.default, aten.all.dim, aten.all.dims)
 
 
-@_own.add(aten.group_norm.default)
-def group_norm_as_layer_norm(
-    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any
-) -> Tensor:
-    """One MIL op then holds the sum of squares, which would overflow an fp16 tensor."""
-    rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    y = emit(aten.layer_norm.default, rows, [rows.shape[2]], None, None, eps).reshape(x.shape)
-    per_channel = [-1] + [1] * (x.ndim - 2)
-    y = y if weight is None else y * weight.reshape(per_channel)
-    return y if bias is None else y + bias.reshape(per_channel)
+_own.add(aten.group_norm.default)(exact.group_norm_as_layer_norm)
 
 
 @_own.add(aten.layer_norm.default)
@@ -64,16 +55,16 @@ def power_of_constant_base(base: Any, exponent: Tensor) -> Tensor:
 @_own.add(aten.div.Tensor_mode)
 def truncation_as_floor(a: Tensor, b: Tensor, rounding_mode: str) -> Tensor:
     require(rounding_mode == "trunc", "it rounds down already")
-    return (a / b).trunc() if a.is_floating_point() else truncated_quotient(a, b)
+    return (a / b).trunc() if a.is_floating_point() else exact.truncated_quotient(a, b)
 
 
 @_own.add(aten.remainder.Tensor, aten.fmod.Tensor)
 def remainder_as_division(op: Any, a: Tensor, b: Tensor) -> Tensor:
     """A quotient of floats is rounded, so theirs comes from fmod, which is exact."""
     if not a.is_floating_point():
-        return integer_remainder(op, a, b)
+        return exact.integer_remainder(op, a, b)
     require(op is aten.remainder.Tensor, "it is fmod already")
-    return remainder_by_fmod(a, b)
+    return exact.remainder_by_fmod(a, b)
 
 
 @_own.add(aten.mul.Tensor, aten.add.Tensor)

@@ -136,6 +136,11 @@ def power(x: Tensor, exponent: Any) -> Tensor:
     return x * x if _is_number(exponent, 2) else emit(aten.pow.Tensor_Scalar, x, exponent)
 
 
+@form_each(aten.floor.default, aten.ceil.default, aten.trunc.default, aten.round.default)
+def to_whole_number(op: Any, x: Tensor) -> Tensor:
+    return emit(op, x) if x.is_floating_point() else x
+
+
 @form(aten.clamp.default)
 def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     x = cast(x, promoted(x, *(bound for bound in (low, high) if bound is not None)))
@@ -157,7 +162,10 @@ def clamp_tensor(x: Tensor, low: Any, high: Any) -> Tensor:
 
 @form(aten.hardtanh.default)
 def hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
-    return clamp(x, low, high) if x.is_floating_point() else clamp(x, int(low), int(high))
+    if x.is_floating_point():
+        return clamp(x, low, high)
+    info = torch.iinfo(x.dtype)
+    return clamp(x, max(int(low), info.min), min(int(high), info.max))
 
 
 FORMS[aten.relu.default] = lambda x: clamp(x, 0, None)

@@ -135,6 +135,10 @@ def batch_norm(
     eps: float,
     *_: Any,
 ) -> Tensor:
+    if training and x.dtype.itemsize < 4:
+        # PyTorch does not round the statistics to half floats.
+        w, b = (each if each is None else each.float() for each in (w, b))
+        return batch_norm(x.float(), w, b, None, None, True, momentum, eps).to(x.dtype)
     if training:
         axes = [0, *range(2, x.ndim)]
         mean, var = x.mean(axes), x.var(axes, correction=0)

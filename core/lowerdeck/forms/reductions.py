@@ -69,6 +69,9 @@ def raw_log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @form(aten.var.correction)
 def variance(x: Tensor, dims: Any, correction: Any = None, keepdim: bool = False) -> Tensor:
+    if x.dtype.itemsize < 4:
+        # A half float's square overflows from 256 on, and PyTorch squares in float32.
+        return variance(x.float(), dims, correction, keepdim).to(x.dtype)
     axes = _axes(x, dims)
     centered = x - x.mean(axes, keepdim=True)
     count: Any = 1

@@ -16,6 +16,7 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
 from lowerdeck.ir.shapes import same_shape
 from lowerdeck.ir.tracer import Function, emit, result_of, unfolded
+from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.pte import exir
 
 CONTROL_FLOW = tuple(
@@ -51,6 +52,8 @@ class Host:
         names = [exir.kernel_name(kernel) for kernel in needed]
         if not all(name is not None and name in self._kernels for name in names):
             return f"the runtime has no kernel for {op_name(op)}"
+        if fault := next(faults_of(node), None):
+            return f"the runtime's {op_name(op)} {fault.text}"
         try:
             self._check(node)
         except Refusal as refusal:

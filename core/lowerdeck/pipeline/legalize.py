@@ -15,6 +15,7 @@ from lowerdeck.errors import Refusal, UnsupportedError, require
 from lowerdeck.formats import placement
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.forms import FORMS
+from lowerdeck.ir import marks
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_composite, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
@@ -22,6 +23,7 @@ from lowerdeck.ir.opsets import HEAVY
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer, from_pytorch
 from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.rewrites import Rewrite
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
@@ -88,12 +90,13 @@ class Legalizer:
             return str(refusal)
         return None
 
-    def _place(self, node: Node, trail: _Trail) -> None:
+    def _place(self, node: Node, trail: _Trail, on_host: str | None = None) -> None:
+        """With `on_host`, the node is to stay on the host for that reason."""
         origin = origin_of(node)
-        reason = (
+        reason = on_host or (
             KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
         )
-        schemes = self.schemes(node)
+        schemes = [] if on_host else self.schemes(node)
         for scheme in schemes:
             careful = scheme.activations is not None and any(s.is_float for s in schemes)
             refused = self._fit(node, scheme, careful, trail)
@@ -106,9 +109,12 @@ class Legalizer:
             placement.put_on_host(node, reason)
             return
         mark, failures = node.prev, [node.meta.get("not_canonical")]
+        if self._work_around(node, trail, reason):
+            return
         for rewrite in self._rewrites(node, trail):
             deeper = (*trail, (rewrite, node.target))
-            failure = self._rewrite(node, rewrite, functools.partial(self._place, trail=deeper))
+            place = functools.partial(self._place, trail=deeper, on_host=on_host)
+            failure = self._rewrite(node, rewrite, place)
             if failure is None:
                 if not trail:
                     self._gather_on_host(_pieces_after(mark, origin), reason)
@@ -117,6 +123,17 @@ class Legalizer:
         whole = f"{reason}, and {missing}" if schemes and not trail else missing
         in_pieces = [each for each in dict.fromkeys(failures) if each and each != missing]
         raise Refusal(f"{whole}; in pieces, {'; or '.join(in_pieces)}" if in_pieces else whole)
+
+    def _work_around(self, node: Node, trail: _Trail, reason: str) -> bool:
+        """Avoid a fault of the host's kernel. The pieces stay on the host, which is exact."""
+        for fault in faults_of(node):
+            if (fault.rewrite, node.target) not in trail:
+                deeper = (*trail, (fault.rewrite, node.target))
+                place = functools.partial(self._place, trail=deeper, on_host=reason)
+                with marks.marked(node, fault.mark):
+                    if self._rewrite(node, fault.rewrite, place) is None:
+                        return True
+        return False
 
     def _gather_on_host(self, pieces: list[Node], reason: str) -> None:
         """Cheap pieces of an op that needs the host anyway would only add calls and roundings."""

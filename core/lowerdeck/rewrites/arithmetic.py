@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.shapes import is_static
+from lowerdeck.ir.shapes import is_static, same_size
 from lowerdeck.rewrites.table import REWRITES
 
 _MAX_MULTIPLIED_POWER = 8
@@ -16,8 +16,12 @@ _MAX_MULTIPLIED_POWER = 8
 SOFTPLUS_LINEAR = 17
 
 
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.dtype.itemsize < 4 else x
+
+
 def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
-    wide = x.float() if x.dtype.itemsize < 4 else x
+    wide = _wide(x)
     centered = wide - wide.mean(dims, keepdim=True)
     return (centered * torch.rsqrt((centered * centered).mean(dims, keepdim=True) + eps)).to(
         x.dtype
@@ -39,9 +43,9 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 def batch_norm_as_arithmetic(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *options: Any
 ) -> Tensor:
-    scale = _affine(torch.rsqrt(var + options[2]), weight, None)
+    scale = _affine(torch.rsqrt(_wide(var) + options[2]), weight, None)
     shift = -mean * scale if bias is None else bias - mean * scale
-    return _affine(x, scale.to(x.dtype), shift.to(x.dtype), x.ndim - 2)
+    return _affine(_wide(x), scale, shift, x.ndim - 2).to(x.dtype)
 
 
 @REWRITES.add(aten.layer_norm.default, fragile=True)
@@ -53,7 +57,7 @@ def layer_norm_as_arithmetic(
 
 @REWRITES.add(aten.rms_norm.default, fragile=True)
 def rms_norm_as_arithmetic(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
-    wide = x.float() if x.dtype.itemsize < 4 else x
+    wide = _wide(x)
     power = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
     eps = torch.finfo(wide.dtype).eps if eps is None else eps
     return _affine(wide * torch.rsqrt(power + eps), weight, None).to(x.dtype)
@@ -79,6 +83,7 @@ def softmax_on_last_axis(op: Any, x: Tensor, dim: int, dtype: None) -> Tensor:
 
 @REWRITES.add(aten.softmax.int, aten.log_softmax.int, fragile=True)
 def softmax_as_arithmetic(op: Any, x: Tensor, dim: int, dtype: None) -> Tensor:
+    require(not same_size(x.shape[dim], 0), "it has no elements")
     shifted = x - x.amax(dim, keepdim=True)
     powers = shifted.exp()
     total = powers.sum(dim, keepdim=True)
