@@ -171,6 +171,14 @@ def test_arm_multiplies_no_zeros_in_a_transposed_convolution(target):
     assert ours.report.cost["cycles"] < 0.8 * spread.report.cost["cycles"]
 
 
+@on("ethos-u55", "ethos-u85")
+def test_arm_folds_a_stride_into_few_channels(monkeypatch, target):
+    layer, x = nn.Conv2d(3, 16, 3, 2, 1), torch.randn(1, 3, 32, 32)
+    folded = lowered_and_verified(layer, x, target=target).report.cost["cycles"]
+    monkeypatch.setattr("lowerdeck_arm.rules.windows._gains_by_folding", lambda *args: False)
+    assert folded < lowered_and_verified(layer, x, target=target).report.cost["cycles"]
+
+
 @on("ethos-u55", "cadence-int8")
 def test_data_is_not_rounded_just_to_be_moved(target):
     x = torch.randn(4, 6)

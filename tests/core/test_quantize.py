@@ -13,10 +13,13 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torch import nn
 from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
+from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine
 
 import lowerdeck
 from lowerdeck import InputError, VerificationError
 from lowerdeck.execute.tensor_files import CalibrationFiles
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.formats.schemes import Activations
 from lowerdeck.ir import ops
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
@@ -47,6 +50,19 @@ def test_tiny_weights_do_not_overflow_the_bias(size):
     layer.weight.data[::2] *= size
     layer.bias.data.normal_(0, 3)
     assert snr_db(lowered_and_verified(layer, x, target=INT8).run(x)[0], layer(x)) > 35
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16])
+@pytest.mark.parametrize("span", [(-1.3, 4.1), (2.0, 5.0), (-7.0, -3.0), (0.0, 0.2)])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_activation_grid_is_torchaos(dtype, span, symmetric):
+    found = Encoding.for_range(*span, Activations(dtype, symmetric))
+    info = torch.iinfo(dtype)
+    # A symmetric grid leaves its lowest step unused.
+    limits = dtype, info.min + symmetric, info.max
+    mapping = MappingType.SYMMETRIC if symmetric else MappingType.ASYMMETRIC
+    scale, zero_point = choose_qparams_affine(torch.tensor(span), mapping, (2,), *limits)
+    assert (found.scale, found.zero_point) == (pytest.approx(scale.item()), zero_point.item())
 
 
 def test_integers_and_booleans_stay_exact():
