@@ -18,6 +18,8 @@ from toolkit import Branches
 
 aten = torch.ops.aten
 EXAMPLES = Group("example")
+# Some rewrites take an op that no canonical graph has, and that another rewrite has to make first.
+AFTER = dict.fromkeys(("cadence/bmm_as_mm", "cadence/bmm_with_more_rows"), "cadence/matmul_as_bmm")
 ROWS, LINE, IMAGE, VOLUME = (4, 9), (2, 4, 9), (2, 4, 7, 6), (2, 4, 5, 6, 7)
 
 
@@ -260,6 +262,26 @@ cadence("rounding_as_division", [torch.floor, torch.ceil, torch.trunc], halves)
 cadence("round_by_overflow", torch.round, halves)
 cadence("sign_as_comparisons", torch.sign, halves)
 cadence("log_softmax_by_mean", nn.LogSoftmax(0), lambda: wide() + 200)
+cadence("empty_as_constant", [lambda x: x + x, lambda x: x.t() @ x, nn.Softmax(1)], (0, 3))
+cadence(
+    "arithmetic_in_float32",
+    [lambda a, b: a.sigmoid(), lambda a, b: a.half() * b.half()],
+    integers(-9, 9, 4, 9),
+    integers(1, 9, 9),
+)
+cadence("operands_at_one_rank", [torch.pow, torch.atan2], positive(2, 1, 3, 1), (3, 4))
+cadence("cat_in_stages", lambda x, y: torch.cat([x, y, y] * 50, 1), ROWS, (4, 2))
+cadence("bmm_as_mm", torch.matmul, (2, 3, 5), (2, 5, 4))
+cadence("bmm_with_more_rows", torch.matmul, (2, 1, 9), (2, 9, 4))
+cadence("mean_at_higher_rank", calls(torch.mean, ((0, 2),)), LINE)
+_DIVISION = integers(-(2**62), 2**62, 40, 1), lambda: torch.tensor([1, -1, 7, -3, 2**40 + 1])
+cadence(
+    "quotient_by_long_division",
+    [functools.partial(torch.div, rounding_mode=mode) for mode in ("floor", "trunc")],
+    *_DIVISION,
+)
+cadence("remainder_by_long_division", [torch.remainder, torch.fmod], *_DIVISION)
+cadence("fmod_by_division", calls(torch.fmod, (3,), (-3,)), wide)
 
 coreml("group_norm_as_layer_norm", [nn.GroupNorm(2, 4, 0.3), nn.GroupNorm(1, 4, 1, False)], IMAGE)
 coreml("layer_norm_without_parameters", nn.LayerNorm([7, 6], 0.3), IMAGE)

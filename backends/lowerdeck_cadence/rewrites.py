@@ -32,7 +32,7 @@ def clamp_as_hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
 
 @_own.add(aten.linear.default)
 def linear_as_mm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = emit(aten.mm.default, x.reshape(-1, x.shape[-1]), weight.t())
+    y = emit(aten.mm.default, x.flatten(0, -2), weight.t())
     return (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
 
 
@@ -149,6 +149,7 @@ def sign_as_comparisons(x: Tensor) -> Tensor:
 
 @_own.add(aten.log_softmax.int)
 def log_softmax_by_mean(x: Tensor, dim: int, dtype: None) -> Tensor:
+    require(x.numel(), "it has no elements")
     shifted = x - x.amax(dim, keepdim=True)
     return shifted - (shifted.exp().mean(dim, keepdim=True) * x.shape[dim]).log()
 

@@ -16,7 +16,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.passes import canonicalize
 from lowerdeck.rewrites import REWRITES
-from rewrite_examples import EXAMPLES
+from rewrite_examples import AFTER, EXAMPLES
 from toolkit import assert_matches
 
 # Rewrites only reorder float32 arithmetic, so they can be held to more than a delegate is.
@@ -39,22 +39,24 @@ ALL = all_rewrites()
 
 def example(name):
     owner, function = name.split("/")
-    assert name in CASES, (
-        f"the rewrite {function} has no example. Add a line to tests/rewrite_examples.py: "
-        f'{owner}("{function}", MODEL, INPUT_SHAPE), where MODEL calls {ALL[name].ops[0]}'
-    )
+    if name not in CASES:
+        pytest.fail(
+            f"the rewrite {function} has no example. Add a line to tests/rewrite_examples.py: "
+            f'{owner}("{function}", MODEL, INPUT_SHAPE), where MODEL calls {ALL[name].ops[0]}'
+        )
     return CASES[name].sample()
 
 
-def rewritten(rewrite, program, may_refuse=False):
+def rewritten(name, program, may_refuse=False):
     editor = Editor(canonicalize(program))
     tracer = Tracer(editor, FORMS)
-    nodes = [node for node in editor.graph.nodes if node.target in rewrite.ops]
-    assert nodes or may_refuse, f"in canonical form, the example has no {rewrite.ops[0]}"
-    for node in nodes:
-        with contextlib.suppress(*[Refusal] * may_refuse):
-            result, _ = tracer.expand(node, rewrite.bound_to(node.target))
-            editor.replace(node, result)
+    for rewrite in (ALL[each] for each in (AFTER.get(name), name) if each):
+        nodes = [node for node in editor.graph.nodes if node.target in rewrite.ops]
+        assert nodes or may_refuse, f"in canonical form, the example has no {rewrite.ops[0]}"
+        for node in nodes:
+            with contextlib.suppress(*[Refusal] * may_refuse):
+                result, _ = tracer.expand(node, rewrite.bound_to(node.target))
+                editor.replace(node, result)
     program = editor.finish()
     program.validate()
     return program.module()
@@ -66,7 +68,7 @@ def test_rewrite_fires_and_keeps_the_result(name):
     program = torch.export.export(model, inputs, dynamic_shapes=shapes)
     with torch.no_grad():
         expected = copy.deepcopy(model)(*pytree.tree_map(torch.clone, inputs))
-        assert_matches(rewritten(ALL[name], program)(*inputs), expected, NEEDED_DB)
+        assert_matches(rewritten(name, program)(*inputs), expected, NEEDED_DB)
 
 
 @pytest.mark.slow
@@ -79,7 +81,7 @@ def test_rewrite_is_right_or_refuses_when_sizes_are_dynamic(name):
     program = torch.export.export(model, inputs, dynamic_shapes=shapes)
     with torch.no_grad():
         expected = copy.deepcopy(model)(*pytree.tree_map(torch.clone, inputs))
-        actual = rewritten(ALL[name], program, may_refuse=True)(*inputs)
+        actual = rewritten(name, program, may_refuse=True)(*inputs)
     assert_matches(actual, expected, NEEDED_DB)
 
 
