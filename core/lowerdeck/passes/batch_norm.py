@@ -61,7 +61,9 @@ def fold_into_weights(editor: Editor) -> None:
 
 def _as_affine(editor: Editor, layer: Node, user: Node) -> _Affine | None:
     """The scale and shift that `user` applies to each output channel, if that is all it does."""
-    if user.op != "call_function" or user.kwargs or not dtype_of(layer).is_floating_point:
+    if user.target not in (aten.batch_norm.default, aten.mul.Tensor, aten.add.Tensor):
+        return None
+    if user.kwargs or not dtype_of(layer).is_floating_point:
         return None
     if any(treatment(user)) and treatment(user) != treatment(layer):
         return None
@@ -77,8 +79,6 @@ def _as_affine(editor: Editor, layer: Node, user: Node) -> _Affine | None:
         scale = torch.rsqrt(variance.float() + arg(user, 7))
         scale = scale if weight is None else scale * weight
         return scale, -mean * scale if bias is None else bias - mean * scale
-    if user.target not in (aten.mul.Tensor, aten.add.Tensor):
-        return None
     (data,) = others
     assert data is not None
     if not same_shape(shape_of(user), shape_of(layer)) or dtype_of(user) != dtype_of(layer):

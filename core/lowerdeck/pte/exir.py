@@ -22,7 +22,7 @@ from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate as CALL_DELEGATE
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
+from executorch.exir.passes import ToOutVarPass
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from executorch.exir.tensor import TensorSpec, contiguous_stride_from_shape, get_scalar_type
 from executorch.exir.tensor_layout import TensorLayout
@@ -35,6 +35,7 @@ from lowerdeck.ir.nodes import is_tensor, leaves
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.pte import notes
 from lowerdeck.pte.memory import ArenaPlanner
+from lowerdeck.pte.width import LinearMemoryPlanning, SettledSignature
 
 __all__ = ["CALL_DELEGATE", "TensorLayout", "get_scalar_type", "schema"]
 
@@ -140,9 +141,11 @@ class _ContiguousOutVariants(ToOutVarPass):
 def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] = ()) -> Any:
     """An `ExecutorchProgramManager`, whose `buffer` is the .pte."""
     config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(ArenaPlanner(banks)),
+        memory_planning_pass=LinearMemoryPlanning(ArenaPlanner(banks)),
         to_out_var_pass=_ContiguousOutVariants(),
     )
+    for program in programs.values():
+        program._graph_signature = SettledSignature.of(program.graph_signature)
     with warnings.catch_warnings():
         # It is about buffers that start as garbage, and ours are marked to be initialized.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
