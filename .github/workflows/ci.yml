@@ -48,3 +48,22 @@ jobs:
         with:
           name: suite-${{ matrix.backend }}-${{ matrix.os }}
           path: build/suite
+
+  aarch64:
+    name: xnnpack on aarch64, in QEMU
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/python
+      - run: scripts/install-toolchains aarch64
+      - run: scripts/test -m slow tests/xnnpack/test_aarch64.py
+      - if: ${{ !cancelled() }}
+        run: |
+          source scripts/setup suite
+          lowerdeck suite --backend aarch64 --jobs "$(nproc)" --output build/suite >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: suite-aarch64
+          path: build/suite

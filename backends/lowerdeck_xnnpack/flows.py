@@ -1,7 +1,11 @@
 """XNNPACK's flows in the conformance suite. None has an expected failure."""
 
+import functools
+
+from lowerdeck.registry import make_target
 from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
 from lowerdeck.util.compare import FP16_DB
+from lowerdeck_runners.host.flow import Aarch64Flow
 
 FLOWS = [
     TargetFlow(name="xnnpack-fp32"),
@@ -10,4 +14,14 @@ FLOWS = [
         TargetFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB)
         for name in ("xnnpack-int8", "xnnpack-dynamic-int8", "xnnpack-8da4w")
     ),
+]
+
+# Phones run other kernels than x86. These need a cross-compiler, so they are a source of their own.
+AARCH64_FLOWS = [
+    Aarch64Flow(
+        **vars(flow)
+        | {"name": f"{flow.name}-aarch64", "target": functools.partial(make_target, flow.name)},
+        delegate="XnnpackBackend",
+    )
+    for flow in FLOWS
 ]

@@ -22,7 +22,7 @@ from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.preparation import working_copy
-from lowerdeck.pte import is_built_in
+from lowerdeck.pte import Pte, is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
@@ -105,6 +105,8 @@ def lower(
             sources[name], examples[name], pipeline, pipeline.plan(), again
         )
     lowered = _proven(target, methods, stopwatch)
+    if runner:
+        runner.check_delegates(Pte(lowered.buffer))
     repairers = [Repairer(method, stopwatch) for method in methods.values() if repair]
     for repairer in repairers:
         while repairer.mend(lowered._load):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lowerdeck.errors import LoweringError
 from lowerdeck.pte import Pte
 from lowerdeck.pte.manifest import Manifest
 
@@ -24,6 +25,9 @@ class Runner(ABC):
     def kernels(self) -> Collection[str]:
         """The kernels that this runner can link. Lowering for it keeps the host to these."""
 
+    def check_delegates(self, pte: Pte) -> None:  # noqa: B027
+        """Raise `LoweringError` for a delegate that it cannot run. Lowering for it asks this."""
+
     @abstractmethod
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest: ...
 
@@ -31,6 +35,15 @@ class Runner(ABC):
     def run(
         self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
     ) -> Execution: ...
+
+
+def require_delegates(pte: Pte, runner: str, available: Collection[str]) -> None:
+    if lacking := [name for name in pte.delegates if name not in available]:
+        raise LoweringError(
+            f"the {runner} runner has no delegate {', '.join(lacking)}; it has "
+            f"{', '.join(sorted(available)) or 'none'}: choose another target or runner",
+            "build",
+        )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import torch
 
+from lowerdeck.pte import exir
 from toolkit import lowered_case, needs_runner
 
 pytestmark = needs_runner("host")
@@ -31,6 +32,16 @@ def test_runner_needs_no_python_and_links_only_what_it_must(cli, tmp_path):
     assert torch.equal(
         torch.tensor(np.load(tmp_path / "out/output_0.npy")), lowered.run(*inputs)[0]
     )
+    np.save(tmp_path / "output_0.npy", inputs[0])
+    assert "would overwrite the input" in run("output_0.npy", "--output", ".").stderr
+    bare = exir.deserialize(lowered.buffer)
+    bare.named_data = None  # as in a stock program
+    (tmp_path / "bare.pte").write_bytes(exir.reserialize(bare))
+    for name in ("m.pte", "bare.pte"):
+        done = subprocess.run(
+            [program, name, "x.npy"], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 2 and "are in a .ptd file" in done.stderr
     np.save(tmp_path / "x.npy", inputs[0][:, :2])
     assert run("x.npy").returncode == 2
 

@@ -13,9 +13,9 @@ from lowerdeck.errors import InputError
 from lowerdeck.execute import stock, tensor_files
 from lowerdeck.pte import Pte, TensorInfo
 from lowerdeck.pte.manifest import Manifest
-from lowerdeck.runners import Execution, Runner
+from lowerdeck.runners import Execution, Runner, require_delegates
 from lowerdeck.util import files, progress
-from lowerdeck_qnn import options
+from lowerdeck_qnn import options, sdk
 from lowerdeck_qnn.executor import Emulator
 
 _SCRIPT = """\
@@ -41,7 +41,11 @@ class AndroidBundle(Runner):
     def kernels(self) -> Collection[str]:
         return stock.stock_kernels()
 
+    def check_delegates(self, pte: Pte) -> None:
+        require_delegates(pte, "android-qnn", [sdk.BACKEND_ID])
+
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
+        self.check_delegates(pte)
         method, libraries = pte.method_named(self.method), vendor_libraries(options.soc_of(pte))
         version, guess = qairt_version(pte), None
         if self.input:

@@ -35,7 +35,10 @@ KeepOnHost = Annotated[list[str] | None, typer.Option(help=f"Not to delegate: {_
 Precision = Annotated[
     list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
 ]
-RunnerName = Annotated[str | None, typer.Option(help="Keep the host to this runner's kernels.")]
+RunnerName = Annotated[
+    str | None,
+    typer.Option(help="Keep to this runner's kernels and delegates. Its options apply too."),
+]
 Passes = Annotated[
     list[str] | None,
     typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
@@ -81,8 +84,13 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
 
     # A float target reads no calibration data, which is the user's all the same.
     files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
-    classes = {name: None if ":" in name else registry.target_class(name) for name in targets}
+    classes: dict[str, Any] = {
+        name: None if ":" in name else registry.target_class(name) for name in targets
+    }
+    if flags.runner:
+        classes[flags.runner] = registry.runner_class(flags.runner)
     settings, rest = options.parse_for_each(classes, arguments)
+    runner = classes[flags.runner](**settings[flags.runner]) if flags.runner else None
     chosen = [
         _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
         for name in targets
@@ -96,7 +104,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
             flags.calibration_method,
             flags.keep_on_host or (),
             dict(map(_precision, flags.precision or ())),
-            flags.runner,
+            runner,
             [each() if isinstance(each, type) else each for each in passes],
             repair=flags.repair,
         )

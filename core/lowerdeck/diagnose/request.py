@@ -14,6 +14,7 @@ from lowerdeck.lowered import Lowered
 from lowerdeck.passes.manager import Pass
 from lowerdeck.pipeline.choices import Choices
 from lowerdeck.pipeline.preparation import working_copy
+from lowerdeck.runners import Runner
 from lowerdeck.target import Target
 
 
@@ -26,7 +27,7 @@ class Request:
     calibration_method: Any = "histogram"
     keep_on_host: Sequence[str] = ()
     precision: Mapping[str, str] = field(default_factory=dict)
-    runner: str | None = None
+    runner: str | Runner | None = None
     passes: Sequence[Pass] = ()
     external_weights: bool = False
     repair: bool = False

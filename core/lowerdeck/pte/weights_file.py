@@ -44,8 +44,10 @@ def may_need(pte: Pte) -> bool:
 
 @functools.cache
 def empty() -> bytes:
-    """A .ptd that holds nothing. With one, a delegate that misses its weights fails cleanly."""
-    return exir.write_ptd(exir.named_data_store(None))
+    """A .ptd without weights. Given one, a delegate that misses its own fails cleanly."""
+    store = exir.named_data_store(None)
+    store.add_named_data("lowerdeck.nothing", b"\0")  # The C++ `Module` refuses one with no entry.
+    return exir.write_ptd(store)
 
 
 def require_complete(pte: Pte) -> None:

@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.pte import Pte
 from lowerdeck.pte.manifest import Manifest
-from lowerdeck.runners import Execution, Runner
+from lowerdeck.runners import Execution, Runner, require_delegates
 from lowerdeck.util.files import require_no_input
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
@@ -93,6 +93,9 @@ class FirmwareRunner(Runner):
     def kernels(self) -> Collection[str]:
         return {*self._kernel_set().kernels, VIEW}
 
+    def check_delegates(self, pte: Pte) -> None:
+        require_delegates(pte, self.name, self.library.delegates)
+
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         program = self._build(pte, folder)
         sizes = _memory_use(folder / IMAGE)
@@ -117,6 +120,7 @@ class FirmwareRunner(Runner):
         return self.library | custom_kernels(self.custom_kernel)
 
     def _build(self, pte: Pte, folder: Path) -> Program:
+        self.check_delegates(pte)
         kernels = self._kernel_set()
         custom = [option.partition("=")[0] for option in self.custom_kernel]
         program = generate(pte, kernels, [*self.kernel, *custom])

@@ -1,29 +1,29 @@
 """Builds the host runner with only the libraries that a program needs, and runs it."""
 
+import contextlib
 import pkgutil
-import re
-import subprocess
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import executorch
-import numpy as np
-import torch
 
 from lowerdeck import registry
-from lowerdeck.errors import ExecutionError, LoweringError
-from lowerdeck.execute import stock, tensor_files
-from lowerdeck.pte import Pte, is_built_in
+from lowerdeck.errors import LoweringError
+from lowerdeck.execute import stock
+from lowerdeck.pte import Pte, is_built_in, weights_file
 from lowerdeck.pte.manifest import Manifest
-from lowerdeck.runners import Execution, HostLibrary, Runner
+from lowerdeck.runners import Execution, HostLibrary, Runner, require_delegates
+from lowerdeck.util import files
 from lowerdeck_runners import cmake
+from lowerdeck_runners.host import aarch64
+from lowerdeck_runners.host.server import Server
 
 _EXECUTABLE = "lowerdeck-runner"
-_SOURCES = ("CMakeLists.txt", "main.cpp", "npy.cpp", "npy.h")
+_SOURCES = ("CMakeLists.txt", "main.cpp", "npy.cpp", "npy.h", "aarch64.cmake")
 # The wheel's kernels can be chosen only by library.
 _LIBRARY_OF_NAMESPACE = {
     "aten": "executorch::kernels_optimized",
@@ -35,28 +35,45 @@ _LIBRARY_OF_NAMESPACE = {
 @dataclass(frozen=True)
 class HostRunner(Runner):
     repeat: int = field(default=1, metadata={"help": "timed runs, for `lowerdeck run`"})
+    arch: Literal["native", "aarch64"] = field(
+        default="native", metadata={"help": "aarch64 cross-builds for Arm Linux, and runs in QEMU"}
+    )
+    cpu: str = field(default="neoverse-n1", metadata={"help": "QEMU's processor, for aarch64"})
 
     def kernels(self) -> Collection[str]:
         return {name for name in stock.stock_kernels() if is_built_in(name) or _library_of(name)}
 
+    def check_delegates(self, pte: Pte) -> None:
+        require_delegates(pte, "host", _host_libraries())
+        for delegate in pte.delegates:
+            library = pkgutil.resolve_name(_host_libraries()[delegate])
+            if library.vendor_libraries() and self.arch != "native":
+                raise LoweringError(f"{delegate} has no libraries for {self.arch}", "build")
+
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
-        known = {
-            d: path for backend in registry.backends() for d, path in backend.host_libraries.items()
-        }
-        if missing := [
-            *sorted(set(pte.kernels) - set(self.kernels())),
-            *(d for d in pte.delegates if d not in known),
-        ]:
+        self.check_delegates(pte)
+        if missing := sorted(set(pte.kernels) - set(self.kernels())):
             raise LoweringError(f"the host runner cannot link {', '.join(missing)}", "build")
-        backends: list[HostLibrary] = [pkgutil.resolve_name(known[d]) for d in pte.delegates]
-        for_kernels = {_library_of(name) for name in pte.kernels if not is_built_in(name)}
+        return self.build_with(pte.kernels, pte.delegates, folder)
+
+    def build_with(self, kernels: Collection[str], delegates: list[str], folder: Path) -> Manifest:
+        """A runner with at least these kernels, for any program that keeps to them."""
+        package, definitions = list(executorch.__path__), []
+        if self.arch == "aarch64":
+            aarch64.require(aarch64.FOR_BUILDING)
+            package = [str(aarch64.PACKAGE)]
+            definitions = [f"CMAKE_TOOLCHAIN_FILE={folder.resolve() / 'aarch64.cmake'}"]
+        backends: list[HostLibrary] = [
+            pkgutil.resolve_name(_host_libraries()[d]) for d in delegates
+        ]
+        for_kernels = {_library_of(name) for name in kernels if not is_built_in(name)}
         libraries = [
             "executorch::runtime",
             *sorted(for_kernels),
             *(b.cmake_target for b in backends),
         ]
         settings = {
-            "LOWERDECK_EXECUTORCH": list(executorch.__path__),
+            "LOWERDECK_EXECUTORCH": package,
             "LOWERDECK_LIBRARIES": libraries,
             "LOWERDECK_VENDOR_LIBRARIES": [
                 path for backend in backends for path in backend.vendor_libraries()
@@ -67,47 +84,33 @@ class HostRunner(Runner):
             for name, values in settings.items()
         )
         sources = {name: (resources.files(__package__) / name).read_bytes() for name in _SOURCES}
+        sources["no_weights.inc"] = ", ".join(map(str, weights_file.empty())).encode()
+        files.require_no_input(folder / _EXECUTABLE)
         cmake.write_project(folder, sources | {"program.cmake": config.encode()})
-        cmake.build_project(folder)
+        cmake.build_project(folder, definitions)
         linked = [
             name for name in self.kernels() if is_built_in(name) or _library_of(name) in for_kernels
         ]
-        return Manifest("host", _EXECUTABLE, sorted(linked), pte.delegates, libraries)
+        return Manifest("host", _EXECUTABLE, sorted(linked), delegates, libraries)
+
+    def command(self) -> list[str]:
+        """What starts a build, in its folder."""
+        emulator = aarch64.emulator(self.cpu) if self.arch == "aarch64" else []
+        return [*emulator, f"./{_EXECUTABLE}"]
 
     def run(
         self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
     ) -> Execution:
+        # The times of an emulator would mislead.
+        command, repeat = self.command(), self.repeat if self.arch == "native" else 0
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            self.build(pte, artifacts, folder)
-            (folder / "model.pte").write_bytes(pte.data)
-            command = [
-                f"./{_EXECUTABLE}",
-                "model.pte",
-                "--method",
-                method,
-                "--repeat",
-                str(self.repeat),
-                "--output",
-                ".",
-            ]
-            for index, value in enumerate(x for x in inputs if isinstance(x, torch.Tensor)):
-                np.save(folder / f"input_{index}.npy", tensor_files.as_array(value.contiguous()))
-                command.append(f"input_{index}.npy")
-            done = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
-            )
-            if done.returncode:
-                raise ExecutionError(f"the host runner failed: {done.stderr.strip()[-500:]}")
-            paths = [
-                folder / f"output_{index}.npy" for index in range(len(pte.plans[method].outputs))
-            ]
-            figures = {
-                name: float(value) for name, value in re.findall(r"(\w+_ms) ([\d.]+)", done.stdout)
-            }
-            return Execution(
-                [tensor_files.read(path) if path.exists() else None for path in paths], figures
-            )
+            self.build(pte, artifacts, Path(scratch))
+            with contextlib.closing(Server(command, Path(scratch), repeat)) as server:
+                return Execution(server.loaded(pte).run(method, inputs), server.figures)
+
+
+def _host_libraries() -> dict[str, str]:
+    return {d: path for each in registry.backends() for d, path in each.host_libraries.items()}
 
 
 def _library_of(kernel: str) -> str:

@@ -1,12 +1,17 @@
 // Runs one method of a .pte on inputs from .npy files. Exits with 1 if that fails, 2 on bad input.
+#include <executorch/extension/data_loader/buffer_data_loader.h>
+#include <executorch/extension/data_loader/file_data_loader.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/backend/interface.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
+#include <iostream>
 #include <map>
+#include <sstream>
 #include <stdexcept>
 
 #include "npy.h"
@@ -17,13 +22,20 @@
 namespace {
 
 using executorch::aten::ScalarType;
+using executorch::runtime::Error;
 using executorch::runtime::EValue;
 using executorch::runtime::TensorInfo;
 namespace extension = executorch::extension;
 
 const char* const kUsage =
     "usage: lowerdeck-runner PROGRAM.pte [INPUT.npy]... [--output FOLDER] [--method NAME] "
-    "[--repeat N] [--weights FILE.ptd]";
+    "[--repeat N] [--weights FILE.ptd]\n"
+    "       lowerdeck-runner --serve";
+
+// A .ptd without weights. With none at all, a delegate that looks for its weights crashes.
+alignas(64) const uint8_t kNoWeights[] = {
+#include "no_weights.inc"
+};
 
 const std::map<ScalarType, std::string> kTypes = {
     {ScalarType::Bool, "b1"},  {ScalarType::Byte, "u1"},   {ScalarType::Char, "i1"},
@@ -42,11 +54,11 @@ struct Options {
       {"--output", ""}, {"--method", "forward"}, {"--repeat", "0"}, {"--weights", ""}};
 };
 
-Options parse(int count, char** words) {
+Options parse(const std::vector<std::string>& words) {
   Options options;
-  for (int at = 1; at < count; ++at) {
-    const std::string word = std::string(words[at]) == "-o" ? "--output" : words[at];
-    if (options.flags.count(word) && at + 1 < count) {
+  for (size_t at = 0; at < words.size(); ++at) {
+    const std::string word = words[at] == "-o" ? "--output" : words[at];
+    if (options.flags.count(word) && at + 1 < words.size()) {
       options.flags[word] = words[++at];
     } else if (word.rfind('-', 0) == 0) {
       throw BadInput(kUsage);
@@ -116,30 +128,71 @@ Array to_array(const EValue& value) {
   return transposed(stored, logical);
 }
 
+std::filesystem::path output_path(const std::filesystem::path& folder, size_t index) {
+  return folder / ("output_" + std::to_string(index) + ".npy");
+}
+
 void report(const std::vector<EValue>& outputs, const std::filesystem::path& folder) {
   if (!folder.empty()) std::filesystem::create_directories(folder);
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (outputs[index].isNone()) continue;
     const Array array = to_array(outputs[index]);
-    const std::string name = "output_" + std::to_string(index);
-    std::printf("%s %s\n", name.c_str(), describe(array.type, array.shape).c_str());
-    if (!folder.empty()) write_npy(folder / (name + ".npy"), array);
+    std::printf("output_%zu %s\n", index, describe(array.type, array.shape).c_str());
+    if (!folder.empty()) write_npy(output_path(folder, index), array);
   }
 }
 
-void run(Options options) {
-  const std::string &program = options.files[0], &name = options.flags["--method"];
-  std::vector<std::string> weights;
-  if (!options.flags["--weights"].empty()) weights.push_back(options.flags["--weights"]);
-  extension::Module module(program, weights);
-  if (module.load() != executorch::runtime::Error::Ok) {
-    throw BadInput("cannot read " + program + ": it is missing, truncated or not a .pte");
+void keep_inputs(Options options, size_t outputs) {
+  options.files.push_back(options.flags["--weights"]);
+  for (size_t index = 0; index < outputs && !options.flags["--output"].empty(); ++index) {
+    const auto output = output_path(options.flags["--output"], index);
+    for (const std::string& input : options.files) {
+      std::error_code absent;
+      if (std::filesystem::equivalent(output, input, absent)) {
+        throw BadInput("cannot write " + output.string() + ": that would overwrite the input " + input);
+      }
+    }
   }
+}
+
+std::unique_ptr<executorch::runtime::DataLoader> open_file(const std::string& path) {
+  auto loader = extension::FileDataLoader::from(path.c_str());
+  if (!loader.ok()) throw BadInput("cannot read " + path + ": it is missing");
+  return std::make_unique<extension::FileDataLoader>(std::move(*loader));
+}
+
+std::unique_ptr<extension::Module> load(Options options) {
+  const std::string &program = options.files[0], &weights = options.flags["--weights"];
+  auto module = std::make_unique<extension::Module>(
+      open_file(program), nullptr, nullptr, nullptr,
+      weights.empty() ? std::make_unique<extension::BufferDataLoader>(kNoWeights, sizeof kNoWeights)
+                      : open_file(weights));
+  if (module->load() != Error::Ok) {
+    throw BadInput("cannot read " + program + ": it is truncated or not a .pte" +
+                   (weights.empty() ? "" : ", or " + weights + " is not its .ptd"));
+  }
+  return module;
+}
+
+bool has_its_delegates(const extension::MethodMeta& meta) {
+  for (size_t index = 0; index < meta.num_backends(); ++index) {
+    if (!executorch::runtime::get_backend_class(*meta.get_backend_name(index))) return false;
+  }
+  return true;
+}
+
+void run(extension::Module& module, Options options) {
+  const std::string &program = options.files[0], &name = options.flags["--method"];
   const auto meta = module.method_meta(name);
   if (!meta.ok()) throw BadInput(program + " has no method " + name);
+  keep_inputs(options, meta->num_outputs());
   auto method = module.method(name);
   if (!method.ok()) {
-    throw std::runtime_error(name + " does not load: was this runner built for another program, or are --weights missing?");
+    if (has_its_delegates(*meta) &&
+        (method.error() == Error::NotFound || method.error() == Error::InvalidExternalData)) {
+      throw BadInput("the weights of " + program + " are in a .ptd file: pass its own as --weights");
+    }
+    throw std::runtime_error(name + " does not load: was this runner built for another program?");
   }
 
   std::vector<EValue> inputs;
@@ -151,7 +204,7 @@ void run(Options options) {
     if (inputs.back().isTensor() && ++wanted < options.files.size()) {
       tensors.push_back(load_input(options.files[wanted], *meta->input_tensor_meta(index)));
       inputs.back() = *tensors.back();
-      if (module.set_input(name, inputs.back(), index) != executorch::runtime::Error::Ok) {
+      if (module.set_input(name, inputs.back(), index) != Error::Ok) {
         throw BadInput(options.files[wanted] + " has a shape that the program does not take");
       }
     }
@@ -178,11 +231,38 @@ void run(Options options) {
   }
 }
 
+// Each line holds the arguments of one run, between tabs, and is answered up to a line "done".
+// A program stays loaded, with its state, until a line names another.
+void serve() {
+  std::unique_ptr<extension::Module> module;
+  std::string loaded;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::vector<std::string> words;
+    std::istringstream fields(line);
+    for (std::string word; std::getline(fields, word, '\t');) words.push_back(word);
+    const Options options = parse(words);
+    if (!module || options.files[0] != loaded) {
+      module.reset();
+      module = load(options);
+      loaded = options.files[0];
+    }
+    run(*module, options);
+    std::puts("done");
+    std::fflush(stdout);
+  }
+}
+
 }  // namespace
 
-int main(int count, char** words) {
+int main(int count, char** arguments) {
+  const std::vector<std::string> words(arguments + 1, arguments + count);
   try {
-    run(parse(count, words));
+    if (words == std::vector<std::string>{"--serve"}) {
+      serve();
+    } else {
+      const Options options = parse(words);
+      run(*load(options), options);
+    }
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
