@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import lowerdeck
@@ -16,6 +17,7 @@ from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm import ArmTarget
 from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_runners import cmake
+from lowerdeck_runners.baremetal.session import Session
 from toolkit import CASES, assert_passes, export, lowered_case, needs_runner
 
 pytestmark = needs_runner("corstone-300")
@@ -111,10 +113,99 @@ def test_missing_kernel_and_oversized_program_stop_the_build(tmp_path):
         build(for_board(*noise, runner=None))
     with pytest.raises(UnsupportedError, match="no float64 arithmetic"):
         build(for_board(Lambda(lambda x: x.mean(dtype=torch.float64)), (torch.ones(3),)))
-    with pytest.raises(LoweringError, match=r"arena needs 8,388,6.. bytes.* 4,194,304"):
+    with pytest.raises(LoweringError, match=r"arena needs 8,388,6.. bytes.* 2,097,152"):
         build(for_board(Lambda(torch.neg), (torch.ones(2**20),), keep_on_host="neg"))
     with pytest.raises(LoweringError, match="Ethos-U85"):
         build(lowered_case("layer/linear", "ethos-u85")[0])
+
+
+def test_other_mac_count_is_refused_unless_the_board_has_it(cli, tmp_path):
+    model, inputs, _ = CASES["layer/linear"].sample()
+    with pytest.raises(LoweringError, match="256 MACs, and this board's has 128"):
+        for_board(model, inputs, ArmTarget(macs=256))
+    torch.export.save(export(model, *inputs), tmp_path / "m.pt2")
+    path, flags = tmp_path / "m.pte", ("--runner", "corstone-300", "--npu-macs", "256")
+    status, _, err = cli(
+        "lower", tmp_path / "m.pt2", "-tethos-u55", "--macs=256", *flags, "-o", path
+    )
+    assert status == 0, err
+    assert "--npu-macs 256" in cli("runner", "build", path, *flags[:2])[2]
+
+
+# The origins and lengths of Arm's Corstone-300.ld: ITCM, DTCM, SRAM, QSPI and DDR.
+SECURE = {
+    0x10000000: 2**19,
+    0x30000000: 2**19,
+    0x31000000: 2**21,
+    0x38000000: 2**23,
+    0x70000000: 2**30,
+}
+
+
+@pytest.mark.parametrize(("in_ddr", "arena"), [(False, 0x31000000), (True, 0x70000000)])
+def test_image_lies_at_secure_addresses(tmp_path, in_ddr, arena):
+    lowered, _, inputs = lowered_case("layer/linear", "ethos-u55")
+    with CorstoneRunner(arena_in_ddr=in_ddr).boot(Pte(lowered.buffer), {}, tmp_path) as board:
+        torch.testing.assert_close(board.run("forward", inputs), lowered.run(*inputs))
+    with (tmp_path / "firmware.elf").open("rb") as file:
+        sections = {s.name: s for s in ELFFile(file).iter_sections() if s["sh_flags"] & 2}
+    assert (sections[".arena"]["sh_addr"], sections[".weights"]["sh_addr"]) == (arena, 0x38000000)
+    for each in sections.values():
+        assert any(
+            0 <= each["sh_addr"] - at <= size - each["sh_size"] for at, size in SECURE.items()
+        )
+
+
+# Like Arm's driver, it needs cmsis_compiler.h, allocates, and logs through both of stdio's streams.
+DRIVER = {
+    "CMakeLists.txt": """
+add_library(ethosu_core_driver STATIC driver.c)
+target_include_directories(ethosu_core_driver PUBLIC .)
+target_compile_definitions(ethosu_core_driver PRIVATE NPU="${ETHOSU_TARGET_NPU_CONFIG}")
+""",
+    "ethosu_driver.h": """
+#include <stddef.h>
+struct ethosu_driver { void *semaphore; };
+int ethosu_init(struct ethosu_driver *, void *, const void *, size_t, unsigned, unsigned);
+void ethosu_irq_handler(struct ethosu_driver *);
+""",
+    "driver.c": """
+#include <cmsis_compiler.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include "ethosu_driver.h"
+int ethosu_init(struct ethosu_driver *d, void *a, const void *m, size_t n, unsigned s, unsigned p) {
+  printf("W: starting %s", NPU);
+  return !(d->semaphore = malloc(4));
+}
+void ethosu_irq_handler(struct ethosu_driver *d) { __SEV(); __WFE(); }
+void *ethosu_reserve_driver(void) { return NULL; }
+void ethosu_release_driver(void *d) {}
+int ethosu_invoke_v3(void) { fprintf(stderr, "\\nE: NPU error %d\\n", 7); return -1; }
+""",
+}
+
+
+def test_driver_builds_without_cmsis_and_its_messages_arrive(tmp_path):
+    (driver := tmp_path / "driver").mkdir()
+    for name, text in DRIVER.items():
+        (driver / name).write_text(text)
+    lowered, _, inputs = lowered_case("layer/linear", ArmTarget(macs=64))
+    runner = CorstoneRunner(ethosu_driver=driver, npu_macs=64)
+    program = runner._build(Pte(lowered.buffer), tmp_path / "image")
+    with (
+        Session(CorstoneRunner().emulator(), tmp_path / "image", program.methods, 120) as board,
+        pytest.raises(ExecutionError, match="failed: W: starting ethos-u55-64\nE: NPU error 7"),
+    ):
+        board.run("forward", inputs)
+
+
+def test_build_keeps_a_kernel_that_lies_in_its_folder(cli, tmp_path):
+    for_board(Lambda(torch.neg), (torch.ones(3),), keep_on_host="neg").save(tmp_path / "m.pte")
+    (own := tmp_path / "main.c").write_text(OWN_KERNEL)
+    flags = ("--runner", "corstone-300", "--custom-kernel", f"aten::neg.out={own}", "-o", tmp_path)
+    status, _, err = cli("runner", "build", tmp_path / "m.pte", *flags)
+    assert status == 2 and "would overwrite the input" in err and own.read_text() == OWN_KERNEL
 
 
 OWN_KERNEL = """

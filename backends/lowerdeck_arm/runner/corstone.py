@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.pte import Pte
+from lowerdeck_arm.blob import Blob
 from lowerdeck_arm.runner import npu
 from lowerdeck_runners.baremetal.firmware import IMAGE, FirmwareRunner, require_room
 from lowerdeck_runners.baremetal.generate import Program
@@ -13,26 +15,51 @@ from lowerdeck_runners.baremetal.kernels import LIBRARY
 from lowerdeck_runners.baremetal.session import Service
 
 _MIB = 2**20
-_QSPI, _ISRAM, _DDR = 8 * _MIB, 4 * _MIB, 256 * _MIB
+_QSPI, _ISRAM, _DDR = 8 * _MIB, 2 * _MIB, 256 * _MIB  # as in board/link.ld
+_PRODUCTS = {0: "U55", 1: "U65", 2: "U85"}
+_CONFIGURED = b"COP1\x01"  # the driver's payload, whose first action names the NPU
+
+
+def _npu_of(blob: Blob) -> tuple[str, int]:
+    """The product and the MACs per cycle, from the stream's copy of the CONFIG register."""
+    if not blob.commands.startswith(_CONFIGURED):
+        raise InputError("an Ethos-U delegate is corrupt: it does not say which NPU it is for")
+    config = int.from_bytes(blob.commands[8:12], "little")
+    return _PRODUCTS.get(config >> 28, "U of a later kind"), 1 << (config & 15)
 
 
 @dataclass(frozen=True)
 class CorstoneRunner(FirmwareRunner):
     arena_in_ddr: bool = field(
-        default=False, metadata={"help": "for an arena that the 4 MiB of SRAM cannot hold"}
+        default=False, metadata={"help": "for an arena that the 2 MiB of SRAM cannot hold"}
     )
     ethosu_driver: Path | None = field(
         default=None, metadata={"help": "your copy of Arm's driver, for a board or an FVP"}
+    )
+    npu_macs: Literal[32, 64, 128, 256] = field(
+        default=128, metadata={"help": "the U55's MACs per cycle, where an FVP is set to another"}
     )
 
     name = "corstone-300"
     library = LIBRARY | npu.KERNELS
 
+    def check_delegates(self, pte: Pte) -> None:
+        """Arm's driver refuses a command stream for any other product or MAC count."""
+        super().check_delegates(pte)
+        for stored in pte.file.program.backend_delegate_data:
+            product, macs = _npu_of(Blob.unpack(bytes(stored.data)))
+            if product != "U55":
+                problem = f"an Ethos-{product}, and this board's is a U55"
+            elif macs != self.npu_macs:
+                problem = (
+                    f"a U55 with {macs} MACs, and this board's has {self.npu_macs}: lower with "
+                    f"--macs {self.npu_macs}, or pass --npu-macs {macs} if yours has that many"
+                )
+            else:
+                continue
+            raise LoweringError(f"the program is for {problem}", "build")
+
     def board_files(self, pte: Pte, program: Program) -> Mapping[str, bytes]:
-        for plan in pte.plans.values():
-            specs = (spec for delegate in plan.delegates for spec in delegate.compile_specs)
-            if any(b"ethos-u85" in bytes(spec.value) for spec in specs):
-                raise LoweringError("the program is for an Ethos-U85, and this board's is a U55")
         arena = program.padded_arena_bytes
         if not self.arena_in_ddr:
             require_room("the arena", arena, "the SRAM", _ISRAM, "; --arena-in-ddr moves it")
@@ -53,9 +80,11 @@ class CorstoneRunner(FirmwareRunner):
         driver = self.ethosu_driver
         if driver and not Path(driver, "CMakeLists.txt").is_file():
             raise InputError(f"{driver} is not a copy of Arm's driver: it has no CMakeLists.txt")
-        return super().definitions() + (
-            [f"ETHOSU_DRIVER={Path(driver).resolve()}"] if driver else []
-        )
+        own = [
+            f"ETHOSU_DRIVER={Path(driver or '').resolve()}",
+            f"ETHOSU_TARGET_NPU_CONFIG=ethos-u55-{self.npu_macs}",
+        ]
+        return (own if driver else []) + super().definitions()
 
     def emulator(self) -> Sequence[str]:
         if self.ethosu_driver:

@@ -84,7 +84,7 @@ class Session:
         status, self.instructions = self.read_numbers("IQ")
         if status:
             problem = dict(enumerate(_PROBLEMS, 1)).get(status, f"status {status}")
-            raise ExecutionError(f"{method} stopped: {problem}")
+            raise ExecutionError(f"{method} stopped: {problem}{self._told()}")
         return [x.read(self.read(x.nbytes)) if isinstance(x, Tensor) else x for x in chosen.outputs]
 
     def read_numbers(self, layout: str) -> tuple[int, ...]:
@@ -124,10 +124,14 @@ class Session:
             status = self._process.wait(self._timeout)
         except subprocess.TimeoutExpired:
             return ExecutionError("the firmware closed its stream")
-        self._log.seek(0)
-        lines = self._log.read(2000).decode(errors="replace").splitlines()
+        return ExecutionError(f"the firmware ended with status {status}{self._told()}")
+
+    def _told(self) -> str:
+        """What the firmware wrote to its log, without the emulator's warnings."""
+        log = os.pread(self._log.fileno(), 2000, 0)
+        lines = log.decode(errors="replace").splitlines()
         told = "\n".join(line for line in lines if ": warning: " not in line)
-        return ExecutionError(f"the firmware ended with status {status}" + (told and f": {told}"))
+        return told and f": {told}"
 
 
 def _stored(slot: Tensor, value: Any) -> bytes:

@@ -6,6 +6,7 @@ set_target_properties(firmware PROPERTIES LINK_DEPENDS "${board}/link.ld;${board
 set(ETHOSU_DRIVER "" CACHE PATH "A copy of Arm's ethos-u-core-driver, for a board or an FVP")
 if(ETHOSU_DRIVER)
   add_subdirectory("${ETHOSU_DRIVER}" ethosu_driver)
+  target_include_directories(ethosu_core_driver PRIVATE "${board}")
   target_sources(firmware PRIVATE "${board}/npu.c")
   target_link_libraries(model PUBLIC ethosu_core_driver)
 else()

@@ -1,10 +1,11 @@
-/* memory.ld says which memories are WEIGHTS and ARENA for this program. */
+/* The NPU is started as secure, so these are the memories' secure addresses. QEMU has 4 MiB of
+ * SRAM, where Arm's own linker script has 2. memory.ld says which are WEIGHTS and ARENA. */
 MEMORY {
-  ITCM (rx) : ORIGIN = 0x00000000, LENGTH = 512K
-  DTCM (rw) : ORIGIN = 0x20000000, LENGTH = 512K
-  ISRAM (rw) : ORIGIN = 0x21000000, LENGTH = 4M
-  QSPI (r) : ORIGIN = 0x28000000, LENGTH = 8M
-  DDR (rw) : ORIGIN = 0x60000000, LENGTH = 256M
+  ITCM (rx) : ORIGIN = 0x10000000, LENGTH = 512K
+  DTCM (rw) : ORIGIN = 0x30000000, LENGTH = 512K
+  ISRAM (rw) : ORIGIN = 0x31000000, LENGTH = 2M
+  QSPI (r) : ORIGIN = 0x38000000, LENGTH = 8M
+  DDR (rw) : ORIGIN = 0x70000000, LENGTH = 256M
 }
 INCLUDE memory.ld
 ENTRY(reset)

@@ -2,11 +2,12 @@
 #include <string.h>
 
 #include "board.h"
+#include "startup.h"
 
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define COPROCESSOR_ACCESS REGISTER(0xE000ED88)
 #define FAULT_STATUS REGISTER(0xE000ED28)
-#define FPGA_COUNTER REGISTER(0x49302018)
+#define FPGA_COUNTER REGISTER(0x59302018)
 
 enum { SYS_OPEN = 0x01, SYS_WRITE = 0x05, SYS_READ = 0x06, SYS_EXIT_EXTENDED = 0x20 };
 enum { APPLICATION_EXIT = 0x20026, FAULT_EXIT = 3, NPU_VECTOR = 16 + 56 };
@@ -51,21 +52,25 @@ uint64_t board_instructions(void) {
   return ticks * 25 / 16;
 }
 
-static _Noreturn void leave(int status) {
+_Noreturn void board_exit(int status) {
   for (;;) semihost(SYS_EXIT_EXTENDED, APPLICATION_EXIT, (uintptr_t)status, 0);
+}
+
+void board_log(const char *text, size_t bytes) {
+  transfer(SYS_WRITE, ERRORS, (uintptr_t)text, bytes);
 }
 
 static void tell(const char *label, uint32_t value) {
   char digits[8];
   for (int at = 7; at >= 0; at--, value >>= 4) digits[at] = "0123456789abcdef"[value & 15];
-  transfer(SYS_WRITE, ERRORS, (uintptr_t)label, strlen(label));
-  transfer(SYS_WRITE, ERRORS, (uintptr_t)digits, sizeof digits);
+  board_log(label, strlen(label));
+  board_log(digits, sizeof digits);
 }
 
 __attribute__((used)) static void report_fault(uint32_t address) {
   tell("a processor fault at 0x", address);
   tell(", CFSR 0x", FAULT_STATUS);
-  leave(FAULT_EXIT);
+  board_exit(FAULT_EXIT);
 }
 
 /* The stack may be what has overflowed, so it starts afresh. */
@@ -74,7 +79,7 @@ __attribute__((naked)) static void fault(void) {
 }
 
 __attribute__((weak)) int npu_start(void) { return 0; }
-__attribute__((weak)) void npu_interrupt(void) { leave(FAULT_EXIT); }
+__attribute__((weak)) void npu_interrupt(void) { board_exit(FAULT_EXIT); }
 
 /* Apart from reset, so that the compiler uses no vector register before the unit is on. */
 __attribute__((noinline)) static void start(void) {
@@ -84,7 +89,7 @@ __attribute__((noinline)) static void start(void) {
   for (int stream = INPUT; stream <= ERRORS; stream++) {
     streams[stream] = semihost(SYS_OPEN, (uintptr_t)":tt", 4 * (uintptr_t)stream, 3);
   }
-  leave(npu_start() ? 1 : main());
+  board_exit(npu_start() ? 1 : main());
 }
 
 void reset(void) {
