@@ -1,8 +1,5 @@
 """XNNPACK's flows in the conformance suite. None has an expected failure."""
 
-import functools
-
-from lowerdeck.registry import make_target
 from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
 from lowerdeck.util.compare import FP16_DB
 from lowerdeck_runners.host.flow import Aarch64Flow
@@ -17,11 +14,4 @@ FLOWS = [
 ]
 
 # Phones run other kernels than x86. These need a cross-compiler, so they are a source of their own.
-AARCH64_FLOWS = [
-    Aarch64Flow(
-        **vars(flow)
-        | {"name": f"{flow.name}-aarch64", "target": functools.partial(make_target, flow.name)},
-        delegate="XnnpackBackend",
-    )
-    for flow in FLOWS
-]
+AARCH64_FLOWS = [Aarch64Flow.like(flow, "XnnpackBackend") for flow in FLOWS]

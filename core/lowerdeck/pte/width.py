@@ -7,6 +7,7 @@ from typing import Any
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportGraphSignature
+from torch.fx import Node
 
 
 class SettledSignature(ExportGraphSignature):
@@ -39,7 +40,7 @@ class LinearMemoryPlanning(MemoryPlanningPass):
     """
 
     def run(self, module: Any, signature: Any = None) -> Any:
-        last, detached = {}, {}
+        last, detached = dict[Node, Node](), dict[Node, Node]()
         for node in module.graph.nodes:
             if node.target is operator.getitem and node.args[0].target is executorch_call_delegate:
                 if earlier := last.get(node.args[0]):

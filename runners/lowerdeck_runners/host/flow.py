@@ -33,6 +33,13 @@ def _server(delegate: str) -> Server:
 class Aarch64Flow(TargetFlow):
     delegate: str  # the id of the target's delegate
 
+    @classmethod
+    def like(cls, flow: TargetFlow, delegate: str) -> "Aarch64Flow":
+        """With that flow's target and tolerances."""
+        own = {"name": f"{flow.name}-aarch64", "target": flow._target, "delegate": delegate}
+        fields: dict[str, Any] = vars(flow) | own
+        return cls(**fields)
+
     def load(self) -> str:
         _server(self.delegate)
         return f"the aarch64 runtime in QEMU ({_RUNNER.cpu})"
