@@ -1,24 +1,38 @@
-"""Create, read and delete the placeholders that stand for a program's constant tensors.
+"""Create, read, change and delete the placeholders that stand for a program's constant tensors.
 
 Everything here edits the signature's lists and the state dictionaries in place, so a program and
 its shallow copies stay in agreement.
 """
 
 import itertools
+import operator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
-from torch.fx import Graph, Node
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.ir.shapes import fake_mode_of, make_fake
 
 __all__ = [
     "create_constant_placeholder",
+    "create_mutable_buffer",
     "delete_constant_placeholder",
     "get_constant_tensor",
+    "get_param_tensor",
     "is_constant_placeholder",
+    "is_get_attr_node",
+    "is_param_node",
+    "reserve_node_names",
+    "set_param_tensor",
 ]
 
 CONSTANT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -35,6 +49,78 @@ def get_constant_tensor(exp_program: ExportedProgram, node: Node) -> torch.Tenso
     return stored_tensor(exp_program, _constant_spec(exp_program, node))
 
 
+def is_get_attr_node(node: Node) -> bool:
+    """Whether `node` reads an attribute of its module, as constants of an unlifted graph do."""
+    return isinstance(node, Node) and node.op == "get_attr"
+
+
+def is_param_node(exp_prog: ExportedProgram, node: Node) -> bool:
+    """Whether `node` is a constant placeholder, or reads an attribute."""
+    return is_get_attr_node(node) or is_constant_placeholder(exp_prog, node)
+
+
+def get_param_tensor(exp_prog: ExportedProgram, node: Node | None) -> torch.Tensor | None:
+    """The tensor of a node for which `is_param_node` holds. An absent operand gives None."""
+    if node is None:
+        return None
+    if is_get_attr_node(node):
+        return getattr(*_attribute_of(exp_prog, node))
+    return get_constant_tensor(exp_prog, node)
+
+
+def set_param_tensor(exp_prog: ExportedProgram, node: Node, data: torch.Tensor) -> None:
+    """Make a node for which `is_param_node` holds stand for `data`. The old tensor is untouched."""
+    _require_tensor(node.name, data)
+    old = get_param_tensor(exp_prog, node)
+    if isinstance(old, torch.nn.Parameter):
+        data = torch.nn.Parameter(data, old.requires_grad and data.is_floating_point())
+    if is_get_attr_node(node):
+        setattr(*_attribute_of(exp_prog, node), data)
+        holders = [node]
+    else:
+        spec = _constant_spec(exp_prog, node)
+        store_of(exp_prog, spec)[spec.target] = data
+        specs = exp_prog.graph_signature.input_specs
+        names = {other.arg.name for other in specs if other.target == spec.target}
+        holders = [other for other in node.graph.nodes if other.name in names]
+    for holder in holders:
+        holder.meta["val"] = _fake_like(node.graph, data)
+
+
+def reserve_node_names(graph_module: GraphModule) -> None:
+    """Keep new nodes from taking the names that export gave to nodes behind the graph's back."""
+    graph = graph_module.graph
+    graph._graph_namespace._used_names.update(node.name for node in graph.nodes)
+
+
+def create_mutable_buffer(exp_program: ExportedProgram, name: str, data: torch.Tensor) -> Node:
+    """Add a buffer that the program writes back, at first with its own value.
+
+    Its placeholder and its output get their places here. "b_cache" is stored as "cache".
+    """
+    _require_tensor(name, data)
+    target = name.removeprefix("b_")
+    graph, signature = exp_program.graph, exp_program.graph_signature
+    _require_usable(name, target.strip())
+    if target in exp_program.state_dict or target in exp_program.constants:
+        raise InputError(f"{target!r} already exists in the program")
+    placeholders, output = _placeholders(exp_program, graph), graph.output_node()
+    position = _first_of(signature.input_specs, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT)
+    reserve_node_names(exp_program.graph_module)
+    with graph.inserting_before(placeholders[position - 1].next if position else None):
+        node = graph.create_node("placeholder", name, name=name.replace(".", "_"))
+    node.meta["val"] = _fake_like(graph, data)
+    spec = InputSpec(InputKind.BUFFER, TensorArgument(""), target, persistent=True)
+    register(exp_program, node, spec, data, position)
+
+    slot = _first_of(signature.output_specs, OutputKind.USER_INPUT_MUTATION, OutputKind.USER_OUTPUT)
+    written = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(node.name), target)
+    signature.output_specs.insert(slot, written)
+    returned = list(output.args[0])
+    output.args = ((*returned[:slot], node, *returned[slot:]),)
+    return node
+
+
 def create_constant_placeholder(
     exp_program: ExportedProgram,
     graph: Graph,
@@ -48,17 +134,11 @@ def create_constant_placeholder(
         raise InputError(f"{name!r}: {kind} is not a parameter, buffer or constant tensor")
     if kind == InputKind.BUFFER and persistent_buffer is None:
         raise InputError(f"{name!r} is a buffer, so persistent_buffer must be True or False")
-    if not isinstance(data, torch.Tensor):
-        raise InputError(f"{name!r}: data must be a tensor, not {type(data).__name__}")
-    if not all(name.split(".")):
-        raise InputError(f"{name!r} is not a usable name: it has an empty part")
+    _require_tensor(name, data)
+    _require_usable(name, name)
     persistent = persistent_buffer if kind == InputKind.BUFFER else None
     specs = exp_program.graph_signature.input_specs
-    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
-    if len(placeholders) != len(specs):
-        raise InputError("the graph's placeholders do not match the program's signature")
-
-    for node, spec in zip(placeholders, specs, strict=True):
+    for node, spec in zip(_placeholders(exp_program, graph), specs, strict=True):
         if spec.target == name:
             if (spec.kind, spec.persistent) != (kind, persistent):
                 raise InputError(f"{name!r} already exists as another kind of constant")
@@ -81,7 +161,7 @@ def create_constant_placeholder(
             f"cannot create {name!r} after a user input or an op: "
             "move the graph's insertion point before the first user input"
         )
-    node.meta["val"] = make_fake(fake_mode_of(graph), data.shape, data.dtype, data.stride())
+    node.meta["val"] = _fake_like(graph, data)
     if kind == InputKind.PARAMETER and not isinstance(data, torch.nn.Parameter):
         data = torch.nn.Parameter(data, requires_grad=False)
     register(exp_program, node, spec, data, len(earlier))
@@ -135,6 +215,40 @@ def mutated_targets(program: ExportedProgram) -> set[str]:
 def store_of(program: ExportedProgram, spec: InputSpec) -> dict:
     in_state = spec.kind == InputKind.PARAMETER or spec.persistent
     return program.state_dict if in_state else program.constants
+
+
+def _placeholders(program: ExportedProgram, graph: Graph) -> list[Node]:
+    found = [node for node in graph.nodes if node.op == "placeholder"]
+    if len(found) != len(program.graph_signature.input_specs):
+        raise InputError("the graph's placeholders do not match the program's signature")
+    return found
+
+
+def _first_of(specs: list[Any], *kinds: InputKind | OutputKind) -> int:
+    return next((index for index, spec in enumerate(specs) if spec.kind in kinds), len(specs))
+
+
+def _fake_like(graph: Graph, data: torch.Tensor) -> torch.Tensor:
+    return make_fake(fake_mode_of(graph), data.shape, data.dtype, data.stride())
+
+
+def _attribute_of(program: ExportedProgram, node: Node) -> tuple[torch.nn.Module, str]:
+    """The module that holds what a `get_attr` node reads, and its name there."""
+    path, _, name = str(node.target).rpartition(".")
+    root = node.graph.owning_module
+    if not hasattr(root, str(node.target).partition(".")[0]):
+        root = program.graph_module
+    return operator.attrgetter(path)(root) if path else root, name  # type: ignore[return-value]
+
+
+def _require_tensor(name: str, data: object) -> None:
+    if not isinstance(data, torch.Tensor):
+        raise InputError(f"{name!r}: data must be a tensor, not {type(data).__name__}")
+
+
+def _require_usable(name: str, target: str) -> None:
+    if not all(target.split(".")):
+        raise InputError(f"{name!r} is not a usable name: it has an empty part")
 
 
 def _spec_of(program: ExportedProgram, node: Node) -> InputSpec | None:

@@ -1,14 +1,18 @@
 import copy
+import inspect
 
 import pytest
 import torch
+from executorch.backends.transforms import utils as stock
+from executorch.exir import to_edge
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.pass_manager import ExportedProgramPassManager
+from executorch.runtime import Runtime
 from torch import nn
 from torch.export.graph_signature import InputKind
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from lowerdeck import InputError, PassManager
+from lowerdeck import InputError, PassManager, constants
 from lowerdeck.constants import (
     create_constant_placeholder,
     delete_constant_placeholder,
@@ -155,3 +159,90 @@ def test_replacing_a_constant_inside_a_pass(manager, kind, persistent):
         return PassResult(graph_module, True)
 
     assert_matches(manager([swap_bias])(program).exported_program.module()(X), expected)
+
+
+def test_every_stock_helper_is_here_with_its_arguments():
+    helpers = [
+        each
+        for name, each in inspect.getmembers(stock, inspect.isfunction)
+        if each.__module__ == stock.__name__ and not name.startswith("_")
+    ]
+    assert len(helpers) >= 8
+    for theirs in helpers:
+        ours = getattr(constants, theirs.__name__)
+        assert list(inspect.signature(ours).parameters) == list(
+            inspect.signature(theirs).parameters
+        )
+
+
+class EveryKind(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.plain = nn.Parameter(torch.ones(3)), torch.ones(3)
+        self.register_buffer("kept", torch.ones(3))
+        self.register_buffer("passing", torch.ones(3), persistent=False)
+
+    def forward(self, x):
+        return x * self.weight * self.plain * self.kept * self.passing
+
+
+def test_get_and_set_every_kind_of_constant():
+    model, x = EveryKind(), torch.randn(3)
+    program = export(model, x)
+    found = [node for node in program.graph.nodes if constants.is_param_node(program, node)]
+    assert found == [node for node in program.graph.nodes if stock.is_param_node(program, node)]
+    assert len(found) == 4 and constants.get_param_tensor(program, None) is None
+    for node in found:
+        assert constants.get_param_tensor(program, node) is stock.get_param_tensor(program, node)
+        constants.set_param_tensor(program, node, torch.full([1], 2.0))
+        assert node.meta["val"].shape == (1,)
+    program.validate()
+    assert_matches(program.module()(x), x * 16)
+    assert_matches(model(x), x)
+    with pytest.raises(InputError, match="a user input"):
+        constants.set_param_tensor(program, program.graph.find_nodes(op="placeholder")[-1], x)
+
+
+def test_get_and_set_an_attribute():
+    program = export(nn.Sequential(nn.Linear(3, 3, bias=False)), x := torch.randn(3))
+    module = program.module()
+    (node,) = filter(constants.is_get_attr_node, module.graph.nodes)
+    constants.set_param_tensor(program, node, torch.eye(3))
+    assert isinstance(constants.get_param_tensor(program, node), nn.Parameter)
+    assert_matches(module(x), x)
+
+
+def test_reserved_names_are_not_given_again():
+    program = export(lambda x: x.relu(), torch.randn(3))
+    (x,) = program.graph.find_nodes(op="placeholder")
+    x.name = "renamed"
+    constants.reserve_node_names(program.graph_module)
+    assert program.graph.create_node("placeholder", "other", name="renamed").name != "renamed"
+
+
+@pytest.mark.filterwarnings("ignore:Mutation on a buffer")
+def test_mutable_buffer_keeps_its_value_between_calls():
+    x = torch.randn(3)
+    program = export(EveryKind(), x)
+    total = constants.create_mutable_buffer(program, "b_total", torch.zeros(3))
+    program.validate()
+    assert program.graph_signature.buffers_to_mutate == {"b_total": "total"}
+    with pytest.raises(InputError, match="'total' already exists"):
+        constants.create_mutable_buffer(program, "b_total", torch.zeros(3))
+    with pytest.raises(InputError, match="not a usable name"):
+        constants.create_mutable_buffer(program, " ", torch.zeros(3))
+
+    def accumulate(program):
+        output = program.graph.output_node()
+        with program.graph.inserting_before(output):
+            added = program.graph.call_function(torch.ops.aten.add.Tensor, output.args[0])
+            shown = program.graph.call_function(torch.ops.aten.neg.default, (added,))
+        added.meta["val"] = shown.meta["val"] = total.meta["val"]
+        output.args = ((added, shown),)
+
+    PassManager([accumulate], check_structure=True)(program)
+    edge = to_edge(program)
+    for node in edge.exported_program().graph.find_nodes(op="placeholder"):
+        node.meta["et_init_buffer"] = node.name == "b_total"
+    method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
+    assert_matches([method.execute([x])[0].clone() for _ in range(2)], [-x, -2 * x])

@@ -1,15 +1,13 @@
 import copy
-import warnings
 
 import pytest
 import torch
-from executorch.backends.transforms.remove_clone_ops import RemoveCloneOpsTransform
-from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.pass_base import ExportPass
+from executorch.exir.pass_base import ExportedProgramPassResult, ExportPass
 from executorch.exir.passes import dead_code_elimination_pass
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
-from torch.fx.passes.infra.pass_manager import this_before_that_pass_constraint
+from torch.fx.passes.infra.pass_manager import PassManager as FxPassManager
+from torch.fx.passes.infra.pass_manager import pass_result_wrapper, this_before_that_pass_constraint
 
 from lowerdeck import PassError, PassManager, passes
 from lowerdeck.constants import delete_constant_placeholder
@@ -165,23 +163,26 @@ def test_dumps(tmp_path):
     assert [path.read_text().count("aten.neg") for path in dumps] == [3, 2, 2]
 
 
-class EdgeOnly(ExportPass):
-    def call_operator(self, op, args, kwargs, meta):
-        op = exir_ops.edge.aten.abs.default if op == exir_ops.edge.aten.neg.default else op
-        return super().call_operator(op, args, kwargs, meta)
+def test_structure_check_rejects_a_method_call():
+    module = torch.fx.symbolic_trace(lambda x: x.relu())
+    PassManager([named("a", [])])(module)
+    with pytest.raises(PassError, match=r"'a' failed.*calls the method relu"):
+        PassManager([named("a", [])], check_structure=True)(module)
 
 
-@pytest.mark.parametrize("each", [EdgeOnly(), RemoveCloneOpsTransform()])
-def test_edge_pass_on_aten_ops_warns(each):
-    with pytest.warns(UserWarning, match="edge ops"):
-        PassManager([each])(three_negations())
+def test_result_serves_as_executorchs():
+    program = three_negations()
+    result = PassManager([drop_one_negation])(program)
+    module, modified = result
+    assert module is result.graph_module is program.graph_module and modified is result.modified
+    assert isinstance(result, PassResult) and isinstance(result, ExportedProgramPassResult)
+    assert result.exported_program is copy.copy(result).program is program
 
 
-def test_other_passes_do_not_warn():
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        PassManager([NegToAbs(), passes.canonicalize, dead_code_elimination_pass])(
-            three_negations()
-        )
+def test_manager_is_a_pass_of_torch_fx():
+    outer = FxPassManager([pass_result_wrapper(PassManager([NegToAbs()]))])
+    result = outer(three_negations().graph_module)
+    assert result.modified and ops(result.graph_module) == ["abs", "abs", "abs", "relu"]
 
 
 def test_held_program_stays_current_after_a_retrace():

@@ -16,7 +16,7 @@ from lowerdeck.passes import (
 from lowerdeck.rewrites import REWRITES
 from lowerdeck.suite.cases.fuzz import random_program
 from lowerdeck.suite.cases.tools import Lambda, trained
-from toolkit import CASES, export, ops, run_checked
+from toolkit import CASES, export, final_graph, lowered_and_verified, ops, run_checked
 
 
 def between_permutes(x, gain):
@@ -51,6 +51,67 @@ def test_permutes_stay_where_order_matters(function):
         ops(run_checked(remove_permutes, export(function, torch.randn(2, 3, 4)))).count("permute")
         == 2
     )
+
+
+def turned(function):
+    return lambda x: function(x.permute(0, 2, 1)).permute(0, 2, 1)
+
+
+ACROSS_RESHAPES = {
+    "unsqueeze": turned(lambda x: x.unsqueeze(2).square().squeeze(2)),
+    "unsqueeze_last": turned(lambda x: x.unsqueeze(-1).sin().squeeze(3)),
+    "several_units": turned(lambda x: x[:, None, None].cos().squeeze((1, 2)) + x),
+    "split_axis": turned(
+        lambda x: (x.reshape(2, 2, 3, 4) * torch.arange(3.0)[:, None]).flatten(1, 2)
+    ),
+    "repeat_last": turned(lambda x: F.hardtanh((x * x).repeat_interleave(2, -1))),
+    "repeat_middle": turned(lambda x: x.repeat_interleave(4, 1)),
+    "repeat_both": turned(lambda x: x.repeat_interleave(2, 1).relu().repeat_interleave(3, 2)),
+    "stack": turned(lambda x: torch.cat([x[:, None], -x[:, None]], 1).exp().mean(1)),
+    "mean": lambda x: x.permute(2, 0, 1).mean(1).t(),
+    "squeeze": lambda x: x[None].permute(0, 3, 1, 2).squeeze(0).relu().permute(1, 2, 0),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_RESHAPES)
+def test_permutes_cancel_across_reshapes(name):
+    program = export(ACROSS_RESHAPES[name], torch.randn(2, 4, 6))
+    assert "permute" not in ops(run_checked(remove_permutes, program))
+
+
+def test_lowering_cancels_them_too():
+    lowered = lowered_and_verified(ACROSS_RESHAPES["repeat_last"], torch.randn(2, 4, 6))
+    assert "permute" not in ops(final_graph(lowered))
+
+
+def moved_elements(program):
+    permutes = program.graph.find_nodes(op="call_function", target=torch.ops.aten.permute.default)
+    return sum(node.meta["val"].numel() for node in permutes)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_reshapes_between_permutes_never_move_more(seed):
+    pick = random.Random(seed)
+    ways = [
+        lambda t, axis: t.unsqueeze(axis),
+        lambda t, axis: t.squeeze() if t.squeeze().ndim else t,
+        lambda t, axis: t.repeat_interleave(2, axis),
+        lambda t, axis: t.flatten(max(axis - 1, 0), axis),
+        lambda t, axis: t.unflatten(axis, (2 - t.shape[axis] % 2, -1)),
+        lambda t, axis: t.sum(axis) if t.ndim > 2 else t,
+        lambda t, axis: t.movedim(axis, -1),
+    ]
+    steps = [(pick.choice(ways), pick.random()) for _ in range(pick.randint(2, 6))]
+
+    def model(x):
+        values = [x.permute(0, 2, 1)]
+        for way, where in steps:
+            values.append(way(values[-1], int(where * values[-1].ndim)).sin())
+        return values[-1].movedim(1 % values[-1].ndim, -1), values[seed % 3] * 2 if seed % 2 else x
+
+    program = canonicalize(export(model, torch.randn(2, 4, 6)))
+    before = moved_elements(program)
+    assert moved_elements(run_checked(remove_permutes, program)) <= before
 
 
 @pytest.mark.parametrize("seed", range(80))

@@ -55,7 +55,10 @@ def origin_of(node: Node) -> Origin:
 def describe(node: Node) -> Origin:
     stack = node.meta.get("nn_module_stack") or {}
     modules = [(path, str(kind)) for path, kind in stack.values()]
-    return Origin(node.name, op_name(node.target), node.meta.get("stack_trace") or "", modules)
+    # A piece of an op that was taken apart for an edge pass, for as long as it stays that piece.
+    piece, whole = node.meta.get("piece_of", (None, None))
+    op = whole if piece == op_name(node.target) else op_name(node.target)
+    return Origin(node.name, op, node.meta.get("stack_trace") or "", modules)
 
 
 def key_of(node: Node) -> str:

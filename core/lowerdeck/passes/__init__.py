@@ -1,4 +1,4 @@
-"""The shared passes. Each edits an `ExportedProgram` in place and returns it."""
+"""The shared passes. Each edits an `ExportedProgram` in place and returns it, in its dialect."""
 
 from lowerdeck.passes.batch_norm import fuse_batch_norm
 from lowerdeck.passes.canonical import canonicalize

@@ -1,23 +1,24 @@
-"""Calls any kind of pass, and brings whatever it returns back into the program."""
+"""Calls any kind of pass in the dialect that it is for, and brings its result into the program."""
 
-import dis
+import contextlib
 import functools
 import inspect
-import itertools
-from types import CodeType
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase
 from torch.fx.passes.infra.pass_manager import PassManager as FxPassManager
 
+from lowerdeck.errors import first_line
 from lowerdeck.ir.nodes import frozen, map_nested
-from lowerdeck.ir.program import adopt, adopt_module, sync_signature
+from lowerdeck.ir.program import adopt, adopt_module, copy_program, sync_signature
+from lowerdeck.passes.dialects import edge_copy, from_edge_copy, is_edge
 
 Program = ExportedProgram | GraphModule
 _MODULE_PARAMETERS = ("gm", "graph_module", "module", "mod")
-_COLLECTIONS = (list, tuple, set, frozenset, dict)
 
 
 def module_of(program: Program) -> GraphModule:
@@ -49,7 +50,76 @@ def takes_module(each: Any) -> bool:
 
 
 def apply_pass(each: Any, program: Program) -> bool:
-    """Returns whether the program changed."""
+    """Returns whether the program changed.
+
+    Nothing in a pass says which ops it matches, unless it has a `dialect`. So one in ExecuTorch's
+    style that fails or finds nothing to do on ATen ops is tried on an edge copy.
+    """
+    dialect = getattr(each, "dialect", None)
+    if isinstance(program, GraphModule) or is_edge(program) or dialect == "aten":
+        return _call(each, program)[0]
+    if dialect == "edge":
+        return _call_on_edge_copy(each, program)
+    untouched, before = copy_program(program), _fingerprint(program, live_only=True)
+    try:
+        modified, returned = _call(each, program)
+    except Exception:
+        if not _is_executorch_style(each, None):
+            raise
+        adopt(program, untouched)
+        with contextlib.suppress(Exception):  # If it fails there too, the first error is shown.
+            if _call_on_edge_copy(each, program):
+                return True
+        raise
+    if _is_executorch_style(each, returned) and _fingerprint(program, live_only=True) == before:
+        try:
+            return _call_on_edge_copy(each, program) or modified
+        except Exception as error:
+            raise RuntimeError(
+                f"on edge ops, {first_line(error)} (if it is for ATen ops, set dialect = 'aten')"
+            ) from error
+    return modified
+
+
+def _is_executorch_style(each: Any, returned: Any) -> bool:
+    """It takes a graph module, or gives a pass result. Our own manager decides for each pass."""
+    if hasattr(returned, "records"):
+        return False
+    return takes_module(each) or hasattr(returned, "modified") or hasattr(each, "ensures")
+
+
+def _call_on_edge_copy(each: Any, program: ExportedProgram) -> bool:
+    """Making the copy takes ops apart, so it is kept only if the pass changes it."""
+    edge = edge_copy(program)
+    before = _fingerprint(edge, live_only=True)
+    with holding(each, edge):
+        _call(each, edge)
+    if _fingerprint(edge, live_only=True) == before:
+        return False
+    adopt(program, from_edge_copy(edge))
+    return True
+
+
+@contextlib.contextmanager
+def holding(each: Any, copy: ExportedProgram) -> Iterator[None]:
+    """A pass that was built with the program, as many of ExecuTorch's are, gets its copy."""
+    held = {
+        name: value
+        for name, value in getattr(each, "__dict__", {}).items()
+        if isinstance(value, ExportedProgram)
+        and value.graph_signature.user_inputs == copy.graph_signature.user_inputs
+    }
+    for name in held:
+        vars(each)[name] = copy
+    try:
+        yield
+    finally:
+        for name, value in held.items():
+            vars(each)[name] = value
+
+
+def _call(each: Any, program: Program) -> tuple[bool, Any]:
+    """Whether the program changed, and what the pass returned."""
     annotation = _first_parameter(each)[1]
     if (
         isinstance(program, GraphModule)
@@ -78,61 +148,41 @@ def apply_pass(each: Any, program: Program) -> bool:
     else:
         adopt(program, result)
     module_of(program).recompile()
-    return bool(claimed) or _fingerprint(program) != before
+    return bool(claimed) or _fingerprint(program) != before, returned
 
 
-def _fingerprint(program: Program) -> list[Any]:
-    """The graph's structure, whatever its nodes are called, and which tensors it holds."""
-    prints: list[Any] = []
-    for module in module_of(program).modules():
-        if isinstance(module, GraphModule):
-            position = {node: index for index, node in enumerate(module.graph.nodes)}
-            for node in position:
-                arguments = map_nested(
-                    lambda a, at=position: ("node", at.get(a)) if isinstance(a, Node) else repr(a),
-                    (node.args, node.kwargs),
-                )
-                prints.append(
-                    (node.op, node.op != "placeholder" and node.target, frozen(arguments))
-                )
+def _live_nodes(graph: Graph) -> list[Node]:
+    """Many passes end by removing dead code, which says nothing of what they are for."""
+    live: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.is_impure() or not live.isdisjoint(node.users):
+            live.add(node)
+    return [node for node in graph.nodes if node in live]
+
+
+def _structure(module: GraphModule, live_only: bool) -> list[Any]:
+    """A retrace renames nodes and the bodies of control flow, so names are left out."""
+    nodes = _live_nodes(module.graph) if live_only else module.graph.nodes
+    position, prints = {node: index for index, node in enumerate(nodes)}, []
+    for node in position:
+        target: Any = None if node.op == "placeholder" else node.target
+        if node.op in ("get_attr", "call_module"):
+            body = attrgetter(target)(module)
+            target = _structure(body, live_only) if isinstance(body, GraphModule) else target
+        arguments = map_nested(
+            lambda a: ("node", position.get(a)) if isinstance(a, Node) else repr(a),
+            (node.args, node.kwargs),
+        )
+        prints.append((node.op, target, frozen(arguments)))
+    return prints
+
+
+def _fingerprint(program: Program, live_only: bool = False) -> list[Any]:
+    """The graph's structure, and which tensors it holds."""
+    prints = _structure(module_of(program), live_only)
     if isinstance(program, ExportedProgram):
         stored = program.state_dict | program.constants
         prints.append(
             {name: (id(data), getattr(data, "_version", 0)) for name, data in stored.items()}
         )
     return prints
-
-
-def is_for_edge_ops(each: Any, program: Program) -> bool:
-    """Whether the pass names edge ops and no ATen ones, while the graph has only ATen ones."""
-    in_graph = {type(node.target).__name__ for node in program.graph.nodes}
-    if "EdgeOpOverload" in in_graph or "OpOverload" not in in_graph:
-        return False
-    each = each.func if isinstance(each, functools.partial) else each
-    classes = [] if inspect.isroutine(each) else type(each).__mro__
-    own = [
-        c for c in classes if not c.__module__.startswith(("torch.", "executorch.exir.pass_base"))
-    ]
-    values = [
-        each,
-        *getattr(each, "__dict__", {}).values(),
-        *(v for c in own for v in vars(c).values()),
-    ]
-    named = set()
-    for function in filter(inspect.isfunction, [getattr(v, "__func__", v) for v in values]):
-        seen = inspect.getclosurevars(function)
-        values += [*seen.globals.values(), *seen.nonlocals.values()]
-        named |= _attribute_pairs(function.__code__)
-    items = [item for v in values for item in (v if isinstance(v, _COLLECTIONS) else [v])]
-    held = {type(item).__name__ for item in items if getattr(item, "namespace", "") == "aten"}
-    uses_edge = ("edge", "aten") in named or "EdgeOpOverload" in held
-    return uses_edge and ("ops", "aten") not in named and "OpOverload" not in held
-
-
-def _attribute_pairs(code: CodeType) -> set[tuple[str, str]]:
-    """Each `a.b` that the code spells out."""
-    loads = [i.argval if i.opname.startswith("LOAD_") else None for i in dis.get_instructions(code)]
-    pairs = {
-        (a, b) for a, b in itertools.pairwise(loads) if isinstance(a, str) and isinstance(b, str)
-    }
-    return pairs.union(*map(_attribute_pairs, filter(inspect.iscode, code.co_consts)))

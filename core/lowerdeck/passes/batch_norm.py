@@ -11,6 +11,7 @@ from lowerdeck.ir.origin import key_of, origin_of
 from lowerdeck.ir.shapes import same_shape
 from lowerdeck.passes.canonical import apply_forms
 from lowerdeck.passes.cleanup import treatment
+from lowerdeck.passes.dialects import keeps_dialect
 from lowerdeck.passes.mutation import remove_mutation
 
 _Affine = tuple[Tensor | None, Tensor | None]
@@ -39,6 +40,7 @@ _READ = {
 }
 
 
+@keeps_dialect
 def fuse_batch_norm(program: ExportedProgram) -> ExportedProgram:
     """Fold each batch norm into the convolution or linear layer that only it reads."""
     remove_mutation(program)

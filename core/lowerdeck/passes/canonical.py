@@ -19,6 +19,7 @@ from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.program import results
 from lowerdeck.ir.tracer import Function, Tracer, from_pytorch
 from lowerdeck.passes.cleanup import merge_duplicates
+from lowerdeck.passes.dialects import keeps_dialect
 from lowerdeck.passes.folding import fold_node, reads_only_constants
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.passes.strides import resolve_strides
@@ -30,6 +31,7 @@ _SIZE_ASSERTIONS = (
 )
 
 
+@keeps_dialect
 def canonicalize(program: ExportedProgram) -> ExportedProgram:
     """Remove mutation, fold constants and write each op in its canonical form."""
     remove_mutation(program)

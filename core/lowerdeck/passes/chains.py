@@ -12,7 +12,7 @@ from lowerdeck.ir.shapes import is_static, same_shape
 
 _RESHAPE, _PERMUTE = aten.reshape.default, aten.permute.default
 _Run = tuple[int, int]  # a size, and its stride in the chain's source
-_Step = tuple[object, Sequence[int]]
+Step = tuple[object, Sequence[int]]  # a reshape with its shape, or a permute with its order
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,26 @@ def shorten_chains(editor: Editor, movable: Callable[[Node], bool]) -> bool:
             editor.erase_unused(node)
             moved[node], changed = result, True
     return changed
+
+
+def strided_dims(shape: Sequence[int], steps: Sequence[Step]) -> list[list[_Run]] | None:
+    """Each dimension after the steps, as runs in a tensor of `shape`; None if they are no view."""
+    runs = _joined([(math.prod(shape), 1)])
+    for op, argument in steps:
+        if op is _RESHAPE:
+            shape = argument
+        elif (dims := _split(runs, shape)) is not None:
+            runs = _joined([run for axis in argument for run in dims[axis]])
+            shape = [shape[axis] for axis in argument]
+        elif list(argument) != sorted(argument):
+            return None
+    return _split(runs, shape)
+
+
+def element_order(shape: Sequence[int], steps: Sequence[Step]) -> tuple[_Run, ...] | None:
+    """The order in which the steps leave the elements. With at most one run, none has moved."""
+    dims = strided_dims(shape, [*steps, (_RESHAPE, [math.prod(shape)])])
+    return None if dims is None else tuple(dims[0])
 
 
 def _merge_with_twin(editor: Editor, node: Node, members: set[Node]) -> bool:
@@ -111,7 +131,7 @@ def _split(runs: Sequence[_Run], shape: Sequence[int]) -> list[list[_Run]] | Non
     return dims
 
 
-def _shortest(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]) -> list[_Step]:
+def _shortest(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]) -> list[Step]:
     """Steps from `source` to `result`, with the permute at the lowest rank that it can have."""
     if len(runs) <= 1:
         return [] if source == result else [(_RESHAPE, result)]
@@ -125,7 +145,7 @@ def _shortest(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
 
 def _permute_first(
     runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
-) -> list[_Step]:
+) -> list[Step]:
     strides = [math.prod(source[axis + 1 :]) for axis in range(len(source))]
     order = []
     for size, stride in runs:
@@ -145,9 +165,7 @@ def _permute_first(
     return [(_PERMUTE, full), (_RESHAPE, result)]
 
 
-def _permute_last(
-    runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]
-) -> list[_Step]:
+def _permute_last(runs: Sequence[_Run], source: Sequence[int], result: Sequence[int]) -> list[Step]:
     dims = _split(runs, result)
     if dims is None or any(len(dim) > 1 for dim in dims):
         return []
@@ -157,15 +175,15 @@ def _permute_last(
     return [(_RESHAPE, [result[axis] for axis in stored]), (_PERMUTE, order)]
 
 
-def _own_steps(node: Node, source: Node, members: set[Node]) -> list[_Step]:
+def _own_steps(node: Node, source: Node, members: set[Node]) -> list[Step]:
     """The steps that would disappear with `node`."""
-    steps: list[_Step] = []
+    steps: list[Step] = []
     while node is not source and node in members and (not steps or len(node.users) == 1):
         steps.append((node.target, range(rank_of(node))))
         node = arg(node)
     return steps
 
 
-def _cost(steps: Sequence[_Step]) -> tuple[int, int, int]:
+def _cost(steps: Sequence[Step]) -> tuple[int, int, int]:
     ranks = [len(argument) for op, argument in steps if op is _PERMUTE]
     return len(ranks), len(steps), sum(ranks)

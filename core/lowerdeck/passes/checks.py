@@ -11,18 +11,22 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import InputError, first_line
+from lowerdeck.errors import InputError, PassError, first_line
 from lowerdeck.ir import signature
 from lowerdeck.ir.evaluate import Evaluator, Visitor, private_copy
 from lowerdeck.ir.nodes import dtype_of, is_float
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import Origin, describe, key_of
-from lowerdeck.passes.adapter import Program
+from lowerdeck.passes.adapter import Program, module_of
+from lowerdeck.passes.dialects import graph_modules
 from lowerdeck.util import compare
 
 
 def check_structure(program: Program) -> None:
     program.graph.lint()
+    for module in graph_modules(module_of(program)):
+        for node in module.graph.find_nodes(op="call_method"):
+            raise PassError(f"{node.name} calls the method {node.target}, where an op is needed")
     if isinstance(program, ExportedProgram):
         program.validate()
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_random, leaves, map_nested
 from lowerdeck.ir.shapes import example_numel
+from lowerdeck.passes.dialects import keeps_dialect
 from lowerdeck.passes.mutation import remove_mutation
 
 # A fold may always make this many elements. Past that it must not grow the file much.
@@ -19,6 +20,7 @@ _GROWTH = 2
 _QUANTIZED = ("quantized_decomposed", "torchao", "lowerdeck")
 
 
+@keeps_dialect
 def fold_constants(program: ExportedProgram) -> ExportedProgram:
     """Replace each op that reads only constants with its result."""
     remove_mutation(program)

@@ -7,25 +7,19 @@ import itertools
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
 
 from lowerdeck.errors import InputError, LowerdeckError, LoweringError, PassError, first_line
 from lowerdeck.ir.editor import Editor
-from lowerdeck.passes.adapter import (
-    Program,
-    apply_pass,
-    is_for_edge_ops,
-    module_of,
-    name_of,
-    takes_module,
-)
+from lowerdeck.passes.adapter import Program, apply_pass, module_of, name_of, takes_module
 from lowerdeck.passes.checks import Difference, Numerics, check_structure
 
 Pass = Callable[[Any], Any]
@@ -72,15 +66,17 @@ class PassRecord:
     modified: bool
 
 
-@dataclass(frozen=True)
-class PassManagerResult:
-    program: Program
-    modified: bool
-    records: list[PassRecord]
+class PassManagerResult(PassResult, ExportedProgramPassResult):
+    """Is both results that ExecuTorch's managers give, and unpacks as (graph_module, modified)."""
 
-    @property
-    def graph_module(self) -> GraphModule:
-        return module_of(self.program)
+    def __new__(cls, program: Program, modified: bool, records: list[PassRecord]) -> Self:
+        return tuple.__new__(cls, (module_of(program), modified))
+
+    def __init__(self, program: Program, modified: bool, records: list[PassRecord]) -> None:
+        self.program, self.records = program, records
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.program, self.modified, self.records)
 
     @property
     def exported_program(self) -> ExportedProgram:
@@ -180,11 +176,6 @@ class PassManager:
         if isinstance(each, OwnPass):
             each(subject)
         else:
-            if step == 0 and is_for_edge_ops(each, program):
-                warnings.warn(
-                    f"pass {name!r} is written for edge ops, and does nothing on ATen ops",
-                    stacklevel=4,
-                )
             with _blamed_on(f"pass {name!r}", earlier):
                 modified = apply_pass(each, program)
         seconds = time.perf_counter() - start
@@ -230,6 +221,10 @@ class PassManager:
             text = module_of(program).print_readable(print_output=False)
             stem = re.sub(r"\W+", "_", name)
             (folder / f"{position:03d}_{stem}.txt").write_text(text, encoding="utf-8")
+
+
+# So ExecuTorch's `transform` and `transform_passes=` give it the program, and not only the graph.
+ExportedProgramPassBase.register(PassManager)
 
 
 def _program_of(subject: Program | Editor) -> Program:

@@ -9,7 +9,9 @@ from lowerdeck.errors import InputError, Refusal
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.tracer import Tracer
-from lowerdeck.passes.canonical import canonicalize
+from lowerdeck.passes.canonical import to_canonical_form
+from lowerdeck.passes.dialects import keeps_dialect
+from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.rewrites import REWRITES
 
 
@@ -24,7 +26,13 @@ class RewriteOps:
         self._rewrites = [known[name] for name in names]
 
     def __call__(self, program: ExportedProgram) -> ExportedProgram:
-        editor = Editor(canonicalize(program))
+        return keeps_dialect(self._rewrite)(program)
+
+    def _rewrite(self, program: ExportedProgram) -> ExportedProgram:
+        remove_mutation(program)
+        editor = Editor(program)
+        to_canonical_form(editor)
+        editor.remove_dead_code()
         tracer = Tracer(editor, FORMS)
         for rewrite in self._rewrites:
             node: Any

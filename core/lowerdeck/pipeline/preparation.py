@@ -10,7 +10,7 @@ from lowerdeck.ir.editor import INHERITED
 from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, placeholders
 from lowerdeck.ir.shapes import fake_mode_of
-from lowerdeck.passes.adapter import name_of
+from lowerdeck.passes.adapter import holding, name_of
 from lowerdeck.passes.manager import OwnPass, Pass, PassManager
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.pipeline.driver import Driver
@@ -29,7 +29,8 @@ def working_copy(
 
 
 def _run_users_pass(each: Pass, program: ExportedProgram) -> None:
-    PassManager([each])(program)
+    with holding(each, program):
+        PassManager([each])(program)
     remove_mutation(program)
     _complete_metadata(program)
 

@@ -4,7 +4,7 @@ from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.manager import OwnPass
-from lowerdeck.passes.permutes import cancel_permutes
+from lowerdeck.passes.permutes import cancel_across_reshapes
 from lowerdeck.passes.splitting import split_sliced_layers
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.layout import expose_input_layouts, lay_out
@@ -27,7 +27,7 @@ def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[Own
         OwnPass("split_sliced_layers", split_sliced_layers),
         host.reads_channels_last and OwnPass("expose_input_layouts", expose_input_layouts),
         OwnPass(f"{target.name}.prepare", target.prepare),
-        OwnPass("remove_permutes", cancel_permutes),
+        OwnPass("remove_permutes", cancel_across_reshapes),
         OwnPass("merge_duplicates", merge_duplicates),
     ]
     return [each for each in passes if each]
