@@ -10,7 +10,9 @@ from torch.export import ExportedProgram
 
 from lowerdeck import registry
 from lowerdeck.errors import ExecutionError, InputError, LoweringError, UnsupportedError
-from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.eager import Snapshot
+from lowerdeck.ir.evaluate import Evaluator, private_copy
+from lowerdeck.ir.guards import Guards
 from lowerdeck.ir.signature import example_inputs as stored_example
 from lowerdeck.ir.signature import flatten_inputs, split_arguments
 from lowerdeck.lowered import Lowered
@@ -26,13 +28,16 @@ from lowerdeck.pte import Pte, is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
+from lowerdeck.util.lock import one_at_a_time
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify import trial_run
+from lowerdeck.verify.export_check import require_state_in_buffers
 from lowerdeck.verify.repair import Repairer
 
 Model = torch.nn.Module | ExportedProgram
 
 
+@one_at_a_time
 def lower(
     model: Model | Mapping[str, Model],
     example_inputs: Any = None,
@@ -90,6 +95,7 @@ def lower(
         choices.check_names(target)
         for source in sources.values():
             frontend.check_lowerable(source, None if target.dynamic_shapes else target.name)
+            frontend.restore_size_facts(source)
     programs = {name: working_copy(each, own_passes, driver) for name, each in sources.items()}
     with stage("canonicalize"):
         frontend.check_separate_state(programs)
@@ -98,11 +104,14 @@ def lower(
     kernels = target.host_kernels(runner.kernels() if runner else None)
     host, methods = Host(kernels, target.check_on_host), {}
     for name, program in programs.items():
-        data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
+        module, example = frontend.module_of(sources[name]), examples[name]
+        source = sources[name] = frontend.with_first_state(sources[name], program)
+        told = _check_export(source, module, example)
+        data = Calibration(source, example, batches.get(name), calibration_method)
         pipeline = Pipeline(name, program, target, host, data, driver)
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(
-            sources[name], examples[name], pipeline, pipeline.plan(), again
+            source, example, pipeline, pipeline.plan(), again, module, told
         )
     lowered = _proven(target, methods, stopwatch)
     if runner:
@@ -145,9 +154,24 @@ def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], li
 
 def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] | None:
     if inputs is None and keywords is None:
-        return stored_example(program)
-    args, kwargs = split_arguments(() if inputs is None else inputs)
-    return flatten_inputs(program, args, kwargs | dict(keywords or {}))
+        flat = stored_example(program)
+    else:
+        args, kwargs = split_arguments(() if inputs is None else inputs)
+        flat = flatten_inputs(program, args, kwargs | dict(keywords or {}))
+    # The user's own calls may write to them.
+    return None if flat is None else [private_copy(value) for value in flat]
+
+
+def _check_export(source: ExportedProgram, module: Snapshot | None, example: Any) -> list[str]:
+    """Refuses a graph that is not the model, and gives warnings where it may not be."""
+    guards = Guards(source)
+    if example is not None:
+        guards.require(example)
+    state = module and require_state_in_buffers(module, source, example)
+    told = [each for each in (guards.warning, state) if each]
+    for warning in told:
+        warnings.warn(warning, stacklevel=4)
+    return told
 
 
 def _proven(target: Target, methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:

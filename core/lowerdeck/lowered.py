@@ -5,13 +5,14 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.execute import loading
 from lowerdeck.execute.stock import Executor
+from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.signature import flatten_inputs
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
@@ -20,9 +21,12 @@ from lowerdeck.pte import choose_method, exir, weights_file
 from lowerdeck.report import Check
 from lowerdeck.target import Target
 from lowerdeck.util import files
+from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.blame import find_cause
-from lowerdeck.verify.verifier import POOR_QUANTIZATION_DB, Verifier
+from lowerdeck.verify.export_check import first_difference
+from lowerdeck.verify.figures import warnings_of
+from lowerdeck.verify.verifier import Verifier
 
 
 class Lowered:
@@ -37,6 +41,7 @@ class Lowered:
     ) -> None:
         self._target, self._methods = target, methods
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
+        self._tried_at_one: set[Any] = set()
         emitted = self._emit()
         self.buffer: bytes
         self.weights: bytes | None  # the .ptd file, if the weights are external
@@ -69,14 +74,34 @@ class Lowered:
         files.write_together(contents | {path: self.buffer}, within=folder)
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
-        """Run the emitted program. Mutable buffers keep their values from call to call."""
+        """Run the emitted program. Like the model, it keeps its state and may write to inputs."""
         chosen = self._methods[choose_method(list(self._methods), method)]
-        return chosen.run(self._executor, flatten_inputs(chosen.source, inputs, keyword_inputs))
+        flat = flatten_inputs(chosen.source, inputs, keyword_inputs)
+        chosen.guards.require(flat)
+        self._require_same_at_size_one(chosen, flat)
+        outputs, written = chosen.run(self._executor, flat)
+        for position, value in written.items():
+            flat[position].detach().copy_(value)
+        return outputs
+
+    def _require_same_at_size_one(self, method: LoweredMethod, inputs: list[Any]) -> None:
+        """Export takes every dynamic size for 2 or more, and records no guard to say so."""
+        ones = tuple(
+            (position, dim)
+            for position, dim, _ in dynamic_sizes(method.source)
+            if (inputs[position] if dim is None else inputs[position].shape[dim]) == 1
+        )
+        if ones and method.module and (method.pipeline.method, ones) not in self._tried_at_one:
+            if found := first_difference(method.module, method.source, [inputs]):
+                raise InputError(
+                    f"at a size of 1 the model does something else than export saw: {found[1]}"
+                )
+            self._tried_at_one.add((method.pipeline.method, ones))
 
     def verify(
         self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any
     ) -> list[Check]:
-        """Check the program against PyTorch, on these inputs or else on each method's examples."""
+        """Check the program against PyTorch: on these inputs, or on examples and their like."""
         start, given = time.perf_counter(), bool(inputs or keyword_inputs)
         names = [choose_method(list(self._methods), method)] if given or method else self._methods
         executor, checks = self._load(), []
@@ -87,11 +112,9 @@ class Lowered:
                 raise InputError(
                     "the exported program holds no example inputs, so verify needs some"
                 )
-            run = functools.partial(each.run, executor)
-            verifier = Verifier(name, each.source, each.plan.editor.program, run)
-            checks.append(verifier.check(flat, vary_sizes=not given))
-            if verifier.failing_inputs is not None:
-                checks[-1].cause = find_cause(each, verifier.failing_inputs)
+            each.guards.require(flat)
+            with TORCH:
+                checks.append(_check(each, executor, flat, vary=not given))
         self.report.verification = checks
         self.report.seconds["verify"] = time.perf_counter() - start
         for check in checks:
@@ -99,29 +122,20 @@ class Lowered:
         return checks
 
     def _conclude(self, check: Check) -> None:
-        for index, output in enumerate(check.outputs):
+        for output in check.outputs:
             if output.problem:
                 cause = check.cause or "no pass and no op is wrong alone, only in combination"
-                raise VerificationError(
-                    f"output {index} of {check.method} {output.problem}; {cause}"
-                )
-            if (
-                output.reference_snr_db is not None
-                and output.reference_snr_db < POOR_QUANTIZATION_DB
-            ):
-                worst = check.worst_layers[:1]
-                advice = "".join(f"; {x.module or x.op} ({x.source}) loses most" for x in worst)
-                warning = (
-                    f"quantization is poor: output {index} of {check.method} is only "
-                    f"{output.reference_snr_db:.1f} dB from float{advice}"
-                )
-                if warning not in self.report.warnings:
-                    self.report.warnings.append(warning)
-                warnings.warn(warning, stacklevel=3)
+                told = f"{output.name} of {check.method} {output.problem}"
+                raise VerificationError(told if output.unverified else f"{told}; {cause}")
+        for warning in warnings_of(check):
+            if warning not in self.report.warnings:
+                self.report.warnings.append(warning)
+            warnings.warn(warning, stacklevel=3)
 
     def _emit(self) -> Any:
-        programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
-        return exir.to_executorch(programs, self._target.memory_banks())
+        with TORCH:
+            programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
+            return exir.to_executorch(programs, self._target.memory_banks())
 
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""
@@ -137,9 +151,21 @@ class Lowered:
     @functools.cached_property
     def edge(self) -> Any:
         """An `EdgeProgramManager` in which each delegate holds its partition's real subgraph."""
-        return exir.edge_manager(
-            {
+        with TORCH:
+            programs = {
                 name: m.pipeline.emit(m.plan, functools.partial(real_subgraph, m.plan.editor))
                 for name, m in self._methods.items()
             }
-        )
+            return exir.edge_manager(programs)
+
+
+def _check(method: LoweredMethod, executor: Executor, inputs: list[Any], vary: bool) -> Check:
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        outputs, written = method.run(executor, inputs)
+        return [*outputs, *written.values()]
+
+    verifier = Verifier(method, run)
+    check = verifier.check(inputs, vary)
+    if verifier.failing_calls:
+        check.cause = find_cause(method, verifier.failing_calls)
+    return check

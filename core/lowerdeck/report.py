@@ -72,10 +72,46 @@ class IntegerTensor:
 
 
 @dataclass
+class Port:
+    """One input or output of a method, as the runtime passes it. Dynamic sizes are upper bounds."""
+
+    name: str
+    dtype: str  # a tensor's, or else "int", "float", "bool" or "NoneType"
+    shape: list[int] | None = None
+    dynamic: bool = False
+    channels_last: bool = False
+    writes: str | None = None  # the input whose new value this output is
+
+
+@dataclass
+class Method:
+    """What a caller on the device must know. `guards` are conditions that it must meet."""
+
+    name: str
+    inputs: list[Port]
+    outputs: list[Port]
+    guards: list[str]
+
+
+@dataclass
+class Channel:
+    axis: int
+    index: int
+    snr_db: float
+
+    def __str__(self) -> str:
+        return f"index {self.index} of axis {self.axis}"
+
+
+@dataclass
 class OutputCheck:
     problem: str | None
     snr_db: float | None
     reference_snr_db: float | None
+    name: str = ""  # "output 0", or "input x" for one that the model writes to
+    worst_channel: Channel | None = None
+    agreement: float | None = None  # the share of positions or booleans that equal PyTorch's
+    unverified: str | None = None  # why a wrong output might have passed too
 
 
 @dataclass
@@ -90,7 +126,7 @@ class LayerLoss:
 class Cause:
     """Why a method is wrong. `name` is a pass's or an op's, and the rest say where it shows."""
 
-    kind: str  # "pass" or "op"
+    kind: str  # "export", "pass" or "op"
     name: str
     node: str
     op: str
@@ -100,6 +136,8 @@ class Cause:
 
     def __str__(self) -> str:
         where = self.op + (self.module and f" in {self.module}") + f" ({self.source})"
+        if self.kind == "export":
+            return f"the exported graph already differs from the module: {self.detail}"
         if self.kind == "op":
             return f"{where} is emitted wrongly: {self.detail}"
         return f"the pass {self.name} changes the result" + (self.op and f", first at {where}")
@@ -113,6 +151,7 @@ class Check:
     outputs: list[OutputCheck]
     worst_layers: list[LayerLoss]
     cause: Cause | None = None
+    calls: int = 1
 
 
 @dataclass
@@ -133,6 +172,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     verification: list[Check] | None = None
     repairs: list[Repair] = field(default_factory=list)
+    methods: list[Method] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -155,6 +195,13 @@ class Report:
             f"kernels     {', '.join(self.kernels) or 'none'}",
             f"executor    {self.executor}",
         ]
+        for method in self.methods:
+            lines += [f"guard       {method.name}: {guard}" for guard in method.guards]
+            lines += [
+                f"writes      {method.name}: output {index} is the new value of input {port.writes}"
+                for index, port in enumerate(method.outputs)
+                if port.writes
+            ]
         if self.substitutions:
             lines.append(
                 f"precision   differs from the target's in {len(self.substitutions)} layers"
@@ -172,8 +219,7 @@ class Report:
         if self.cost:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():
-            for index, output in enumerate(check.outputs):
-                lines.append(f"verify      {check.method} output {index}: {_verdict(output)}")
+            lines += [f"verify      {check.method} {x.name}: {_verdict(x)}" for x in check.outputs]
             lines += [f"cause       {check.cause}"] * bool(check.cause)
             lines += [
                 f"  {x.snr_db:5.1f} dB in {x.module or 'the model'}, {x.op} ({x.source})"
@@ -195,9 +241,14 @@ def _grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
 def _verdict(output: OutputCheck) -> str:
     if output.problem:
         return f"WRONG: {output.problem}"
+    if output.unverified:
+        return f"UNVERIFIED: {output.unverified}"
+    if output.agreement is not None and output.agreement < 1:
+        return f"agrees with PyTorch in {output.agreement:.1%} of its values"
     if output.snr_db is None or math.isinf(output.snr_db):
         return "matches PyTorch"
     if output.reference_snr_db is None:
         return f"matches PyTorch to {output.snr_db:.1f} dB"
     reference = f"quantized reference: {output.reference_snr_db:.1f} dB"
-    return f"{output.snr_db:.1f} dB against float ({reference})"
+    worst = f"; {x}: {x.snr_db:.1f} dB" if (x := output.worst_channel) else ""
+    return f"{output.snr_db:.1f} dB against float ({reference}{worst})"

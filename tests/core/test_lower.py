@@ -154,7 +154,8 @@ def test_state_carries_over_between_runs(function):
     lowered = lowerdeck.lower(model, (X.clone(),))
     for _ in range(3):
         x = torch.randn(3, 8)
-        assert_matches(lowered.run(x), model(x))
+        theirs = x.clone()
+        assert_matches([lowered.run(x), x], [model(theirs), theirs])
 
 
 def test_both_branches_of_cond():

@@ -10,6 +10,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from lowerdeck.forms.table import FORMS, form, form_each, keep
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import TensorType, is_static, same_shape
+from lowerdeck.ir.sizes import computed_on_tensors, needs_tensors
 from lowerdeck.ir.tracer import emit, emit_typed, is_constant
 
 _EXACT = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
@@ -24,6 +25,8 @@ def cast(value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else emit(aten._to_copy.default, value, dtype=dtype)
     if isinstance(value, torch.types.py_sym_types):
+        if needs_tensors(value):
+            return cast(computed_on_tensors(value, lambda size: cast(size, torch.float32)), dtype)
         return emit(aten.scalar_tensor.default, value, dtype=dtype)
     # Through the widest type, so that a number out of range wraps or saturates as in PyTorch.
     widest = torch.float64 if isinstance(value, float) else None

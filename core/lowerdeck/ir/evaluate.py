@@ -28,13 +28,15 @@ class Evaluator(Interpreter):
             for spec in self._specs
             if spec.kind != InputKind.USER_INPUT
         }
+        self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
         if any(_writes_in_place(node) for node in program.graph.nodes):
             self._state = map_nested(private_copy, self._state)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        given = iter(inputs)
+        self.inputs_after = [private_copy(value) for value in inputs]
+        given = iter(self.inputs_after)
         flat = [
-            private_copy(next(given)) if s.kind == InputKind.USER_INPUT else self._state[s.target]
+            next(given) if s.kind == InputKind.USER_INPUT else self._state[s.target]
             for s in self._specs
         ]
         with torch.no_grad():
@@ -42,6 +44,9 @@ class Evaluator(Interpreter):
         for value, spec in zip(values, self._program.graph_signature.output_specs, strict=True):
             if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
                 self._state[spec.target] = value
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                names = [s.arg.name for s in self._specs if s.kind == InputKind.USER_INPUT]
+                self.inputs_after[names.index(str(spec.target))] = private_copy(value)
         return map_nested(private_copy, user_outputs(self._program, values))
 
     def run_node(self, node: Node) -> Any:

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from lowerdeck.ir.nodes import op_name
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
-_LIBRARIES = (
+LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
@@ -38,7 +38,7 @@ class Origin:
     def source(self) -> str:
         """The innermost line that the user wrote, or else the innermost line."""
         frames = _FRAME.findall(self.stack_trace)
-        own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+        own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
         return ":".join((own or frames)[-1]) if frames else "unknown"
 
     def __str__(self) -> str:

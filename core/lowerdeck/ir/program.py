@@ -139,6 +139,17 @@ def user_outputs(program: ExportedProgram, values: Sequence[Any]) -> list[Any]:
     return [v for v, s in zip(values, specs, strict=True) if s.kind == OutputKind.USER_OUTPUT]
 
 
+def written_inputs(program: ExportedProgram) -> list[int]:
+    """The positions of the inputs that a functional program writes to, in its results' order."""
+    names, specs = [n.name for n in user_inputs(program)], program.graph_signature.output_specs
+    return [names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION]
+
+
+def is_text(value: Any) -> bool:
+    """Export fixes a string argument or result, and the runtime passes none. A .pte omits it."""
+    return isinstance(value, str)
+
+
 def _copy_specs(specs: Sequence[Any]) -> list[Any]:
     return [dataclasses.replace(spec, arg=dataclasses.replace(spec.arg)) for spec in specs]
 

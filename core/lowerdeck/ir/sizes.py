@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -23,11 +24,44 @@ _COMPUTABLE = (
 )
 
 
+_ONLY_AS_TENSOR = "the runtime has no roots, powers or logarithms of sizes, except as tensors"
+
+
+def needs_tensors(size: Any) -> bool:
+    """Whether a number takes more than the runtime's arithmetic on sizes, as a square root does."""
+    kinds = (type(call).__name__ for call in size.node.expr.atoms(sympy.Function))
+    return any(kind.startswith(("OpaqueUnaryFn", "FloatPow")) for kind in kinds)
+
+
+class _TensorArithmetic(PythonReferenceAnalysis):
+    to_dtype = staticmethod(lambda x, dtype: x)
+    floor_to_int = staticmethod(lambda x, dtype: x.floor())
+    ceil_to_int = staticmethod(lambda x, dtype: x.ceil())
+    trunc_to_int = staticmethod(lambda x, dtype: x.trunc())
+    minimum = staticmethod(lambda a, b: torch.minimum(*map(torch.as_tensor, (a, b))))
+    maximum = staticmethod(lambda a, b: torch.maximum(*map(torch.as_tensor, (a, b))))
+
+
+for _name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "tanh", "asin", "acos", "atan"):
+    setattr(_TensorArithmetic, _name, staticmethod(getattr(torch, _name)))
+
+
+def computed_on_tensors(size: Any, as_tensor: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+    """The number as a tensor, worked out from one tensor for each size that it is made of."""
+    environment, expr = size.node.shape_env, size.node.expr
+    tensors = {
+        symbol: as_tensor(environment.create_symintnode(symbol, hint=None))
+        for symbol in expr.free_symbols
+    }
+    return sympy_interp(_TensorArithmetic, tensors, expr)
+
+
 class _RuntimeArithmetic(PythonReferenceAnalysis):
     """ExecuTorch has no power of sizes, and sympy writes `n * n` as one."""
 
     @staticmethod
     def pow_by_natural(base: Any, exponent: int) -> Any:
+        require(isinstance(exponent, int) and exponent > 0, _ONLY_AS_TENSOR)
         return functools.reduce(operator.mul, [base] * exponent)
 
     pow = pow_by_natural
@@ -43,6 +77,7 @@ class _SizeTracer(GraphAppendingTracer):
 
 def size_node(graph: Graph, size: Any) -> Any:
     """Nodes for a SymInt, SymFloat or SymBool, added at the graph's insertion point."""
+    require(not needs_tensors(size), _ONLY_AS_TENSOR)
     expr, tracer = size.node.expr, _SizeTracer(graph)
     computable = all(map(_is_computable, sympy.preorder_traversal(expr)))
     require(computable, "it needs arithmetic on a dynamic size that the runtime lacks")

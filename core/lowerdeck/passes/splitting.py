@@ -39,6 +39,8 @@ def _parts(layer: Node) -> dict[Node, slice]:
     slices = list(chain[-1].users)
     if not (slices and all(user.target is aten.slice.Tensor for user in slices)):
         return {}
+    if any(len(node.all_input_nodes) > 1 for node in chain[1:] + slices):
+        return {}  # A size is dynamic.
     # Scales that the model came with are for the whole layer.
     if origin_of(layer).weight_scale is not None or any(map(any, map(treatment, chain + slices))):
         return {}

@@ -1,8 +1,9 @@
 """Builds the program that ExecuTorch's emitter sees: kernel calls around delegate calls."""
 
+import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -14,11 +15,13 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
 from lowerdeck import constants
+from lowerdeck.errors import Refusal, UnsupportedError, require
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
+from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import (
     inputs_with_specs,
     is_channels_last,
@@ -70,6 +73,14 @@ def _row_major(data: torch.Tensor) -> torch.Tensor:
     return data if data.stride() == strides else data.contiguous().as_strided(data.shape, strides)
 
 
+@contextlib.contextmanager
+def _named(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise UnsupportedError(f"{origin_of(node)} cannot run on the host: {refusal}") from None
+
+
 def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
     root = editor.program.graph_module
     name = f"{stem}_{len(root._modules)}"
@@ -80,9 +91,12 @@ def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
 class Emitter:
     """Replays a scheduled graph into a new one, in which quantized values are integer tensors."""
 
-    def __init__(self, source: Editor, boundary: Boundary, lower_body: LowerBody) -> None:
+    def __init__(
+        self, source: Editor, boundary: Boundary, lower_body: LowerBody, in_body: bool = False
+    ) -> None:
         self._source, self._boundary, self._lower_body = source, boundary, lower_body
         self._values: dict[Node, Any] = dict(source.constants)
+        self._in_body = in_body
         graph = Graph()
         kept = [
             pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants
@@ -124,7 +138,7 @@ class Emitter:
                 if isinstance(step, Partition):
                     self._call_partition(step, delegates[position], describe)
                 else:
-                    with self._tracer.recording(step):
+                    with self._tracer.recording(step), _named(step):
                         self._values[step] = self._call_host(step)
             returned: list[Any] = []
             for result in results(self._source.graph):
@@ -143,7 +157,11 @@ class Emitter:
             return self._tracer.unwrap(self._read(result))
         with self._tracer.recording(result):
             value = unfolded(self._read(result))
-            if value.node.op == "placeholder" or value.node in earlier:  # type: ignore[attr-defined]
+            root = value.node  # type: ignore[attr-defined]
+            # A loop overwrites its inputs with its results, one after another.
+            while self._in_body and root.target is aten.view_copy.default:
+                root = arg(root)
+            if root.op == "placeholder" or root in earlier:
                 value = emit(aten.clone.default, value)
         return self._tracer.unwrap(value)
 
@@ -185,6 +203,9 @@ class Emitter:
 
     def _call_control_flow(self, node: Node, args: Any) -> Any:
         """The constants of all bodies become extra operands, which each body takes last."""
+        carried = args[2] if node.target is torch.ops.higher_order.while_loop else ()
+        is_tensors = all(isinstance(value, torch.Tensor) for value in carried)
+        require(is_tensors, "it carries a number, which has to be a tensor: use torch.tensor(0)")
         bodies = {i: self._lower_body(a) for i, a in enumerate(args) if isinstance(a, GraphModule)}
         own = {i: Editor(body).constants for i, body in bodies.items()}
         args = list(args)

@@ -1,23 +1,38 @@
 """Turns what the caller gave into exported programs that are fit to lower."""
 
-from collections.abc import Mapping
+import contextlib
+import copy
+import operator
+import re
+import traceback
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
 from lowerdeck import constants
-from lowerdeck.errors import InputError, first_line
-from lowerdeck.ir.nodes import is_tensor, parameters, shape_of
-from lowerdeck.ir.origin import origin_of
-from lowerdeck.ir.program import placeholders, user_inputs
-from lowerdeck.ir.shapes import settled
+from lowerdeck.errors import InputError
+from lowerdeck.ir.eager import Snapshot
+from lowerdeck.ir.guards import dynamic_sizes
+from lowerdeck.ir.nodes import is_composite, is_tensor, parameters, shape_of
+from lowerdeck.ir.origin import LIBRARIES, origin_of
+from lowerdeck.ir.program import inputs_with_specs, placeholders, user_inputs
+from lowerdeck.ir.shapes import example_size, fake_mode_of, settled
 from lowerdeck.ir.signature import size_range, split_arguments
 from lowerdeck.util import limits
 
 TRAINING_ADVICE = "call model.eval() before lowering or exporting it"
+BUFFER_ADVICE = "only buffers are exported as state, so register it with self.register_buffer"
+_DEBUGGING_HINT = re.compile(r"(For (more|extended|C\+\+) |The error above occurred).*")
+_MOST_LINES, _LONGEST_LINE = 10, 400
+_modules: "weakref.WeakKeyDictionary[ExportedProgram, Snapshot]" = weakref.WeakKeyDictionary()
 
 
 def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -32,12 +47,89 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     if inputs is None and keywords is None:
         raise InputError("a module needs example inputs")
     args, kwargs = split_arguments(() if inputs is None else inputs)
-    try:
-        return torch.export.export(
-            model, args, kwargs | dict(keywords or {}), dynamic_shapes=dynamic_shapes
-        )
-    except Exception as error:
-        raise InputError(f"the model does not export: {first_line(error)}") from error
+    kwargs |= dict(keywords or {})
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    # Export would take one tensor given twice for one input.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _own_copy, (args, kwargs))
+    snapshot = Snapshot(model)
+    with _watched(snapshot), warnings.catch_warnings():
+        # Whether such an attribute matters is found out by calling the model.
+        warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        try:
+            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise InputError(f"the model does not export: {_explanation(error)}") from error
+    _modules[program] = snapshot
+    return program
+
+
+def module_of(program: ExportedProgram) -> Snapshot | None:
+    """The module, if `export` here made the program."""
+    return _modules.get(program)
+
+
+def _own_copy(value: torch.Tensor) -> torch.Tensor:
+    twin = value.detach().clone()
+    vars(twin).update(vars(value))  # `mark_dynamic` leaves its marks there.
+    return twin
+
+
+@contextlib.contextmanager
+def _watched(snapshot: Snapshot) -> Iterator[None]:
+    """Notes which plain attributes a call assigns. The user's module does not keep them."""
+    before: dict[str, list[Any]] = {}
+
+    def compare(*_: Any) -> None:
+        for name, now in snapshot.plain_attributes().items():
+            old = before.get(name)
+            if old is None or len(old) != len(now) or any(map(operator.is_not, old, now)):
+                snapshot.assigned.append(name)
+
+    with snapshot.twin(own_tensors=False).in_place() as module:
+        module.register_forward_pre_hook(lambda *_: before.update(snapshot.plain_attributes()))
+        module.register_forward_hook(compare)
+        yield
+
+
+def _explanation(error: Exception) -> str:
+    """Export's advice comes after its first line, among hints on how to debug export itself."""
+    lines = [line.rstrip() for line in str(error).strip().splitlines() if line.strip()]
+    told = [
+        text for line in lines if (text := _DEBUGGING_HINT.sub("", line)[:_LONGEST_LINE].rstrip())
+    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
+    where = [f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in own[-1:]]
+    return "\n".join([f"{type(error).__name__}: {''.join(told[:1])}", *told[1:_MOST_LINES], *where])
+
+
+def with_first_state(source: ExportedProgram, working: ExportedProgram) -> ExportedProgram:
+    """Gives both programs their own copies of the buffers that the user's calls may write to."""
+    names = constants.mutated_targets(working)
+    twin, module = copy.copy(source), module_of(source)
+    twin._state_dict, twin._constants = dict(source.state_dict), dict(source.constants)
+    for store in (twin.state_dict, twin.constants):
+        for name in names & store.keys():
+            if module:
+                module.keep_values([store[name]])
+            store[name] = copy.deepcopy(store[name])
+            for other in (working.state_dict, working.constants):
+                other.update({name: store[name]} if name in other else {})
+    return twin
+
+
+def restore_size_facts(program: ExportedProgram) -> None:
+    """Loading a .pt2 forgets that sizes count as 2 or more, and the example of `n` in `2 * n`."""
+    for position, dim, size in dynamic_sizes(program):
+        environment = fake_mode_of(program.graph).shape_env
+        assert environment is not None
+        bounds, (symbol, *_) = environment.var_to_range.get(size), size.free_symbols
+        if size is symbol and dim is not None and bounds and bounds.lower < 2 <= bounds.upper:
+            environment.constrain_symbol_range(symbol, 2, bounds.upper)
+        if symbol not in environment.backed_var_to_val and dim is not None:
+            example = example_size(shape_of(user_inputs(program)[position])[dim])
+            environment.backed_var_to_val[symbol] = sympy.solve(size - example, symbol)[0] // 1
 
 
 def check_lowerable(program: ExportedProgram, static_target: str | None) -> None:
@@ -63,7 +155,9 @@ def check_lowerable(program: ExportedProgram, static_target: str | None) -> None
                     f"dimension {dim} of input {node.name} has no upper bound, which memory "
                     "planning needs: export it with torch.export.Dim(..., max=N)"
                 )
-    for spec in program.graph_signature.input_specs:
+    for node, spec in inputs_with_specs(program):
+        if spec.kind == InputKind.CONSTANT_TENSOR and _is_written(node):
+            raise InputError(f"the model writes to self.{spec.target}: {BUFFER_ADVICE}")
         if spec.kind not in (*constants.CONSTANT_KINDS, InputKind.USER_INPUT):
             raise InputError(
                 f"the program has a {spec.kind.name.lower()} input, which a .pte cannot hold"
@@ -92,6 +186,17 @@ def check_separate_state(programs: Mapping[str, ExportedProgram]) -> None:
                 f"the methods {' and '.join(methods)} share the mutable buffer {uses[0][1]}, but "
                 "each method of a .pte has its own copy: pass that state as an input and an output"
             )
+
+
+def _is_written(node: torch.fx.Node) -> bool:
+    """Whether an op writes to the value in place, or to a view of it."""
+    for user in node.users:
+        op, is_first = user.target, user.args[:1] == (node,)
+        if is_first and isinstance(op, torch._ops.OpOverload):
+            changes_data = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+            if changes_data or (op.is_view and not is_composite(op) and _is_written(user)):
+                return True
+    return False
 
 
 def _is_training(node: torch.fx.Node) -> bool:

@@ -54,6 +54,9 @@ class Legalizer:
                     ) from None
         self.editor.remove_dead_code()
 
+    def host_takes(self, node: Node) -> bool:
+        return self.host.refusal(node) is None
+
     def schemes(self, node: Node) -> list[Scheme]:
         """The schemes that the user's choices allow for this node, best first."""
         origin, schemes = origin_of(node), list(self.target.schemes_for(node))

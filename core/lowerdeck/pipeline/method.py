@@ -1,7 +1,8 @@
 """One method of a lowered program, with what it takes to run it and to lower it again."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch.export.graph_signature import OutputKind
 
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir import ops
+from lowerdeck.ir.eager import Eager, Snapshot
+from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.guards import Guards
 from lowerdeck.ir.origin import Origin
-from lowerdeck.ir.program import results, user_inputs
+from lowerdeck.ir.program import is_text, results, user_inputs, user_outputs, written_inputs
 from lowerdeck.ir.signature import zero_inputs
 from lowerdeck.passes.checks import Numerics
 from lowerdeck.pipeline.driver import Driver
@@ -26,6 +30,16 @@ class LoweredMethod:
     pipeline: Pipeline
     plan: Plan
     prepare: Callable[[Driver], ExportedProgram]  # makes its working copy again
+    module: Snapshot | None = None  # that `source` was exported from, if it is at hand
+    warnings: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def guards(self) -> Guards:
+        return Guards(self.source)
+
+    def pytorch(self) -> Eager | Evaluator:
+        """What the program is held to, in its first state: the user's module, if there is one."""
+        return Eager(self.module, self.source) if self.module else Evaluator(self.source)
 
     def replay(self, numerics: Numerics) -> None:
         """Run the same passes again, and raise `ResultChanged` for the first wrong one."""
@@ -61,11 +75,15 @@ class LoweredMethod:
                 layout = torch.channels_last if nhwc else torch.contiguous_format
                 value = value.detach().clone(memory_format=layout)
             stored.append(value)
-        return self.plan.boundary.quantized(stored)
+        return [value for value in self.plan.boundary.quantized(stored) if not is_text(value)]
 
-    def run(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
-        outputs = executor.run(self.pipeline.method, self.as_stored(inputs))
-        # The runtime returns the inputs that the model writes to before the model's own outputs.
-        specs = self.plan.editor.program.graph_signature.output_specs
-        count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)
-        return self.plan.boundary.dequantized(outputs[len(outputs) - count :])
+    def run(self, executor: Executor, inputs: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """The model's outputs, and the new values of the inputs that it writes to, by position."""
+        final = self.plan.editor.program
+        values = iter(executor.run(self.pipeline.method, self.as_stored(inputs)))
+        # The runtime returns those new values first.
+        written = {position: next(values) for position in written_inputs(final)}
+        outputs = [
+            x if is_text(x) else next(values) for x in user_outputs(final, results(final.graph))
+        ]
+        return self.plan.boundary.dequantized(outputs), written

@@ -125,4 +125,5 @@ class Pipeline:
         to_canonical_form(editor)
         Legalizer(editor, self.target, self._host, {}).run()
         editor.finish()
-        return self.emit(Plan(editor, schedule(editor, self.target, self.method), {}))
+        emitter = Emitter(editor, Boundary(), self._lower_body, in_body=True)
+        return emitter.build(schedule(editor, self.target, self.method), {}, shape_stub)

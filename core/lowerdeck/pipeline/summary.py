@@ -10,10 +10,19 @@ from lowerdeck.formats import placement
 from lowerdeck.ir.nodes import op_name
 from lowerdeck.ir.opsets import LAYERS, MOVEMENT
 from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.ir.program import is_text, results, user_inputs, user_outputs, written_inputs
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Plan
-from lowerdeck.pte import kernel_name
-from lowerdeck.report import Fallback, IntegerTensor, PartitionSummary, Report, Substitution
+from lowerdeck.pte import TensorInfo, describe_value, kernel_name
+from lowerdeck.report import (
+    Fallback,
+    IntegerTensor,
+    Method,
+    PartitionSummary,
+    Port,
+    Report,
+    Substitution,
+)
 from lowerdeck.target import Partition, Target
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -27,7 +36,7 @@ def summarize(
 ) -> Report:
     """`emitted` is the program in ExecuTorch's schema."""
     plans = {name: method.plan for name, method in methods.items()}
-    told = (method.pipeline.calibration.warning for method in methods.values())
+    told = [w for m in methods.values() for w in (m.pipeline.calibration.warning, *m.warnings)]
     delegates = [delegate for plan in plans.values() for delegate in plan.delegates.values()]
     arenas = [plan.non_const_buffer_sizes[1:] for plan in emitted.execution_plan]
     return Report(
@@ -44,9 +53,35 @@ def summarize(
         seconds=stopwatch.seconds,
         pass_seconds=stopwatch.pass_seconds,
         cost=target.total_cost(delegates),
+        methods=[_interface(methods[plan.name], plan) for plan in emitted.execution_plan],
         warnings=list(dict.fromkeys(filter(None, told))),
         repairs=[repair for plan in plans.values() for repair in plan.repairs],
     )
+
+
+def _interface(method: LoweredMethod, emitted: Any) -> Method:
+    def ports(names: list[str], indices: list[int]) -> list[Port]:
+        values = (describe_value(emitted.values[index].val) for index in indices)
+        return [_port(name, value) for name, value in zip(names, values, strict=True)]
+
+    final, nodes = method.plan.editor.program, user_inputs(method.source)
+    inputs = ports([n.name for n in nodes if not is_text(n.meta.get("val"))], emitted.inputs)
+    written = [nodes[position].name for position in written_inputs(final)]
+    returned = enumerate(user_outputs(final, results(final.graph)))
+    outputs = ports(
+        written + [f"output {i}" for i, x in returned if not is_text(x)], emitted.outputs
+    )
+    for port, name in zip(outputs, written, strict=False):
+        port.writes = name
+    guards = dict.fromkeys([*method.guards.ranges, *method.guards.conditions])
+    return Method(emitted.name, inputs, outputs, list(guards))
+
+
+def _port(name: str, value: Any) -> Port:
+    if not isinstance(value, TensorInfo):
+        return Port(name, type(value).__name__)
+    dtype = str(value.dtype).removeprefix("torch.")
+    return Port(name, dtype, list(value.shape), value.dynamic, value.channels_last)
 
 
 def _partitions(plan: Plan) -> list[PartitionSummary]:

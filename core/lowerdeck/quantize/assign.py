@@ -1,7 +1,7 @@
 """Chooses the encoding of every value that an integer op reads or writes."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from networkx.utils import UnionFind
@@ -15,7 +15,7 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_float, sole_user
 from lowerdeck.ir.opsets import MOVEMENT
-from lowerdeck.quantize.calibration import Calibration, Range
+from lowerdeck.quantize.calibration import Calibration, Range, Statistics
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.masks import MARGIN, softmax_feeders
 from lowerdeck.rules import Rules
@@ -34,8 +34,12 @@ def quantized_operands(editor: Editor, node: Node) -> list[Node]:
 class Assignment:
     """Values that must share a scale are joined in one group, and each group gets an encoding."""
 
-    def __init__(self, editor: Editor, rules: Rules, calibration: Calibration) -> None:
-        self._editor, self._rules = editor, rules
+    def __init__(
+        self, editor: Editor, rules: Rules, calibration: Calibration, watched: Sequence[Node] = ()
+    ) -> None:
+        """`seen` will also hold the statistics of `watched`, from the same pass over the data."""
+        self._editor, self._rules, self._watched = editor, rules, watched
+        self.seen: dict[Node, Statistics] = {}
         self._groups = UnionFind()
         self._fixed: dict[_Slot, Encoding] = {}
         self.ops = [n for n in editor.graph.nodes if placement.is_op(n) and in_integers(n)]
@@ -96,7 +100,7 @@ class Assignment:
         feeders = softmax_feeders(self._editor.graph)
         wanted = dict.fromkeys(node for members in groups.values() for node in members)
         wanted |= dict.fromkeys(scores for node in wanted for scores in feeders.get(node, ()))
-        seen = calibration.statistics(self._editor, wanted, feeders)
+        seen = self.seen = calibration.statistics(self._editor, [*wanted, *self._watched], feeders)
         returned = {
             self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)
         }

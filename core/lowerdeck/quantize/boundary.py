@@ -13,7 +13,7 @@ from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import arg, is_float
 from lowerdeck.ir.origin import origin_of
-from lowerdeck.ir.program import results, user_inputs, user_outputs
+from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Boundary:
 def integer_boundary(program: ExportedProgram) -> Boundary:
     boundary = Boundary()
     for position, node in enumerate(user_inputs(program)):
+        if is_float(node) and position in written_inputs(program):
+            raise LoweringError(
+                f"input {node.name} is written to, so it has to be float", "quantize"
+            )
         if is_float(node) and node.users:
             for user in node.users:
                 _require_conversion(user, ops.FAKE_QUANTIZE, f"input {node.name}")

@@ -18,6 +18,7 @@ from lowerdeck.ir.shapes import type_of
 from lowerdeck.quantize.assign import Assignment, quantized_operands
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
+from lowerdeck.quantize.mixed_ranges import MixedRanges
 from lowerdeck.quantize.placer import Placer
 from lowerdeck.quantize.weights import quantize_layer, quantized_constant
 
@@ -32,7 +33,13 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
             return
         if placer.target.keeps_cheap_ops_float:
             keep_cheap_ops_float(placer)
-    _Inserter(placer, Assignment(editor, placer.target.rules, calibration)).run()
+    mixed = None if came_quantized else MixedRanges(editor)
+    assignment = Assignment(
+        editor, placer.target.rules, calibration, mixed.watched() if mixed else ()
+    )
+    if mixed and mixed.widen(placer, assignment.seen):
+        assignment = Assignment(editor, placer.target.rules, calibration)
+    _Inserter(placer, assignment).run()
 
 
 class _Inserter:

@@ -18,6 +18,8 @@ class Placer(Protocol):
     def host(self) -> Container[str]:
         """The names of the host's kernels."""
 
+    def host_takes(self, node: Node) -> bool: ...
+
     def schemes(self, node: Node) -> list[Scheme]:
         """The schemes that the user's choices allow for this node, best first."""
 

@@ -108,7 +108,7 @@ class TargetFlow(Flow):
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
         lowered.verify()
-        return lowered.run(*sample.inputs)
+        return lowered.run(*pytree.tree_map(private_copy, sample.inputs))
 
     def run(self, sample: Sample) -> Trial:
         lowered = self.lower(sample)

@@ -31,6 +31,22 @@ def snr_db(actual: Tensor, expected: Tensor) -> float:
     return 10 * math.log10(signal / noise) if noise else math.inf
 
 
+def slice_levels(x: Tensor, least: int = 4) -> dict[int, Tensor]:
+    """The RMS of each slice, for each axis along which slices have at least that many values."""
+    axes = [axis for axis, size in enumerate(x.shape) if size > 1 and x.numel() >= least * size]
+    power = x.square()
+    return {a: power.mean([other for other in range(x.ndim) if other != a]).sqrt() for a in axes}
+
+
+def local_level(x: Tensor) -> Tensor:
+    """For each value, the RMS of the quietest row or channel that it is in, for broadcasting."""
+    level = x.square().mean().sqrt()
+    for position, (axis, each) in enumerate(slice_levels(x).items()):
+        each = each.reshape(-1, *[1] * (x.ndim - axis - 1))
+        level = level.minimum(each) if position else each
+    return level
+
+
 @dataclass(frozen=True)
 class Verdict:
     """How one output compares. `problem` is None when it is right."""
@@ -38,6 +54,7 @@ class Verdict:
     problem: str | None
     snr_db: float | None = None
     reference_snr_db: float | None = None
+    unverified: str | None = None  # why a wrong output might have passed too
 
 
 def _is_inexact(value: Any) -> bool:

@@ -27,14 +27,22 @@ from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition, Rejected
 from lowerdeck.util import compare, progress
 from lowerdeck.verify import isolation
+from lowerdeck.verify.export_check import first_difference
 
 # A composite such as softmax may be some steps off and still right, but never this far.
 _GROSS_DB = 30.0
+_EXPORT_ADVICE = (
+    ". Export follows one path through the model, keeps state only in buffers, and takes a dynamic "
+    "size for 2 or more, which Dim(min=2) makes official"
+)
 
 
-def find_cause(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+def find_cause(method: LoweredMethod, calls: Sequence[Sequence[Any]]) -> Cause | None:
+    """`calls` holds the inputs of each call, up to the wrong one."""
+    if found := method.module and first_difference(method.module, method.source, calls):
+        return _cause("export", "export", None, found[1] + _EXPORT_ADVICE)
     with progress.hidden():
-        return _first_wrong_pass(method, inputs) or _first_wrong_op(method, inputs)
+        return _first_wrong_pass(method, calls[-1]) or _first_wrong_op(method, calls[-1])
 
 
 def _first_wrong_pass(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:

@@ -1,7 +1,8 @@
-"""Runs an emitted method against PyTorch."""
+"""Runs an emitted method against PyTorch, on the example and on other inputs like it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,174 +17,263 @@ from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.evaluate import Evaluator
-from lowerdeck.ir.nodes import arg, is_tensor, shape_of
-from lowerdeck.ir.program import results, user_inputs, user_outputs
-from lowerdeck.ir.shapes import example_size
+from lowerdeck.ir.nodes import arg, aten, is_float
+from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
 from lowerdeck.passes.checks import float_bar
+from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.loss import layer_losses
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Check, LayerLoss, OutputCheck
 from lowerdeck.util import compare
+from lowerdeck.verify import figures, other_inputs, rounding
+from lowerdeck.verify.judgement import Output, judge
 
+# Gives a call's outputs, and then the inputs that it wrote to.
 Run = Callable[[Sequence[Any]], list[Any]]
-POOR_QUANTIZATION_DB = 20.0
 _LAYERS_SHOWN = 5
 # The noise in a handful of numbers is too uneven to judge to 3 dB, so more inputs are pooled.
-_ENOUGH_VALUES, _MOST_RUNS, _JITTER = 1000, 64, 0.02
+_ENOUGH_VALUES, _MOST_RUNS = 1000, 64
+_CHOOSING = (
+    aten.argmax.default,
+    aten.argmin.default,
+    aten.topk.default,
+    aten.max.dim,
+    aten.min.dim,
+)
 
 
 @dataclass
-class _Outputs:
-    actual: list[Any]
+class Call:
+    inputs: Sequence[Any]
     expected: list[Any]
-    references: list[list[Any]]
+    # Empty for the example, and for inputs that the user gave.
+    made_up_as: str = ""
 
 
 class Verifier:
-    """`source` is the user's program, `final` the graph that was emitted, and `run` the result."""
+    """The calls are made in order on one loaded program, so that its state is checked too."""
 
-    def __init__(
-        self, method: str, source: ExportedProgram, final: ExportedProgram, run: Run
-    ) -> None:
-        self._method, self._source, self._final, self._run = method, source, final, run
-        nodes = list(final.graph.nodes)
-        came_quantized = pt2e.came_quantized(source)
+    def __init__(self, method: LoweredMethod, run: Run) -> None:
+        self._method, self._run = method, run
+        self._source, self._final = source, final = method.source, method.plan.editor.program
+        self._written, self._stateful = written_inputs(final), _has_state(final)
+        self._came_quantized, nodes = pt2e.came_quantized(source), list(final.graph.nodes)
         rounds = any(n.target in (ops.FAKE_QUANTIZE, *placement.ATTACHED) for n in nodes)
-        self._float = Evaluator(pt2e.without_rounding(source))
-        references = [final, source] if came_quantized else [final] if rounds else []
-        self._references = [Evaluator(program) for program in references]
+        self._references = [Evaluator(final)] if rounds or self._came_quantized else []
+        self._references += [method.pytorch()] if self._came_quantized else []
         schemes = {placement.scheme_of(n) for n in nodes if placement.on_target(n)}
         self._needed_db = min([float_bar(final), *(scheme.needed_db for scheme in schemes)])
-        self.failing_inputs: Sequence[Any] | None = None
-        self._steps = [_step(result) for result in user_outputs(final, results(final.graph))]
+        returned = results(final.graph)
+        self._results = user_outputs(final, returned) + [None] * len(self._written)
+        self._made: list[Sequence[Any]] = []
+        # The inputs of the calls up to the first wrong one, if the earlier ones matter.
+        self.failing_calls: list[Sequence[Any]] = []
 
-    def check(self, inputs: Sequence[Any], vary_sizes: bool) -> Check:
-        # A second call shows whether the first one's state was kept.
-        cases = [inputs] * (2 if constants.mutated_targets(self._final) else 1)
-        cases += self._smaller(inputs) if vary_sizes else []
-        verdicts = [self._judge(case) for case in cases]
-        for case, found in zip(cases, verdicts, strict=True):
-            if self.failing_inputs is None and any(verdict.problem for verdict in found):
-                self.failing_inputs = case
-        worst = [
-            min(each, key=lambda v: (v.problem is None, v.snr_db or 0))
-            for each in zip(*verdicts, strict=True)
-        ]
-        losses = []
-        if self._references:
-            losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN]
-            for index, problem in enumerate(self._problems_before_rounding(inputs)):
-                if problem:
-                    self.failing_inputs = inputs
-                    worst[index] = dataclasses.replace(worst[index], problem=problem)
+    def check(self, inputs: Sequence[Any], vary: bool) -> Check:
+        """With `vary`, other inputs like these are tried too."""
+        calls = self._calls(inputs, vary)
+        rounds = self._references or self._needed_db < float_bar(self._final)
+        unrounded = self._unrounded_problems(calls) if rounds else None
+        checks: list[list[OutputCheck]] = []
+        for position, call in enumerate(calls):
+            found = self._check_call(call)
+            for each, problem in zip(found, unrounded[position] if unrounded else (), strict=False):
+                each.problem = problem or each.problem
+            checks.append(found)
+            if wrong := [each for each in found if each.problem]:
+                self.failing_calls = [c.inputs for c in calls[: position + 1]]
+                del self.failing_calls[: 0 if self._stateful else -1]
+                for each in wrong:
+                    each.problem = f"{each.problem}{call.made_up_as and ' on '}{call.made_up_as}"
+                break
+        losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN] if self._references else []
+        given = sum(not call.made_up_as for call in calls)
         return Check(
-            self._method,
-            [OutputCheck(v.problem, v.snr_db, v.reference_snr_db) for v in worst],
+            self._method.pipeline.method,
+            [figures.summary(column, given) for column in zip(*checks, strict=True)],
             [LayerLoss(origin.op, origin.module, origin.source, ratio) for origin, ratio in losses],
+            calls=len(self._made),
         )
 
-    def _problems_before_rounding(self, inputs: Sequence[Any]) -> Iterator[str | None]:
-        """A wrong pass spoils the quantized reference too, and would pass for poor quantization."""
-        expected = Evaluator(pt2e.without_rounding(self._source, saturating=False))(inputs)
-        unrounded = UnroundedRun(pt2e.without_rounding(self._final))(inputs)
-        for actual, wanted in zip(unrounded, expected, strict=True):
-            problem = compare.judge_float(actual, wanted, float_bar(self._final)).problem
-            yield problem and f"{problem}, even before it is quantized"
+    def _calls(self, inputs: Sequence[Any], vary: bool) -> list[Call]:
+        """PyTorch goes first, since it says which of the made-up inputs the model takes at all."""
+        self._float, calls = self._new_float_run(), []
+        # A second call shows whether the first one's state was kept.
+        for _ in range(1 + self._stateful):
+            try:
+                calls.append(Call(inputs, self._outputs_of(self._float, inputs)))
+            except Exception as error:
+                raise InputError(
+                    f"PyTorch cannot run the model on these inputs: {first_line(error)}"
+                ) from error
+        for label, candidates in self._others(inputs) if vary else ():
+            for candidate in candidates:
+                try:
+                    calls.append(Call(candidate, self._outputs_of(self._float, candidate), label))
+                    break
+                except Exception:  # The model's own code refuses them, in whatever way it likes.
+                    self._float = self._new_float_run()
+                    for call in calls if self._stateful else ():
+                        self._float(call.inputs)
+        return calls
 
-    def _outputs(self, inputs: Sequence[Any]) -> _Outputs:
-        try:
-            expected = self._float(inputs)
-        except Exception as error:
-            raise InputError(
-                f"PyTorch cannot run the model on these inputs: {first_line(error)}"
-            ) from error
-        return _Outputs(self._run(inputs), expected, [run(inputs) for run in self._references])
+    def _others(self, inputs: Sequence[Any]) -> list[tuple[str, list[list[Any]]]]:
+        values = other_inputs.other_values(self._source, inputs)
+        others = [("other values like the example's", each) for each in values]
+        for each in other_inputs.other_sizes(self._source, inputs):
+            sizes = [list(x.shape) if isinstance(x, Tensor) else x for x in each[0]]
+            others.append((f"inputs of sizes {', '.join(map(str, sizes))}", each))
+        # The last batch is least likely to be the example over again.
+        batches = self._method.pipeline.calibration.kept
+        others += [("a calibration batch", [batch]) for batch in batches[1:][-1:]]
+        allowed = self._method.guards.broken_by
+        return [(label, [c for c in each if allowed(c) is None]) for label, each in others]
 
-    def _judge(self, inputs: Sequence[Any]) -> list[compare.Verdict]:
-        runs = [self._outputs(inputs)]
-        verdicts = self._verdicts(runs)
-        failed = [x for x, v in zip(runs[0].expected, verdicts, strict=True) if v.problem]
-        if (
-            self._references
-            and failed
-            and not any(map(compare.form_problem, runs[0].actual, runs[0].expected))
-        ):
-            count = min(_ENOUGH_VALUES // max(min(x.numel() for x in failed), 1), _MOST_RUNS)
-            runs += [self._outputs(case) for case in _jittered(inputs, count)]
-            pooled = self._verdicts(runs)
+    def _new_float_run(self) -> Any:
+        if self._came_quantized:
+            return Evaluator(pt2e.without_rounding(self._source))
+        return self._method.pytorch()
+
+    def _outputs_of(self, run: Any, inputs: Sequence[Any]) -> list[Any]:
+        return run(inputs) + [run.inputs_after[position] for position in self._written]
+
+    def _check_call(self, call: Call) -> list[OutputCheck]:
+        outputs = self._make(call)
+        if len(outputs) != len(self._results):
+            problem = f"is one of {len(self._results)} outputs, but PyTorch gives {len(outputs)}"
+            return [OutputCheck(problem, None, None, self._name(0))]
+        verdicts = [judge(output) for output in outputs]
+        small = [
+            output.expected.numel()
+            for output, verdict in zip(outputs, verdicts, strict=True)
+            if verdict.problem and verdict.reference_snr_db is not None
+        ]
+        if small and not call.made_up_as and 0 < min(small) <= _ENOUGH_VALUES:
+            pooled = self._pooled(call, outputs, min(_ENOUGH_VALUES // min(small), _MOST_RUNS))
             verdicts = [
-                new if old.problem else old for old, new in zip(verdicts, pooled, strict=True)
+                judge(more) if old.problem and old.reference_snr_db is not None else old
+                for old, more in zip(verdicts, pooled, strict=True)
             ]
-        return verdicts
-
-    def _verdicts(self, runs: list[_Outputs]) -> list[compare.Verdict]:
-        actual, expected = _pooled([r.actual for r in runs]), _pooled([r.expected for r in runs])
-        if not self._references:
-            return [
-                compare.judge_float(a, e, self._needed_db)
-                for a, e in zip(actual, expected, strict=True)
-            ]
-        references = [_pooled(each) for each in zip(*(r.references for r in runs), strict=True)]
         return [
-            compare.judge_quantized(a, e, others, step, self._needed_db)
-            for a, e, step, *others in zip(actual, expected, self._steps, *references, strict=True)
+            figures.of_output(self._name(index), output, verdict)
+            for index, (output, verdict) in enumerate(zip(outputs, verdicts, strict=True))
         ]
 
-    def _smaller(self, inputs: Sequence[Any]) -> list[list[Any]]:
-        """The same inputs cut down in their dynamic dimensions, if the model takes those."""
-        smaller, changed = list(inputs), False
-        for position, node in enumerate(user_inputs(self._source)):
-            for dim, size in enumerate(shape_of(node) if is_tensor(node) else ()):
-                if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-                    length = int(size.node.expr.subs(_lesser_sizes(size)))
-                    changed |= length < example_size(size)
-                    smaller[position] = smaller[position].narrow(
-                        dim, 0, min(length, example_size(size))
-                    )
-        try:
-            return [smaller] if changed and Evaluator(self._source)(smaller) else []
-        except (RuntimeError, IndexError, AssertionError):
-            return []
+    def _make(self, call: Call) -> list[Output]:
+        self._made.append(call.inputs)
+        actual = self._run(call.inputs)
+        references = [self._outputs_of(run, call.inputs) for run in self._references]
+        others = self._rounded_otherwise(self._final, self._made)
+        return [
+            Output(
+                actual[index] if index < len(actual) else None,
+                expected,
+                self._needed_db,
+                functools.partial(others, index),
+                [each[index] for each in references],
+                _step(result),
+                _is_choice(result),
+                bool(call.made_up_as),
+            )
+            for index, expected in enumerate(call.expected)
+            for result in self._results[index : index + 1] or [None]
+        ]
+
+    def _rounded_otherwise(
+        self, program: ExportedProgram, calls: Sequence[Sequence[Any]]
+    ) -> Callable[[int], list[Any]]:
+        """A function that gives one output of the last call, from each randomly rounded run."""
+        calls = list(calls if self._stateful else calls[-1:])
+
+        @functools.cache
+        def runs() -> list[list[Any]]:
+            evaluators = (rounding.RandomRounding(program, run) for run in range(rounding.RUNS))
+            return [[self._outputs_of(each, inputs) for inputs in calls][-1] for each in evaluators]
+
+        return lambda index: [outputs[index] for outputs in runs()]
+
+    def _pooled(self, call: Call, first: list[Output], count: int) -> list[Output]:
+        """The same outputs, each stacked with those of slightly smaller inputs."""
+        if self._stateful:
+            # These calls would come between those that PyTorch has already made.
+            return [dataclasses.replace(output, is_made_up=True) for output in first]
+        more = other_inputs.jittered(self._source, call.inputs, count)
+        runs = [first, *(self._make(Call(x, self._outputs_of(self._float, x))) for x in more)]
+        return [_stacked(column) for column in zip(*runs, strict=True)]
+
+    def _unrounded_problems(self, calls: list[Call]) -> list[list[str | None]]:
+        """A wrong pass spoils the quantized reference too, and would pass for poor quantization."""
+        unrounded, found = UnroundedRun(pt2e.without_rounding(self._final)), []
+        unclamped = Evaluator(pt2e.without_rounding(self._source, saturating=False))
+        for position, call in enumerate(calls):
+            actual = self._outputs_of(unrounded, call.inputs)
+            expected = call.expected
+            expected = (
+                self._outputs_of(unclamped, call.inputs) if self._came_quantized else expected
+            )
+            so_far = [each.inputs for each in calls[: position + 1]]
+            others = self._rounded_otherwise(self._method.pipeline.canonical, so_far)
+            outputs = [
+                Output(
+                    mine,
+                    theirs,
+                    float_bar(self._final),
+                    functools.partial(others, index),
+                    is_choice=_is_choice(self._results[index]),
+                    is_made_up=bool(call.made_up_as),
+                )
+                for index, (mine, theirs) in enumerate(zip(actual, expected, strict=False))
+            ]
+            problems = (judge(output).problem for output in outputs)
+            found.append([each and f"{each}, even before it is rounded" for each in problems])
+        return found
+
+    def _name(self, index: int) -> str:
+        extra = index - len(self._results) + len(self._written)
+        if extra < 0:
+            return f"output {index}"
+        return f"input {user_inputs(self._source)[self._written[extra]].name}"
 
 
-def _lesser_sizes(size: torch.SymInt) -> dict[Any, int]:
-    environment = size.node.shape_env
-    assert environment is not None
-    return {
-        symbol: max(
-            int(environment.var_to_range[symbol].lower),
-            int(environment.backed_var_to_val[symbol]) // 2,
-            2,
-        )
-        for symbol in size.node.expr.free_symbols
-    }
+def _has_state(program: ExportedProgram) -> bool:
+    return len(constants.mutated_targets(program)) > len(written_inputs(program))
 
 
 def _step(result: Any) -> float | None:
-    grid = (
-        encoding_of(arg(result))
-        if isinstance(result, Node) and result.target is ops.DEQUANTIZE
-        else None
-    )
+    is_converted = isinstance(result, Node) and result.target is ops.DEQUANTIZE
+    grid = encoding_of(arg(result)) if is_converted else None
     return grid.scale if grid else None
 
 
-def _pooled(runs: Sequence[list[Any]]) -> list[Any]:
-    if len(runs) == 1:
-        return runs[0]
-    columns = zip(*runs, strict=True)
-    return [
-        torch.cat([x.reshape(-1) for x in c]) if isinstance(c[0], Tensor) else c[0] for c in columns
-    ]
+def _is_choice(result: Any) -> bool:
+    """Whether an integer result is made from positions, such as `argmax` gives."""
+    stack, seen = [result] if isinstance(result, Node) else [], set[Node]()
+    while stack:
+        node = stack.pop()
+        if node.target in _CHOOSING:
+            return True
+        if node not in seen and not is_float(node):
+            seen.add(node)
+            stack += node.all_input_nodes
+    return False
 
 
-def _jittered(inputs: Sequence[Any], count: int) -> Iterator[list[Any]]:
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(count):
-        yield [
-            x * (1 - _JITTER * torch.rand(x.shape, generator=generator)).to(x.dtype)
-            if isinstance(x, Tensor) and x.is_floating_point()
-            else x
-            for x in inputs
-        ]
+def _stacked(column: Sequence[Output]) -> Output:
+    first = column[0]
+    is_even = isinstance(first.expected, Tensor) and not any(
+        compare.form_problem(x, first.expected)
+        for each in column
+        for x in (each.actual, each.expected, *each.references)
+    )
+    if not is_even:
+        return first
+    return dataclasses.replace(
+        first,
+        actual=torch.stack([each.actual for each in column]),
+        expected=torch.stack([each.expected for each in column]),
+        references=list(map(torch.stack, zip(*(each.references for each in column), strict=True))),
+        rounded_otherwise=lambda: list(
+            map(torch.stack, zip(*(each.rounded_otherwise() for each in column), strict=True))
+        ),
+    )

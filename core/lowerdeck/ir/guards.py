@@ -1,0 +1,151 @@
+"""The conditions on a program's inputs under which export's graph is the model.
+
+Each is a Python expression over the inputs' names, such as `x.shape[0] % 2 == 0`.
+"""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from lowerdeck.errors import InputError
+from lowerdeck.ir.nodes import arg, aten, is_tensor, shape_of
+from lowerdeck.ir.program import user_inputs
+
+_REPEATED = ", since one tensor was the example for both: export it with a copy for each"
+
+
+class Guards:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._names = [node.name for node in user_inputs(program)]
+        self._repeats = list(_of_repeated_examples(program))
+        found = [*_of_sizes(program), *_recorded(program), *self._repeats]
+        self.conditions = list(dict.fromkeys(ast.unparse(ast.parse(each)) for each in found))
+        # Shapes are checked apart, and may be 1 where export says 2 if the model agrees.
+        self.ranges = [f"{low} <= {text} <= {high}" for text, low, high in _ranges(program)]
+
+    @property
+    def warning(self) -> str | None:
+        return (
+            f"the program is right only where {self._repeats[0]}{_REPEATED}"
+            if self._repeats
+            else None
+        )
+
+    def broken_by(self, inputs: Sequence[Any]) -> str | None:
+        names = SYMPY_INTERP | dict(zip(self._names, inputs, strict=True))
+        # The text is PyTorch's own or ours, and PyTorch runs its guards in the same way.
+        return next((each for each in self.conditions if not eval(_code(each), names)), None)
+
+    def require(self, inputs: Sequence[Any]) -> None:
+        if broken := self.broken_by(inputs):
+            why = _REPEATED if broken in self._repeats else ""
+            raise InputError(f"the model was exported only for inputs where {broken}{why}")
+
+
+@functools.lru_cache(1024)
+def _code(condition: str) -> Any:
+    return compile(condition, "<guard>", "eval")
+
+
+def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[int, int | None, Any]]:
+    """Each dynamic size's input, its dimension or None for a number, and its expression."""
+    for position, node in enumerate(user_inputs(program)):
+        sizes = enumerate(shape_of(node)) if is_tensor(node) else [(None, node.meta.get("val"))]
+        for dim, size in sizes:
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+                yield position, dim, size.node.expr
+
+
+def repeated_examples(program: ExportedProgram) -> dict[int, int]:
+    """Export takes one tensor given twice for one input. Maps each such input to its first."""
+    first: dict[int, int] = {}
+    leaves = pytree.tree_leaves(program.example_inputs or ())
+    firsts = {
+        position: first.setdefault(id(value), position)
+        for position, value in enumerate(leaves)
+        if isinstance(value, torch.Tensor)
+    }
+    return {position: earlier for position, earlier in firsts.items() if position != earlier}
+
+
+def _of_repeated_examples(program: ExportedProgram) -> Iterator[str]:
+    names = [node.name for node in user_inputs(program)]
+    for position, earlier in repeated_examples(program).items():
+        yield f"{names[position]}.equal({names[earlier]})"
+
+
+def _spelling(program: ExportedProgram, position: int, dim: int | None) -> str:
+    return user_inputs(program)[position].name + ("" if dim is None else f".shape[{dim}]")
+
+
+def _ranges(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
+    for position, dim, expr in dynamic_sizes(program):
+        declared = {
+            s: program.range_constraints.get(s, ValueRanges.unknown_int())
+            for s in expr.free_symbols
+        }
+        bounds = bound_sympy(expr, declared)
+        if bounds.upper.is_Integer:
+            yield (
+                _spelling(program, position, dim),
+                max(bounds.lower, int(dim is not None)),
+                bounds.upper,
+            )
+
+
+def _of_sizes(program: ExportedProgram) -> Iterator[str]:
+    """Sizes that follow from others, and the checks on sizes that the graph holds."""
+    spelt: dict[Any, Any] = {}
+    for position, dim, expr in sorted(dynamic_sizes(program), key=lambda s: not s[2].is_Symbol):
+        text = _spelling(program, position, dim)
+        if expr.free_symbols <= spelt.keys():
+            yield f"{text} == {PythonPrinter().doprint(expr.xreplace(spelt))}"
+            continue
+        # A derived dimension is `step * symbol + offset`.
+        offset, term = expr.as_coeff_Add()
+        step, symbol = term.as_coeff_Mul()
+        spelt[symbol] = sympy.Symbol(text if expr.is_Symbol else f"(({text} - {offset}) // {step})")
+        if step != 1:
+            yield f"{text} % {step} == {offset % step}"
+    numbers = [_spelling(program, at, None) for at, dim, _ in dynamic_sizes(program) if dim is None]
+    yield from (f"{low} <= {n} <= {high}" for n, low, high in _ranges(program) if n in numbers)
+    for node in program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        holds = getattr(arg(node), "meta", {}).get("val")
+        if isinstance(holds, torch.SymBool) and set() < holds.node.expr.free_symbols <= set(spelt):
+            yield PythonPrinter().doprint(holds.node.expr.xreplace(spelt))
+
+
+def _recorded(program: ExportedProgram) -> Iterator[str]:
+    """Export writes an input as `L['x'][0]`, by its place among `forward`'s arguments."""
+    recorded = getattr(program, "_guards_code", None)
+    if not recorded:
+        return
+    nodes, signature = user_inputs(program), program.module_call_graph[0].signature
+    assert signature is not None
+    args, kwargs = pytree.tree_unflatten(range(len(nodes)), signature.in_spec)
+    arguments = dict(zip(signature.forward_arg_names or (), args, strict=False)) | kwargs
+    spellings = {}
+    for (first, *rest), position in pytree.tree_leaves_with_path(arguments):
+        name, inner = first.key, re.escape(pytree.keystr(tuple(rest)))  # type: ignore[attr-defined]
+        stem, _, number = name.rpartition("_")
+        # It may be one of `*args` or of `**kwargs`.
+        outer = rf"\['{name}'\]|\['{stem}'\]\[{number}\]"
+        outer += rf"|\['\w+'\]\['{name}'\]" if name in kwargs and name not in stem else ""
+        pattern = rf"L(?:(?:{outer}){inner}|\['flat_args'\]\[{position}\])(?!\[)"
+        spellings[pattern] = nodes[position].name
+    for text in recorded:
+        for pattern, name in spellings.items():
+            text = re.sub(pattern, name, text)
+        if "L[" in text:
+            raise InputError(f"export's guard {text} is about something other than the inputs")
+        yield text.replace(".size()[", ".shape[")

@@ -1,0 +1,207 @@
+"""Says whether one output is right: as a whole, in each row and channel, and in each value.
+
+A cheap test picks out what looks wrong. Only then is the graph run with random rounding, which
+clears whatever rounding alone can explain.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowerdeck.util import compare
+from lowerdeck.util.compare import Verdict, local_level, slice_levels
+
+# The share of a value, and of its neighbours' level, by which it may be off without a second look.
+_FP32_SHARE, _FP16_SHARE, _QUANTIZED_SHARE = 1e-3, 5e-2, 2e-2
+# The same in multiples of the quantized reference's own error, for a value and for a slice.
+_VALUE_NOISE, _SLICE_NOISE = 6.0, 3.0
+# How many times the spread of the randomly rounded runs a right value, or slice, can be off.
+_VALUE_SPREAD, _SLICE_SPREAD = 4.0, 3.0
+# Of the integers that rounding can change, this share more may change on a device.
+_UNSEEN_FLIPS = 0.05
+# Below this, being no further from float than the quantized reference says next to nothing.
+BLIND_DB = 10.0
+
+
+@dataclass
+class Output:
+    """One output of one call, as the program and as PyTorch computed it."""
+
+    actual: Any
+    expected: Any
+    needed_db: float
+    # Its values when the final graph rounds at random. That is slow, so it is called on demand.
+    rounded_otherwise: Callable[[], Sequence[Any]]
+    references: Sequence[Any] = ()  # for a quantized program, the final graph's own result first
+    step: float | None = None  # of the integer grid that it leaves the target on
+    is_choice: bool = False  # integers that name a position, where one off is no nearer than ten
+    # Inputs of our own making may be ones that no format computes well, which is nobody's fault.
+    is_made_up: bool = False
+
+    @functools.cached_property
+    def others(self) -> Tensor:
+        """Stacked. A run in which even the shape changed counts as one that gave the reference."""
+        own = self.references[0] if self.references else self.expected
+        runs = [x if x.shape == own.shape else own for x in self.rounded_otherwise()]
+        return torch.stack([_real(x) for x in runs])
+
+
+def judge(output: Output) -> Verdict:
+    actual, expected = output.actual, output.expected
+    problem = compare.form_problem(actual, expected)
+    if problem or not isinstance(expected, Tensor) or not expected.numel():
+        return Verdict(problem)
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return Verdict(_integer_problem(output))
+    if output.is_made_up:
+        known = expected.isfinite()
+        output = dataclasses.replace(
+            output,
+            actual=actual.where(known, 0),
+            expected=expected.where(known, 0),
+            references=[each.where(known, 0) for each in output.references],
+        )
+    return _judge_quantized(output) if output.references else _judge_float(output)
+
+
+def _judge_float(output: Output) -> Verdict:
+    actual, expected = _real(output.actual), _real(output.expected)
+    whole = compare.judge_float(actual, expected, output.needed_db)
+    error = _distance(actual, expected)
+    share = _FP32_SHARE if output.needed_db >= compare.FP32_DB else _FP16_SHARE
+    suspect = error > share * _magnitude(expected)
+    if not (whole.problem or suspect.any()):
+        return whole
+    # The runs are of our own graph, which may be wrong. So only their spread explains anything.
+    spread = _distance(output.others, output.others[:1]).amax(0)
+    overflows = output.others.isinf().any(0) & (output.needed_db < compare.FP32_DB)
+    # At a boundary, as in `floor`, each run gives either PyTorch's value or the program's.
+    theirs, ours = (_distance(output.others, x) <= error / 20 for x in (expected, actual))
+    at_boundary = (theirs | ours).all(0) & theirs.any(0) & ours.any(0) & error.isfinite()
+    explained = at_boundary | overflows | (error <= _VALUE_SPREAD * spread)
+    excused = explained if output.is_made_up else at_boundary
+    rest = compare.judge_float(actual.where(~excused, expected), expected, output.needed_db)
+    problem = whole.problem if rest.problem else _damage(suspect & ~explained, actual, expected)
+    return dataclasses.replace(whole, problem=problem)
+
+
+def _judge_quantized(output: Output) -> Verdict:
+    whole = compare.judge_quantized(
+        output.actual, output.expected, output.references, output.step, output.needed_db
+    )
+    if whole.problem and not output.is_made_up:
+        return whole
+    actual, expected, reference = map(_real, (output.actual, output.expected, output.references[0]))
+    step, spread = output.step or 0.0, functools.cache(lambda: _spread(output.others, reference))
+    # Integers cannot hold infinities or NaNs, so only the rest says anything.
+    known = expected.isfinite() & reference.isfinite()
+    error = _distance(actual, expected).minimum(_distance(actual, reference)).where(known, 0)
+    noise = _distance(reference, expected).where(known, 0)
+    floor = _QUANTIZED_SHARE * _magnitude(expected)
+
+    suspect = error > _VALUE_NOISE * local_level(noise) + 2 * step + floor
+    if suspect.any():
+        usual = spread().maximum(local_level(spread()))
+        if problem := _damage(suspect & (error > _VALUE_SPREAD * usual + step), actual, expected):
+            return dataclasses.replace(whole, problem=problem)
+    for axis, level in slice_levels(error).items():
+        suspect = (
+            level > _SLICE_NOISE * slice_levels(noise)[axis] + step + slice_levels(floor)[axis]
+        )
+        if suspect.any():
+            usual = slice_levels(spread())[axis]
+            wrong = suspect & (level > _SLICE_SPREAD * usual.maximum(usual.nanmedian() / 2) + step)
+            if wrong.any():
+                index = int((level * wrong).argmax())
+                problem = f"is wrong at index {index} of axis {axis}, by {level[index]:.3g} (RMS)"
+                return dataclasses.replace(whole, problem=problem)
+    is_blind = max(whole.snr_db or 0, whole.reference_snr_db or 0) < BLIND_DB
+    if whole.problem or is_blind:
+        return _judge_against_reference(output, whole, known)
+    return whole
+
+
+def _judge_against_reference(output: Output, whole: Verdict, known: Tensor) -> Verdict:
+    """Where float is no yardstick, the program must be as near the reference as any rounding is."""
+    actual, reference = _real(output.actual)[known], _real(output.references[0])[known]
+    others = output.others[:, known]
+    furthest = max(_rms(_distance(each, reference)) for each in others)
+    allowed = 2 * furthest + (output.step or 0) + _QUANTIZED_SHARE * _rms(reference)
+    is_dead = _is_flat(actual) and not any(map(_is_flat, (reference, *others)))
+    if _rms(_distance(actual, reference)) > allowed or (is_dead and len(actual) > 8):
+        ratio = compare.snr_db(actual, reference)
+        problem = whole.problem or f"matches even the quantized reference to only {ratio:.1f} dB"
+        return dataclasses.replace(whole, problem=problem)
+    # If that much error would swallow the signal, then anything would have passed.
+    unverified = "rounding alone changes it as much as a fault would"
+    can_tell = allowed < _rms(reference) or not furthest
+    return dataclasses.replace(whole, problem=None, unverified=None if can_tell else unverified)
+
+
+def _integer_problem(output: Output) -> str | None:
+    actual, expected = output.actual, output.expected
+    own = output.references[0] if output.references else expected
+    differs = (actual != expected) & (actual != own)
+    if not differs.any():
+        return None
+    others = output.others
+    # The runs are of our own graph, which may be wrong. So they must reach both values.
+    moves = (others != (own if output.references else others[0])).any(0)
+    if output.is_choice:
+        seen = (others == actual).any(0) & (others == expected).any(0)
+        explained = moves if output.references else seen
+    else:
+        low, high = others.double().aminmax(dim=0)
+        near = [(x.double() - (low + high) / 2).abs() <= high - low for x in (actual, own)]
+        explained = moves & near[0] & near[1]
+    wrong, count = int((differs & ~explained).sum()), int(differs.sum())
+    # Where nearly all can change, what is left to see is whether far more did than ever do.
+    most = max(int((each != own).sum()) for each in (*others, expected))
+    if wrong <= _UNSEEN_FLIPS * int(moves.sum()) and count <= 2 * most + 1:
+        return None
+    return f"differs from PyTorch in {int((actual != expected).sum())} of {expected.numel()} values"
+
+
+def _damage(wrong: Tensor, actual: Tensor, expected: Tensor) -> str | None:
+    if not wrong.any():
+        return None
+    worst = _distance(actual, expected).where(wrong, -1).argmax()
+    at = [int(index) for index in torch.unravel_index(worst, wrong.shape)]
+    found, wanted = (x.flatten()[worst].item() for x in (actual, expected))
+    count = f"{int(wrong.sum())} of {wrong.numel()}"
+    return f"is wrong in {count} values, such as {at}: {found:.6g}, where PyTorch has {wanted:.6g}"
+
+
+def _real(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return torch.view_as_real(x.resolve_conj()).double()
+    return x.double() if x.is_floating_point() else x
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    """Zero between equal infinities and between NaNs, and infinite from those to anything else."""
+    same = (a == b) | (a.isnan() & b.isnan())
+    return (a - b).abs().nan_to_num(math.inf, math.inf).where(~same, 0)
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    size = x.abs().nan_to_num(0, 0, 0)
+    return size + local_level(size)
+
+
+def _spread(others: Tensor, reference: Tensor) -> Tensor:
+    return _distance(others, reference).square().mean(0).sqrt()
+
+
+def _rms(x: Tensor) -> float:
+    return x.square().mean().sqrt().item() if x.numel() else 0.0
+
+
+def _is_flat(x: Tensor) -> bool:
+    return bool((x == x[:1]).all())

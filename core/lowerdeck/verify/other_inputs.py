@@ -1,0 +1,151 @@
+"""Makes up inputs that are like the example, since one example can be right by luck."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from lowerdeck.ir.guards import Guards, dynamic_sizes, repeated_examples
+from lowerdeck.quantize.masks import MASKED_BELOW
+
+Inputs = list[Any]
+_JITTER = 0.02
+_MOST_TRIES = 4096
+
+
+def other_values(program: ExportedProgram, example: Sequence[Any]) -> list[list[Inputs]]:
+    """Two calls, each as some candidates. The first that PyTorch takes is the one to use."""
+    dice = torch.Generator().manual_seed(0)
+
+    def call(of_floats: Any, *of_integers: Any) -> list[Inputs]:
+        floats = [of_floats(x, dice) if _is_inexact(x) else x for x in example]
+        options = [
+            [change(x) if isinstance(x, Tensor) and not _is_inexact(x) else x for x in floats]
+            for change in of_integers
+        ]
+        return [_tied(program, each) for each in (*options, floats)]
+
+    if not any(isinstance(value, Tensor) and value.numel() for value in example):
+        return []
+    return [call(_drawn_afresh, _following, _turned), call(_shuffled, _turned)]
+
+
+def jittered(program: ExportedProgram, inputs: Sequence[Any], count: int) -> Iterator[Inputs]:
+    """The same inputs a shade smaller, which rounds them differently and keeps them in range."""
+    dice = torch.Generator().manual_seed(0)
+    for _ in range(count):
+        yield _tied(
+            program,
+            [
+                x * (1 - _JITTER * torch.rand(x.shape, generator=dice)).to(x.dtype)
+                if isinstance(x, Tensor) and x.is_floating_point()
+                else x
+                for x in inputs
+            ],
+        )
+
+
+def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[Inputs]]:
+    """The example at the least and the greatest sizes that the guards allow, and one beside it."""
+    sizes, guards = list(dynamic_sizes(program)), Guards(program)
+    own = [example[at] if dim is None else example[at].shape[dim] for at, dim, _ in sizes]
+    symbols = list(
+        dict.fromkeys(s for *_, expr in sizes for s in sorted(expr.free_symbols, key=str))
+    )
+    bounds = [program.range_constraints.get(symbol) for symbol in symbols]
+    if not sizes or not all(each is not None and each.upper.is_Integer for each in bounds):
+        return []
+    spans = [range(max(int(b.lower), 1), int(b.upper) + 1) for b in bounds]  # type: ignore[union-attr]
+    reach = max(int(_MOST_TRIES ** (1 / len(spans))), 2)
+    calls, seen = [], [own]
+    for starts in (spans, [span[::-1] for span in spans], [s[len(s) // 2 :] for s in spans]):
+        for values in itertools.islice(
+            itertools.product(*(s[:reach] for s in starts)), _MOST_TRIES
+        ):
+            lengths = [int(e.xreplace(dict(zip(symbols, values, strict=True)))) for *_, e in sizes]
+            shapes = _resized(example, sizes, lengths, _without_data)
+            if min(lengths) < 1 or guards.broken_by(_tied(program, shapes)):
+                continue
+            if lengths not in seen:
+                seen.append(lengths)
+                ways = (_continued, _repeated)
+                calls.append([_tied(program, _resized(example, sizes, lengths, w)) for w in ways])
+            break
+    return calls
+
+
+def _resized(example: Sequence[Any], sizes: Any, lengths: list[int], way: Any) -> Inputs:
+    inputs = list(example)
+    for (position, dim, _), length in zip(sizes, lengths, strict=True):
+        inputs[position] = length if dim is None else way(inputs[position], dim, length)
+    return inputs
+
+
+def _without_data(x: Tensor, dim: int, length: int) -> Tensor:
+    return x.new_zeros([]).expand(*x.shape[:dim], length, *x.shape[dim + 1 :])
+
+
+def _repeated(x: Tensor, dim: int, length: int) -> Tensor:
+    return x.index_select(dim, torch.arange(length) % x.shape[dim])
+
+
+def _continued(x: Tensor, dim: int, length: int) -> Tensor:
+    """Positions count on, since writing to one twice has no certain result."""
+    if not _counts_up(x, dim):
+        return _repeated(x, dim, length)
+    steps = torch.arange(length, dtype=x.dtype).reshape(-1, *[1] * (x.ndim - dim - 1))
+    return x.narrow(dim, 0, 1) + steps
+
+
+def _counts_up(x: Tensor, dim: int) -> bool:
+    return x.dtype in (torch.int32, torch.int64) and bool((x.diff(dim=dim) == 1).all())
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _is_mask(x: Tensor) -> bool:
+    return bool((x <= MASKED_BELOW).any())
+
+
+def _drawn_afresh(x: Tensor, dice: torch.Generator) -> Tensor:
+    """Normal noise with the example's mean and spread, within its range."""
+    if x.is_complex() or not x.numel() or _is_mask(x):
+        return x
+    known, noise = x[x.isfinite()].double(), torch.randn(x.shape, generator=dice).double()
+    if not known.any():
+        return noise.to(x.dtype)
+    low, high = known.aminmax()
+    if low == high:
+        return (low * (1 - noise.sigmoid() / 2)).to(x.dtype)
+    return (noise * known.std() + known.mean()).clamp(low, high).to(x.dtype)
+
+
+def _shuffled(x: Tensor, dice: torch.Generator) -> Tensor:
+    if x.is_complex() or not x.numel() or _is_mask(x):
+        return x
+    if (x == x.flatten()[0]).all() or not x.isfinite().all():
+        return _drawn_afresh(x, dice)
+    return x.flatten()[torch.randperm(x.numel(), generator=dice)].reshape(x.shape)
+
+
+def _turned(x: Tensor) -> Tensor:
+    """Each row keeps its values, so indices stay valid and distinct, and masks leave as much."""
+    return x.roll(1, -1) if x.ndim else x
+
+
+def _following(x: Tensor) -> Tensor:
+    """The positions of the next step, which shows whether a cache kept this one's."""
+    if x.dtype == torch.bool and x.numel() == 1:
+        return ~x
+    row = torch.atleast_1d(x)
+    return x + row.shape[-1] if _counts_up(row, -1) else _turned(x)
+
+
+def _tied(program: ExportedProgram, inputs: Inputs) -> Inputs:
+    ties = repeated_examples(program)
+    return [inputs[ties.get(position, position)] for position in range(len(inputs))]
