@@ -5,7 +5,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -160,12 +160,8 @@ class Lowered:
 
 
 def _check(method: LoweredMethod, executor: Executor, inputs: list[Any], vary: bool) -> Check:
-    def run(inputs: Sequence[Any]) -> list[Any]:
-        outputs, written = method.run(executor, inputs)
-        return [*outputs, *written.values()]
-
-    verifier = Verifier(method, run)
+    verifier = Verifier(method, functools.partial(method.results, executor))
     check = verifier.check(inputs, vary)
     if verifier.failing_calls:
-        check.cause = find_cause(method, verifier.failing_calls)
+        check.cause = find_cause(method, [call.inputs for call in verifier.failing_calls])
     return check

@@ -87,3 +87,8 @@ class LoweredMethod:
             x if is_text(x) else next(values) for x in user_outputs(final, results(final.graph))
         ]
         return self.plan.boundary.dequantized(outputs), written
+
+    def results(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
+        """What `run` gives, in one list."""
+        outputs, written = self.run(executor, inputs)
+        return [*outputs, *written.values()]

@@ -20,6 +20,7 @@ from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.half import HALF_MAX
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg, is_float
+from lowerdeck.ir.program import written_inputs
 from lowerdeck.pipeline.compiling import try_to_compile
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.partition import make_partition
@@ -28,7 +29,7 @@ from lowerdeck.rules import Op, Value
 from lowerdeck.target import Partition
 from lowerdeck.util import compare
 from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
-from lowerdeck.verify.verifier import Run, Verifier
+from lowerdeck.verify.verifier import Call, Verifier
 
 _CALIBRATION_BATCHES = 2
 # A value inside the model has no bar of its own in `verify`, so only gross damage counts there.
@@ -76,25 +77,20 @@ class Examiner:
         samples += [batch for batch in batches if not _same(batch, example)]
         if not samples:
             self.unexplained = "there are no example inputs to run it on"
-        verifier, usable = self._verifier(functools.partial(self._method.run, executor)), []
-        for inputs in samples:
-            try:
-                problem = _problem(verifier, inputs, vary_sizes=inputs is example)
-            except InputError:
-                continue  # PyTorch refuses these inputs too, so they prove nothing.
-            if problem:
-                return self._in_outputs(verifier.failing_inputs or inputs, problem)
-            usable.append(inputs)
-        return next((found for inputs in usable for found in self._hidden(inputs)), None)
+            return None
+        verifier = Verifier(self._method, functools.partial(self._method.results, executor))
+        try:
+            calls = verifier.calls(samples[0], vary=True)
+        except InputError:
+            return None  # PyTorch refuses these inputs too, so they prove nothing.
+        if problem := _problem(verifier, calls):
+            return self._in_outputs(verifier.failing_calls or calls, problem)
+        return next((found for inputs in samples for found in self._hidden(inputs)), None)
 
-    def _verifier(self, run: Run) -> Verifier:
-        method = self._method
-        return Verifier(method.pipeline.method, method.source, self._plan.editor.program, run)
-
-    def _in_outputs(self, inputs: Sequence[Any], problem: str) -> Miscompile | None:
+    def _in_outputs(self, calls: list[Call], problem: str) -> Miscompile | None:
         def probe(parts: Sequence[CompiledPart], after: Sequence[CompiledPart] = ()) -> str | None:
             run = _PartlyOnDevice(self._method, [*after, *parts])
-            return _problem(self._verifier(run), inputs, vary_sizes=False)
+            return _problem(Verifier(self._method, run.results), calls)
 
         parts = list(self._parts.values())
         first = bisect.bisect(range(len(parts) + 1), 0, key=lambda n: bool(probe(parts[:n])))
@@ -145,12 +141,11 @@ def _same(first: Sequence[Any], second: Sequence[Any] | None) -> bool:
     )
 
 
-def _problem(verifier: Verifier, inputs: Sequence[Any], vary_sizes: bool) -> str | None:
+def _problem(verifier: Verifier, calls: list[Call]) -> str | None:
     try:
-        outputs = verifier.check(inputs, vary_sizes).outputs
+        return verifier.problem(calls)
     except ExecutionError as error:
         return f"it does not run: {error}"
-    return next((f"output {i} {out.problem}" for i, out in enumerate(outputs) if out.problem), None)
 
 
 class _PartlyOnDevice(Evaluator):
@@ -160,6 +155,9 @@ class _PartlyOnDevice(Evaluator):
         super().__init__(method.plan.editor.program)
         self._steps = method.plan.steps
         self._ending_with = {part.partition.ops[-1].node: part for part in parts}
+
+    def results(self, inputs: Sequence[Any]) -> list[Any]:
+        return self(inputs) + [self.inputs_after[at] for at in written_inputs(self._program)]
 
     def run(self, *flat: Any, **_: Any) -> Any:
         """In the plan's order: the graph's may read a part's output before one of its inputs."""

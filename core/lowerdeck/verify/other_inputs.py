@@ -58,7 +58,7 @@ def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[I
     bounds = [program.range_constraints.get(symbol) for symbol in symbols]
     if not sizes or not all(each is not None and each.upper.is_Integer for each in bounds):
         return []
-    spans = [range(max(int(b.lower), 1), int(b.upper) + 1) for b in bounds]  # type: ignore[union-attr]
+    spans = [range(max(int(b.lower), 1), int(b.upper) + 1) for b in bounds]
     reach = max(int(_MOST_TRIES ** (1 / len(spans))), 2)
     calls, seen = [], [own]
     for starts in (spans, [span[::-1] for span in spans], [s[len(s) // 2 :] for s in spans]):

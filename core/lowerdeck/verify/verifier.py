@@ -60,19 +60,30 @@ class Verifier:
         self._written, self._stateful = written_inputs(final), _has_state(final)
         self._came_quantized, nodes = pt2e.came_quantized(source), list(final.graph.nodes)
         rounds = any(n.target in (ops.FAKE_QUANTIZE, *placement.ATTACHED) for n in nodes)
-        self._references = [Evaluator(final)] if rounds or self._came_quantized else []
+        self._references: list[Any] = [Evaluator(final)] if rounds or self._came_quantized else []
         self._references += [method.pytorch()] if self._came_quantized else []
         schemes = {placement.scheme_of(n) for n in nodes if placement.on_target(n)}
         self._needed_db = min([float_bar(final), *(scheme.needed_db for scheme in schemes)])
         returned = results(final.graph)
         self._results = user_outputs(final, returned) + [None] * len(self._written)
         self._made: list[Sequence[Any]] = []
-        # The inputs of the calls up to the first wrong one, if the earlier ones matter.
-        self.failing_calls: list[Sequence[Any]] = []
+        self._float = self._new_float_run()
+        # The first wrong call, after the earlier ones if they matter.
+        self.failing_calls: list[Call] = []
 
     def check(self, inputs: Sequence[Any], vary: bool) -> Check:
         """With `vary`, other inputs like these are tried too."""
-        calls = self._calls(inputs, vary)
+        check = self._check_calls(self.calls(inputs, vary))
+        losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN] if self._references else []
+        check.worst_layers = [LayerLoss(o.op, o.module, o.source, ratio) for o, ratio in losses]
+        return check
+
+    def problem(self, calls: list[Call]) -> str | None:
+        """What is wrong in these calls, which another verifier of the same method may have made."""
+        wrong = (each for each in self._check_calls(calls).outputs if each.problem)
+        return next((f"{each.name} {each.problem}" for each in wrong if self.failing_calls), None)
+
+    def _check_calls(self, calls: list[Call]) -> Check:
         rounds = self._references or self._needed_db < float_bar(self._final)
         unrounded = self._unrounded_problems(calls) if rounds else None
         checks: list[list[OutputCheck]] = []
@@ -82,23 +93,21 @@ class Verifier:
                 each.problem = problem or each.problem
             checks.append(found)
             if wrong := [each for each in found if each.problem]:
-                self.failing_calls = [c.inputs for c in calls[: position + 1]]
-                del self.failing_calls[: 0 if self._stateful else -1]
+                self.failing_calls = calls[0 if self._stateful else position : position + 1]
                 for each in wrong:
                     each.problem = f"{each.problem}{call.made_up_as and ' on '}{call.made_up_as}"
                 break
-        losses = layer_losses(self._final, inputs)[:_LAYERS_SHOWN] if self._references else []
         given = sum(not call.made_up_as for call in calls)
         return Check(
             self._method.pipeline.method,
             [figures.summary(column, given) for column in zip(*checks, strict=True)],
-            [LayerLoss(origin.op, origin.module, origin.source, ratio) for origin, ratio in losses],
+            [],
             calls=len(self._made),
         )
 
-    def _calls(self, inputs: Sequence[Any], vary: bool) -> list[Call]:
+    def calls(self, inputs: Sequence[Any], vary: bool) -> list[Call]:
         """PyTorch goes first, since it says which of the made-up inputs the model takes at all."""
-        self._float, calls = self._new_float_run(), []
+        calls = []
         # A second call shows whether the first one's state was kept.
         for _ in range(1 + self._stateful):
             try:
