@@ -32,6 +32,14 @@ def needs_runner(name):
     return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
 
 
+def target_or_skip(name):
+    """For a test outside its backend's folder, which a job without that backend also runs."""
+    (backend,) = (each for each in registry.backends() if name in each.targets)
+    if backend.missing:
+        pytest.skip(f"the {backend.name} backend has a job of its own")
+    return name
+
+
 def assert_passes(flow, case, wholly=False):
     """Runs a built-in case, or "fuzz/SEED", as the suite does."""
     group, _, seed = case.partition("/")

@@ -123,11 +123,11 @@ def test_every_rewrites_reason_is_given_when_none_fits():
         lowered_and_verified(lambda x: opaque(x), torch.randn(4), target=target)
 
 
-def test_stft_is_refused_for_its_in_place_write():
+def test_decomposition_that_fails_gives_the_real_reason():
     def spectrum(x):
-        return torch.stft(x, 16, window=torch.hann_window(16), return_complex=True).abs()
+        return torch.stft(x, 16, center=False, return_complex=True, align_to_window=True).abs()
 
-    with pytest.raises(UnsupportedError, match=r"stft.*transpose_.* writes in place"):
+    with pytest.raises(UnsupportedError, match=r"stft.*aligned to the window.*writes in place"):
         lowered_and_verified(spectrum, torch.randn(64))
 
 

@@ -10,21 +10,14 @@ from torch import nn
 from torch.export import Dim
 
 import lowerdeck
-from lowerdeck import VerificationError, registry
+from lowerdeck import VerificationError
 from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
 from lowerdeck_xnnpack import XnnpackTarget
-from toolkit import lowered_and_verified
+from toolkit import lowered_and_verified, target_or_skip
 
 aten = torch.ops.aten
-
-
-def target_named(name):
-    (backend,) = (each for each in registry.backends() if name in each.targets)
-    if backend.missing:
-        pytest.skip(f"the {backend.name} backend has a job of its own")
-    return name
 
 
 class Damaging:
@@ -102,7 +95,7 @@ TARGETS = [
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
 )
 def test_every_damage_is_caught(target, seed):
-    lowered, dice = two_headed(target_named(target)), random.Random(seed)
+    lowered, dice = two_headed(target_or_skip(target)), random.Random(seed)
     assert problem_with(lowered, lambda outputs: None) is None
     missed = [name for name, each in damages(dice).items() if not problem_with(lowered, each)]
     assert not missed
@@ -139,7 +132,7 @@ class Forgetful:
 def test_stale_state_is_caught(target, function, monkeypatch):
     model = Lambda(function, layer=nn.Linear(16, 16), cache=torch.zeros(8, 16))
     lowered = lowered_and_verified(
-        model, torch.randn(2, 16), torch.arange(2), target=target_named(target)
+        model, torch.randn(2, 16), torch.arange(2), target=target_or_skip(target)
     )
     monkeypatch.setattr("lowerdeck.lowered.find_cause", lambda *_: None)
     with pytest.raises(VerificationError):
@@ -221,7 +214,7 @@ def test_both_bounds_of_a_dynamic_size(rows):
     ids=["pixels", "floor", "comparison", "argmax"],
 )
 def test_rounding_at_a_boundary_is_no_fault_and_hides_none(target, function):
-    lowered = lowered_and_verified(function, torch.randn(64, 6, 32), target=target_named(target))
+    lowered = lowered_and_verified(function, torch.randn(64, 6, 32), target=target_or_skip(target))
     assert problem_with(lowered, lambda y: y[0][:8].copy_(y[0][8:16]))
 
 
@@ -241,7 +234,7 @@ def test_mask_that_quantization_ruins_draws_a_warning():
     x = torch.randn(1, 8, 24, 24) * 0.01 + torch.randn(1, 1, 24, 24) * 5
     with pytest.warns(UserWarning, match=r"agrees with PyTorch in only \d+% of"):
         lowered = lowered_and_verified(
-            lambda x: (x + x).argmax(1), x, target=target_named("ethos-u55")
+            lambda x: (x + x).argmax(1), x, target=target_or_skip("ethos-u55")
         )
     assert lowered.report.verification[0].outputs[0].agreement < 0.5
 
@@ -288,6 +281,6 @@ def stacked(x, box, score):
 )
 def test_scores_survive_beside_boxes(target, function):
     model, x = Lambda(function, box=nn.Linear(8, 4), score=nn.Linear(8, 4)), torch.randn(4, 13, 8)
-    (actual,) = lowered_and_verified(model, x, target=target_named(target)).run(x)
+    (actual,) = lowered_and_verified(model, x, target=target_or_skip(target)).run(x)
     assert snr_db(actual[..., 4:], model(x)[..., 4:]) > 25
     assert snr_db(actual[..., :4], model(x)[..., :4]) > 25

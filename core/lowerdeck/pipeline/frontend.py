@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import operator
 import re
 import traceback
@@ -67,6 +68,15 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
 def module_of(program: ExportedProgram) -> Snapshot | None:
     """The module, if `export` here made the program."""
     return _modules.get(program)
+
+
+def saved_and_loaded(program: ExportedProgram) -> ExportedProgram:
+    """What a .pt2 file keeps of a program made by `export`. It is still held to its module."""
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    _modules[loaded] = _modules[program]
+    return loaded
 
 
 def _own_copy(value: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
+from lowerdeck.passes.complex_numbers import split_complex_values
 from lowerdeck.passes.manager import OwnPass
 from lowerdeck.passes.permutes import cancel_across_reshapes
 from lowerdeck.passes.splitting import split_sliced_layers
@@ -22,6 +23,7 @@ def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[Own
     passes = [
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
+        OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
         OwnPass("fuse_batch_norm", fold_into_weights),
         came_quantized and mixes and OwnPass("respect_float_ops", pt2e.respect_float_ops),
         OwnPass("split_sliced_layers", split_sliced_layers),
@@ -45,3 +47,11 @@ def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[Ow
         ],
         "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration))],
     }
+
+
+def _widest(target: Target) -> str | None:
+    """The `precision` that loses least, on a target that would otherwise quantize."""
+    if target.schemes[0].is_float:
+        return None
+    widest = max(target.named_schemes, key=lambda scheme: scheme.width)
+    return widest.name if widest.activations and widest != target.schemes[0] else "float"

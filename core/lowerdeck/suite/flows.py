@@ -13,9 +13,10 @@ from lowerdeck import registry
 from lowerdeck.errors import LoweringError
 from lowerdeck.execute import loading, stock
 from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.pipeline import frontend
 from lowerdeck.pte import Pte, is_built_in, kernel_name
 from lowerdeck.pte.exir import schema
-from lowerdeck.suite.cases import Sample
+from lowerdeck.suite.cases import Sample, SavedSample
 from lowerdeck.suite.reach import reachable_db
 from lowerdeck.suite.results import ExpectedFailure
 from lowerdeck.target import Target
@@ -97,11 +98,14 @@ class TargetFlow(Flow):
     def lower(self, sample: Sample) -> "lowerdeck.Lowered":
         target = self._target()
         shapes = sample.dynamic_shapes if target.dynamic_shapes else None
+        model: Any = sample.model
+        if isinstance(sample, SavedSample):
+            model = frontend.saved_and_loaded(frontend.export(model, sample.inputs, None, shapes))
         return lowerdeck.lower(
-            sample.model,
+            model,
             sample.inputs,
             target,
-            dynamic_shapes=shapes,
+            dynamic_shapes=shapes if model is sample.model else None,
             calibration=[sample.inputs],
             **{"repair": True, **self.options},
         )

@@ -21,6 +21,10 @@ class Sample(NamedTuple):
     dynamic_shapes: Any = None
 
 
+class SavedSample(Sample):
+    """One that is lowered from a .pt2 file."""
+
+
 @dataclass(frozen=True)
 class Case:
     """`build` returns a module and its inputs, and may add dynamic shapes."""
@@ -31,7 +35,8 @@ class Case:
     def sample(self) -> Sample:
         with torch.random.fork_rng(devices=[]):
             seed(self.name)
-            sample = Sample(*self.build())
+            built = self.build()
+        sample = built if isinstance(built, Sample) else Sample(*built)
         sample.model.eval()
         return sample
 

@@ -1,6 +1,9 @@
-"""Seeded random programs that mix layouts, broadcasts, aliases, shared constants and odd sizes."""
+"""Seeded random programs that mix layouts, broadcasts, aliases, shared constants and odd sizes.
 
-import copy
+Some also keep state, repeat an example tensor, compute on extreme integers, have a dynamic size, or
+go through a .pt2 file.
+"""
+
 import functools
 import math
 import random
@@ -10,8 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.export import Dim
 
-from lowerdeck.suite.cases import Case
+from lowerdeck.suite.cases import Case, Sample, SavedSample
+from lowerdeck.suite.cases.integers import IntegerChain
 from lowerdeck.suite.cases.tools import trained
 from lowerdeck.util.compare import snr_db
 
@@ -29,6 +34,7 @@ class Program(nn.Module):
         self.layers = nn.ModuleList()
         self.steps: list[Step] = []
         self.returned: list[int] = []
+        self.integers: IntegerChain | None = None  # it takes the last input
 
     def values(self, *inputs: Tensor) -> list[Tensor]:
         values = list(inputs)
@@ -37,8 +43,18 @@ class Program(nn.Module):
         return values
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        values = self.values(*inputs)
-        return tuple(values[index] for index in self.returned)
+        values = self.values(*inputs[: -1 if self.integers else None])
+        integers = [self.integers(inputs[-1])] if self.integers else []
+        return (*(values[index] for index in self.returned), *integers)
+
+    def fresh_values(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Those of a first call, which leaves no state behind."""
+        state = [(data, data.clone()) for name, data in self.named_buffers() if "state" in name]
+        try:
+            return self.values(*inputs)
+        finally:
+            for data, first in state:
+                data.copy_(first)
 
 
 class _Draft:
@@ -53,6 +69,9 @@ class _Draft:
             self._input(shape if n == 0 else self._broadcastable(shape))
             for n in range(self.random.randint(1, 3))
         ]
+        if self.random.random() < 0.15:
+            self.inputs.append(self.inputs[0])
+        self.keeps_state = self.random.random() < 0.25
         self.nudged = [x + _NUDGE * torch.randn_like(x) for x in self.inputs]
         self.values = list(self.inputs)
 
@@ -92,7 +111,9 @@ class _Draft:
         return lambda _, v: function(v[first], v[second])
 
     def make_constant(self, i: int) -> Step:
-        names = [name for name, _ in self.program.named_buffers(recurse=False)]
+        names = [
+            name for name, _ in self.program.named_buffers(recurse=False) if "state" not in name
+        ]
         name = self.random.choice([*names, f"constant{len(names)}", f"constant{len(names)}"])
         if name not in names:
             self.program.register_buffer(
@@ -106,6 +127,26 @@ class _Draft:
             (Tensor.relu_, lambda x: x.mul_(1.5), lambda x: x.add_(0.25))
         )
         return lambda _, v: function(v[i])
+
+    def make_state(self, i: int) -> Step:
+        if not self.keeps_state:
+            return self.make_unary(i)
+        name = f"state{len(self.program.steps)}"
+        self.program.register_buffer(name, torch.randn(self.values[i].shape))
+        write: Any = self.random.choice(
+            (
+                Tensor.copy_,
+                lambda s, x: s.mul_(0.5).add_(x),
+                lambda s, x: s[..., :1].copy_(x[..., -1:]),
+            )
+        )
+
+        def step(program: Program, v: list[Tensor]) -> Tensor:
+            result = v[i] - getattr(program, name)
+            write(getattr(program, name), v[i])
+            return result
+
+        return step
 
     def make_permute(self, i: int) -> Step:
         order = self.random.sample(range(self.values[i].ndim), self.values[i].ndim)
@@ -215,8 +256,8 @@ class _Draft:
                     last if self.random.random() < 0.7 else self.random.randint(0, last)
                 )
             )
-            inputs, nudged = copy.deepcopy((self.inputs, self.nudged))
-            values, others = self.program.values(*inputs), self.program.values(*nudged)
+            inputs, nudged = ([x.clone() for x in each] for each in (self.inputs, self.nudged))
+            values, others = map(self.program.fresh_values, (inputs, nudged))
             untouched = all(map(torch.equal, inputs, self.inputs))
             sound = (
                 0 < values[-1].numel() <= _MOST_ELEMENTS
@@ -250,9 +291,25 @@ def random_program(seed: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
         loud[-1],
         *draft.random.choices(loud, k=draft.random.choice((0, 0, 1, 2))),
     ]
+    if draft.random.random() < 0.2:
+        draft.program.integers = IntegerChain(draft.random)
+        draft.inputs.append(draft.program.integers.example)
     return draft.program.eval(), tuple(draft.inputs)
+
+
+def random_sample(seed: int) -> Sample:
+    (model, inputs), dice = random_program(seed), random.Random(f"how {seed} is exported")
+    kind, axis = SavedSample if dice.random() < 0.25 else Sample, -dice.randint(1, 4)
+    # Export makes these sizes equal, or fixed, wherever the steps need that.
+    sizes = [
+        {x.ndim + axis: Dim.AUTO(min=2, max=x.shape[axis] + 3)}
+        if x.ndim >= -axis and x.shape[axis] > 1
+        else None
+        for x in inputs
+    ]
+    return kind(model, inputs, (tuple(sizes),) if any(sizes) and dice.random() < 0.4 else None)
 
 
 def cases(first: int, count: int) -> Iterator[Case]:
     for seed in range(first, first + count):
-        yield Case(f"fuzz/{seed}", functools.partial(random_program, seed))
+        yield Case(f"fuzz/{seed}", functools.partial(random_sample, seed))
