@@ -142,10 +142,10 @@ def test_ratio_of_dynamic_sizes_leaves_a_resize_to_the_host():
     assert host_ops(lowered) == ["upsample_nearest2d"]
 
 
-def test_root_of_a_dynamic_size_is_refused():
+def test_size_that_is_a_root_of_a_dynamic_one_is_refused():
     with pytest.raises(UnsupportedError, match="arithmetic on a dynamic size"):
         lowered_and_verified(
-            lambda x: F.scaled_dot_product_attention(x, x, x),
+            lambda x: x.new_ones(torch.sym_int(x.shape[2] ** 0.5)),
             torch.randn(1, 2, 9, 8),
             **dynamic_image(),
         )

@@ -25,7 +25,7 @@ def cast(value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else emit(aten._to_copy.default, value, dtype=dtype)
     if isinstance(value, torch.types.py_sym_types):
-        if needs_tensors(value):
+        if needs_tensors(value) and isinstance(value, torch.SymFloat):
             return cast(computed_on_tensors(value, lambda size: cast(size, torch.float32)), dtype)
         return emit(aten.scalar_tensor.default, value, dtype=dtype)
     # Through the widest type, so that a number out of range wraps or saturates as in PyTorch.

@@ -24,17 +24,15 @@ _COMPUTABLE = (
 )
 
 
-_ONLY_AS_TENSOR = "the runtime has no roots, powers or logarithms of sizes, except as tensors"
-
-
 def needs_tensors(size: Any) -> bool:
     """Whether a number takes more than the runtime's arithmetic on sizes, as a square root does."""
-    kinds = (type(call).__name__ for call in size.node.expr.atoms(sympy.Function))
-    return any(kind.startswith(("OpaqueUnaryFn", "FloatPow")) for kind in kinds)
+    return not all(map(_is_computable, sympy.preorder_traversal(size.node.expr)))
 
 
 class _TensorArithmetic(PythonReferenceAnalysis):
     to_dtype = staticmethod(lambda x, dtype: x)
+    trunc = staticmethod(torch.trunc)
+    round_to_int = staticmethod(lambda x, dtype: x.round())
     floor_to_int = staticmethod(lambda x, dtype: x.floor())
     ceil_to_int = staticmethod(lambda x, dtype: x.ceil())
     trunc_to_int = staticmethod(lambda x, dtype: x.trunc())
@@ -61,7 +59,6 @@ class _RuntimeArithmetic(PythonReferenceAnalysis):
 
     @staticmethod
     def pow_by_natural(base: Any, exponent: int) -> Any:
-        require(isinstance(exponent, int) and exponent > 0, _ONLY_AS_TENSOR)
         return functools.reduce(operator.mul, [base] * exponent)
 
     pow = pow_by_natural
@@ -77,10 +74,8 @@ class _SizeTracer(GraphAppendingTracer):
 
 def size_node(graph: Graph, size: Any) -> Any:
     """Nodes for a SymInt, SymFloat or SymBool, added at the graph's insertion point."""
-    require(not needs_tensors(size), _ONLY_AS_TENSOR)
     expr, tracer = size.node.expr, _SizeTracer(graph)
-    computable = all(map(_is_computable, sympy.preorder_traversal(expr)))
-    require(computable, "it needs arithmetic on a dynamic size that the runtime lacks")
+    require(not needs_tensors(size), "it needs arithmetic on a dynamic size that the runtime lacks")
     symbols = {symbol: _find(graph, symbol, tracer) for symbol in expr.free_symbols}
     result = sympy_interp(_RuntimeArithmetic, symbols, expr)
     return result.node if isinstance(result, Proxy) else result

@@ -106,12 +106,12 @@ def _explanation(error: Exception) -> str:
     """Export's advice comes after its first line, among hints on how to debug export itself."""
     lines = [line.rstrip() for line in str(error).strip().splitlines() if line.strip()]
     told = [
-        text for line in lines if (text := _DEBUGGING_HINT.sub("", line)[:_LONGEST_LINE].rstrip())
+        text for line in lines if (text := _DEBUGGING_HINT.sub("", line)[:_LONGEST_LINE].strip())
     ]
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
-    where = [f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in own[-1:]]
-    return "\n".join([f"{type(error).__name__}: {''.join(told[:1])}", *told[1:_MOST_LINES], *where])
+    where = [f"(at {frame.filename}:{frame.lineno}: {frame.line})" for frame in own[-1:]]
+    return " ".join([f"{type(error).__name__}: {''.join(told[:1])}", *told[1:_MOST_LINES], *where])
 
 
 def with_first_state(source: ExportedProgram, working: ExportedProgram) -> ExportedProgram:

@@ -1,14 +1,12 @@
-"""The one place that touches ExecuTorch's private names."""
+"""Hands a program to ExecuTorch's emitter, and reads and writes its files."""
 
-import contextlib
 import functools
 import hashlib
 import importlib
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import executorch.exir.passes.dim_order_ops_registry  # noqa: F401  (defines TO_DIM_ORDER)
 import torch
@@ -16,7 +14,6 @@ from executorch.exir import (
     EdgeCompileConfig,
     EdgeProgramManager,
     ExecutorchBackendConfig,
-    memory_planning,
     schema,
 )
 from executorch.exir._serialize._cord import Cord, FileBackedData
@@ -29,7 +26,6 @@ from executorch.exir._serialize._program import (
 from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate as CALL_DELEGATE
-from executorch.exir.emit._emitter import _Emitter
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.passes import ToOutVarPass
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
@@ -41,10 +37,11 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from lowerdeck.ir.nodes import is_tensor, leaves
-from lowerdeck.ir.program import inputs_with_specs, is_text, results, user_inputs
+from lowerdeck.ir.program import user_inputs
 from lowerdeck.pte import notes
+from lowerdeck.pte.emitter_gaps import Planning, drop_text, emitting_loops
 from lowerdeck.pte.memory import ArenaPlanner
-from lowerdeck.pte.width import LinearMemoryPlanning, SettledSignature
+from lowerdeck.pte.width import SettledSignature
 
 __all__ = ["CALL_DELEGATE", "TensorLayout", "get_scalar_type", "schema"]
 
@@ -147,87 +144,16 @@ class _ContiguousOutVariants(ToOutVarPass):
         return super().call(module)
 
 
-class _Planning(LinearMemoryPlanning):
-    """ExecuTorch's check of the plan takes for granted that some output is a tensor."""
-
-    def run(self, module: GraphModule, signature: Any = None) -> Any:
-        meta = module.graph.output_node().meta
-        if not any(isinstance(spec, TensorSpec) for spec in leaves(meta["spec"])):
-            meta["spec"] = [TensorSpec.from_tensor(torch.empty(0), const=True)]
-        return super().run(module, signature)
-
-
-def _drop_text(program: ExportedProgram) -> None:
-    signature, output = program.graph_signature, program.graph.output_node()
-    for node, spec in inputs_with_specs(program):
-        if is_text(node.meta.get("val")):
-            program.graph.erase_node(node)
-            signature.input_specs.remove(spec)
-    pairs = zip(results(program.graph), signature.output_specs, strict=True)
-    kept = [(result, spec) for result, spec in pairs if not is_text(result)]
-    output.args, signature.output_specs[:] = (tuple(r for r, _ in kept),), [s for _, s in kept]
-    program.graph_module.recompile()
-
-
-@contextlib.contextmanager
-def _emitting_loops() -> Iterator[None]:
-    """The runtime has the jumps that `torch.while_loop` needs, and only the emitter lacks it."""
-    loop, emit_other = torch.ops.higher_order.while_loop, _Emitter._emit_control_flow
-
-    def emit(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        return _emit_loop(self, *args) if target is loop else emit_other(self, target, args, kwargs)
-
-    with (
-        mock.patch.object(_Emitter, "_emit_control_flow", emit),
-        mock.patch.object(memory_planning, "exir_while", loop),
-    ):
-        yield
-
-
-def _emit_loop(emitter: Any, test: GraphModule, body: GraphModule, first: Any, rest: Any) -> Any:
-    """The loop's results hold the carried values, which each round copies its own into."""
-    carried = [emitter._emit_spec(spec) for spec in emitter.node.meta["spec"]]
-    instructions = emitter.chain.instructions
-    clone, _ = emitter._get_operator("aten::clone", "out")
-    nothing, never = (
-        emitter._emit_evalue(schema.EValue(v)) for v in (schema.Null(), schema.Bool(False))
-    )
-
-    def here() -> int:
-        return emitter.instruction_start_offset + len(instructions)
-
-    def carry(values: Any) -> None:
-        for value, slot in zip(values, carried, strict=True):
-            call = schema.KernelCall(clone, [value.id, nothing.id, slot.id, slot.id])
-            instructions.append(schema.Instruction(call))
-
-    def inline(module: GraphModule) -> Any:
-        states = emitter.emitter_state, emitter.program_state
-        inner = _Emitter(module, *states, here(), binding_input_values=[*carried, *rest])
-        inner.run()
-        emitter._merge_chain(inner.chain)
-        return inner.concrete_output_ids
-
-    carry(first)
-    top = here()
-    leave = schema.JumpFalseCall(inline(test)[0].id, 0)
-    instructions.append(schema.Instruction(leave))
-    carry(inline(body))
-    instructions.append(schema.Instruction(schema.JumpFalseCall(never.id, top)))
-    leave.destination_instruction = here()
-    return carried
-
-
 def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] = ()) -> Any:
     """An `ExecutorchProgramManager`, whose `buffer` is the .pte."""
     config = ExecutorchBackendConfig(
-        memory_planning_pass=_Planning(ArenaPlanner(banks)),
+        memory_planning_pass=Planning(ArenaPlanner(banks)),
         to_out_var_pass=_ContiguousOutVariants(),
     )
     for program in programs.values():
-        _drop_text(program)
+        drop_text(program)
         program._graph_signature = SettledSignature.of(program.graph_signature)
-    with warnings.catch_warnings(), _emitting_loops():
+    with warnings.catch_warnings(), emitting_loops():
         # It is about buffers that start as garbage, and ours are marked to be initialized.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
         return edge_manager(programs).to_executorch(config)

@@ -104,6 +104,9 @@ def _judge_quantized(output: Output) -> Verdict:
     error = _distance(actual, expected).minimum(_distance(actual, reference)).where(known, 0)
     noise = _distance(reference, expected).where(known, 0)
     floor = _QUANTIZED_SHARE * _magnitude(expected)
+    if output.is_made_up:
+        # Beyond its calibrated range a kernel may saturate sooner than the reference, as in a sum.
+        error = (error - noise.max()).clamp(min=0)
 
     suspect = error > _VALUE_NOISE * local_level(noise) + 2 * step + floor
     if suspect.any():
