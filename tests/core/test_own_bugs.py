@@ -145,7 +145,7 @@ def test_ratio_of_dynamic_sizes_leaves_a_resize_to_the_host():
 def test_size_that_is_a_root_of_a_dynamic_one_is_refused():
     with pytest.raises(UnsupportedError, match="arithmetic on a dynamic size"):
         lowered_and_verified(
-            lambda x: x.new_ones(torch.sym_int(x.shape[2] ** 0.5)),
+            lambda x: x + torch.sym_int(x.shape[2] ** 0.5),
             torch.randn(1, 2, 9, 8),
             **dynamic_image(),
         )
