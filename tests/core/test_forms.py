@@ -1,5 +1,7 @@
 """Forms keep the result for the arguments that models seldom give, where a slip would hide."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,6 +72,9 @@ class Delay(nn.Module):
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.reshape(-1)])
 def test_returned_copy_of_a_buffer_outlives_the_write_to_it(view):
     model, x = Delay(view), torch.randn(2, 3)
-    lowered = lowered_and_verified(model, x)
+    lowered = lowered_and_verified(model, x, keep_on_host=[Delay])
+    canonical = canonicalize(export(copy.deepcopy(model), x)).module()
     for step in (1, 2):
-        assert torch.equal(lowered.run(x * step)[0], model(x * step))
+        expected = model(x * step)
+        assert torch.equal(lowered.run(x * step)[0], expected)
+        assert torch.equal(canonical(x * step), expected)

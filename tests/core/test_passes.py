@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lowerdeck import InputError
+from lowerdeck.ir.program import copy_program
 from lowerdeck.passes import (
     RewriteOps,
     canonicalize,
@@ -263,13 +264,14 @@ def test_passes_on_random_programs(each, seed):
 @pytest.mark.parametrize(
     "name", [n for n in CASES if n.startswith(("op/", "layer/", "conv2d/", "conv3d/"))]
 )
-def test_every_rewrite_that_fits_keeps_the_result(name):
+def test_rewrites_that_fit_a_case_keep_its_result(name):
+    """Some rewrites fit no case. `test_rewrites.py` has an example for every one."""
     model, inputs, _ = CASES[name].sample()
-    program = canonicalize(export(model, *inputs))
+    source = export(model, *inputs)
+    program = run_checked(canonicalize, copy_program(source))
     present = {node.target for node in program.graph.nodes}
     for rewrite in [rewrite for rewrite in REWRITES if present & set(rewrite.ops)]:
-        run_checked(RewriteOps([rewrite.name]), export(model, *inputs))
-    run_checked(canonicalize, program)
+        run_checked(RewriteOps([rewrite.name]), copy_program(source))
 
 
 def test_rewrite_by_name():
