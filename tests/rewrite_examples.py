@@ -215,6 +215,8 @@ shared(
     (2, 3, 9),
 )
 
+shared("complex_by_transform", torch.complex, ROWS, (9,))
+
 shared("kth_value_by_top_k", calls(torch.kthvalue, (3,), (2, 0, True)), ROWS)
 shared("median_by_top_k", calls(torch.median, (1,), (0, True)), with_nans)
 shared("whole_median_by_top_k", torch.median, ROWS)

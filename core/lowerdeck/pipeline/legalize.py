@@ -17,7 +17,7 @@ from lowerdeck.formats.schemes import Scheme
 from lowerdeck.forms import FORMS
 from lowerdeck.ir import marks
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import is_composite, tensor_inputs
+from lowerdeck.ir.nodes import is_composite, is_size, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
 from lowerdeck.ir.opsets import HEAVY
 from lowerdeck.ir.origin import Origin, origin_of
@@ -95,6 +95,9 @@ class Legalizer:
 
     def _place(self, node: Node, trail: _Trail, on_host: str | None = None) -> None:
         """With `on_host`, the node is to stay on the host for that reason."""
+        if "not_canonical" in node.meta and _has_size_for_a_tensor(node):
+            # Only its form makes a tensor of the size, and no rule or kernel can do without.
+            raise Refusal(node.meta["not_canonical"])
         origin = origin_of(node)
         reason = on_host or (
             KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
@@ -217,6 +220,14 @@ def _pieces_after(mark: Node, origin: Origin) -> list[Node]:
         pieces.append(node)
         node = node.next
     return pieces
+
+
+def _has_size_for_a_tensor(node: Node) -> bool:
+    formals = node.target._schema.arguments if isinstance(node.target, OpOverload) else ()
+    return any(
+        isinstance(formal.type, torch.TensorType) and isinstance(given, Node) and is_size(given)
+        for formal, given in zip(formals, node.args, strict=False)
+    )
 
 
 def _needs_placing(node: Node) -> bool:
