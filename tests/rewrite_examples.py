@@ -311,5 +311,12 @@ coreml("top_k_by_argsort", calls(torch.topk, (3,), (2, 0, False)), ROWS)
 coreml("gather_from_the_indexed_part", lambda x, i: x.gather(-1, i), ROWS, integers(0, 9, 3, 2))
 
 xnnpack("expand_as_product", lambda x: x.expand(3, 4, 7), (4, 1))
+xnnpack("cumsum_as_additions", calls(torch.cumsum, (0,), (1,), (-1,)), (70, 9, 65))
+xnnpack(
+    "median_by_sorting_network", [lambda x: x.median(0)[0], lambda x: x.median(1, True)[0]], ROWS
+)
+xnnpack("threshold_as_product", calls(F.threshold, (0.5, 2), (1, 0), (-1, -1)), halves)
+xnnpack("round_by_overflow", torch.round, halves)
+xnnpack("rounded_division_as_floor", lambda x: (x // 0.1, x.div(2, rounding_mode="trunc")), halves)
 xnnpack("cat_in_fives", lambda x: torch.cat([x + step for step in range(27)], 1), ROWS)
 EXAMPLES.function("xnnpack/mean_as_linear", lambda x: x.mean((1, 3)), IMAGE, dynamic={0: 4})

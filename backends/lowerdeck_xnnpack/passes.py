@@ -1,9 +1,4 @@
-"""Folds neighbouring pixels of an input image into channels, for its first convolution.
-
-Three channels fill neither a vector unit nor a MAC array, and turning them channels-last moves one
-element at a time. With a few pixels to a position, the permute moves whole groups of them, and the
-convolution computes several output pixels at once with the very same products.
-"""
+"""XNNPACK's whole-graph passes."""
 
 import contextlib
 import functools
@@ -11,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms import FORMS
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.nodes import arg, aten, shape_of
+from lowerdeck.ir.program import results, user_inputs, user_outputs
 from lowerdeck.ir.tracer import Tracer, is_constant, result_of
 from lowerdeck.passes.cleanup import treatment
 from lowerdeck.rewrites.convolution import Conv, pad_axis
@@ -25,7 +22,35 @@ _FEW_CHANNELS = range(2, 5)
 _SMALLEST_WIDTH = 32
 
 
+def copy_returned_inputs(editor: Editor) -> None:
+    """An output needs memory of its own. XNNPACK copies as fast as the host, which then needs no
+    kernel."""
+    nodes, inputs = editor.graph.nodes, user_inputs(editor.program)
+    if editor.dynamic or any("host_reason" in node.meta for node in nodes):
+        return
+    output, returned = editor.graph.output_node(), results(editor.graph)
+    if len(user_outputs(editor.program, returned)) < len(returned):
+        return
+    for index, result in enumerate(returned):
+        if result in inputs and _is_plain_fp32(result):
+            arguments = (result, list(shape_of(result)))
+            with editor.graph.inserting_before(output):
+                returned[index] = editor.call(aten.reshape.default, arguments, {}, result)
+    output.args = (tuple(returned),)
+
+
+def _is_plain_fp32(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.is_contiguous()
+
+
 def fold_input_width(editor: Editor, pixels: int) -> None:
+    """Fold neighbouring pixels of an input image into channels, for its first convolution.
+
+    Three channels fill neither a vector unit nor a MAC array, and turning them channels-last moves
+    one element at a time. With a few pixels to a position, the permute moves whole groups of them,
+    and the convolution computes several output pixels at once with the very same products.
+    """
     tracer, rewrite = Tracer(editor, FORMS), functools.partial(_folded, pixels)
     for conv in editor.graph.find_nodes(op="call_function", target=aten.convolution.default):
         source = arg(arg(conv)) if arg(conv).target is ops.FAKE_QUANTIZE else arg(conv)

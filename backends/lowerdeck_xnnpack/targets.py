@@ -11,11 +11,11 @@ from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import NORMS, RECURRENT
-from lowerdeck.passes.lone_movement import lone_reshape
+from lowerdeck.passes.lone_movement import lone_reshape, reshape_beside_host
 from lowerdeck.target import Target
 from lowerdeck_xnnpack import BACKEND
 from lowerdeck_xnnpack.builder import Builder
-from lowerdeck_xnnpack.passes import fold_input_width
+from lowerdeck_xnnpack.passes import copy_returned_inputs, fold_input_width
 from lowerdeck_xnnpack.ranges import mark_ordinary_operands
 from lowerdeck_xnnpack.rewrites import REWRITES
 from lowerdeck_xnnpack.rules import RULES
@@ -23,6 +23,8 @@ from lowerdeck_xnnpack.rules import RULES
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=True)
 _BLOCK_MULTIPLE = 32
+# Rounding the operand of one of these to fp16 can move its result by a whole step.
+_ABRUPT = (aten.threshold.default, aten.round.default, aten.round.decimals, aten.div.Tensor_mode)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class XnnpackTarget(Target):
         if node.target in NORMS:
             # Sums of squares overflow fp16, and their epsilons vanish in it.
             return (FP32,)
+        if node.target in _ABRUPT:
+            return (FP32,)
         if node.target in RECURRENT and self.schemes[0] is INT8:
             # Rounding the state at each step adds up, so only the matrix products are int8.
             return (DYNAMIC_INT8, FP32)
@@ -72,8 +76,17 @@ class XnnpackTarget(Target):
             # More pixels make the permute quicker still, but add products with zero weights.
             fold_input_width(editor, pixels=2)
 
+    def optimize(self, editor: Editor) -> None:
+        if self._copies_exactly:
+            copy_returned_inputs(editor)
+
     def builder(self) -> Builder:
         return Builder()
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
-        return lone_reshape(ops)
+        return reshape_beside_host(ops) if self._copies_exactly else lone_reshape(ops)
+
+    @property
+    def _copies_exactly(self) -> bool:
+        """Whether data that is only moved stays in fp32."""
+        return not (self.schemes[0].half or self.schemes[0].activations)

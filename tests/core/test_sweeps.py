@@ -5,10 +5,13 @@ import itertools
 import pytest
 import torch
 
-from lowerdeck_coreml import CoreMLTarget
+from lowerdeck.errors import VerificationError
+from lowerdeck.rewrites import Rewrite, Rewrites
+from lowerdeck_coreml import CoreMLTarget, serialize
 from sweeps import FUNCTIONS, Probe, float_faults, quantized_faults, run_together
+from toolkit import lowered_and_verified
 
-slow = pytest.mark.slow
+aten, slow = torch.ops.aten, pytest.mark.slow
 
 
 def beyond(size):
@@ -107,6 +110,14 @@ def assert_constants_are_right(target, dtype, names=BINARY, shapes=SHAPES):
 def test_core_ml_keeps_a_rounded_division_by_one():
     divisions = ["floor_divide", "remainder", "fmod"]
     assert_constants_are_right("coreml-fp32", torch.float32, divisions, ["number"])
+
+
+def test_an_op_whose_pieces_are_wrong_only_together_is_named(monkeypatch):
+    monkeypatch.setattr(serialize, "_PASSES", ("common::noop_elimination", *serialize._PASSES))
+    rewrites = Rewrites(Rewrite((aten.remainder.Tensor,), lambda a, b: a - a // b * b))
+    monkeypatch.setattr(CoreMLTarget, "rewrites", rewrites)
+    with pytest.raises(VerificationError, match=r"aten\.remainder.*all of its 3 pieces"):
+        lowered_and_verified(lambda x: x.remainder(1.0), torch.randn(8), target="coreml-fp32")
 
 
 @slow

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -101,7 +102,7 @@ def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[O
             node = each.node if isinstance(each, Op) else each
             try:
                 if isinstance(each, Op):
-                    found = _judge_on_target(method, each, values, needed_db)
+                    found = _judge_on_target(method, [each], values, needed_db)
                 else:
                     actual = isolation.host_op_alone(method.pipeline, plan, each)(values)
                     expected = [values[output] for output in isolation.outputs_of(each)]
@@ -114,28 +115,64 @@ def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[O
             for verdict in found:
                 if verdict.problem:
                     piece = op_name(plain_op(node.target))
-                    ratio = -math.inf if verdict.snr_db is None else verdict.snr_db
-                    yield origin_of(node), ratio, f"its {piece}, run alone, {verdict.problem}"
+                    problem = f"its {piece}, run alone, {verdict.problem}"
+                    yield origin_of(node), _ratio(verdict), problem
+    yield from _wrong_wholes(method, values, needed_db)
+
+
+def _wrong_wholes(
+    method: LoweredMethod, values: dict[Node, Any], needed_db: float
+) -> Iterator[tuple[Origin, float, str]]:
+    """A vendor's compiler may go wrong only when it sees the pieces of an op together."""
+    for step in method.plan.steps:
+        pieces: dict[Origin, list[Op]] = defaultdict(list)
+        for op in step.ops if isinstance(step, Partition) else ():
+            pieces[op.origin].append(op)
+        for origin, ops in pieces.items():
+            # Roundings add up over pieces that are not fp32.
+            exact = all(op.scheme.is_float and not op.scheme.half for op in ops)
+            bar = needed_db if exact else min(needed_db, _GROSS_DB)
+            try:
+                found = _judge_on_target(method, ops, values, bar) if len(ops) > 1 else []
+            except (Refusal, Rejected, ExecutionError):
+                continue
+            for verdict in found:
+                if verdict.problem:
+                    problem = f"run alone with all of its {len(ops)} pieces, it {verdict.problem}"
+                    yield origin, _ratio(verdict), problem
+
+
+def _ratio(verdict: compare.Verdict) -> float:
+    return -math.inf if verdict.snr_db is None else verdict.snr_db
 
 
 def _judge_on_target(
-    method: LoweredMethod, op: Op, values: dict[Node, Any], needed_db: float
+    method: LoweredMethod, ops: list[Op], values: dict[Node, Any], needed_db: float
 ) -> list[compare.Verdict]:
     editor, target = method.plan.editor, method.pipeline.target
-    part = make_partition(editor, target, method.pipeline.method, [op.node])
-    if not part.inputs or op.target in isolation.EDGE_OPS:
+    part = make_partition(editor, target, method.pipeline.method, [op.node for op in ops])
+    if not part.inputs or all(op.target in isolation.EDGE_OPS for op in ops):
         return []
     operands = [_stored(value, values[value.node]) for value in part.inputs]
-    (result,), delegate = part.outputs, compile_partition(editor, target, part)
-    expected = values[result.node]
-    (actual,) = isolation.run_partition(editor, part, delegate, operands, [expected.shape])
-    if not isinstance(result.encoding, Encoding):
-        own_db = _GROSS_DB if op.scheme.dynamic else op.scheme.needed_db
-        return [compare.judge_float(actual, expected, min(needed_db, own_db))]
-    steps = (actual.long() - result.encoding.quantize(expected).long()).abs().max().item()
-    ratio = compare.snr_db(result.encoding.dequantize(actual), expected)
+    expected = [values[result.node] for result in part.outputs]
+    delegate, shapes = compile_partition(editor, target, part), [x.shape for x in expected]
+    actual = isolation.run_partition(editor, part, delegate, operands, shapes)
+    own_db = min(_GROSS_DB if op.scheme.dynamic else op.scheme.needed_db for op in ops)
+    return [
+        _judge_steps(result.encoding, mine, theirs, needed_db)
+        if isinstance(result.encoding, Encoding)
+        else compare.judge_float(mine, theirs, min(needed_db, own_db))
+        for result, mine, theirs in zip(part.outputs, actual, expected, strict=True)
+    ]
+
+
+def _judge_steps(
+    encoding: Encoding, actual: Tensor, expected: Tensor, needed_db: float
+) -> compare.Verdict:
+    steps = (actual.long() - encoding.quantize(expected).long()).abs().max().item()
+    ratio = compare.snr_db(encoding.dequantize(actual), expected)
     problem = f"is up to {steps} steps from the quantized reference ({ratio:.1f} dB)"
-    return [compare.Verdict(problem if steps > 1 and ratio < needed_db else None, ratio)]
+    return compare.Verdict(problem if steps > 1 and ratio < needed_db else None, ratio)
 
 
 def _stored(value: Value, real: Tensor) -> Tensor:
