@@ -51,6 +51,14 @@ def test_right_program_keeps_its_bytes():
     assert not repaired.report.repairs and not repaired.report.warnings
 
 
+@pytest.mark.parametrize("target", ["xnnpack-fp32", "xnnpack-fp16"])
+def test_channels_last_input_is_no_fault(target):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1))
+    x = torch.randn(2, 3, 6, 7).contiguous(memory_format=torch.channels_last)
+    lowered = lowered_and_verified(model, x, target=target, repair=True, keep_on_host=["tanh"])
+    assert not lowered.report.repairs
+
+
 def test_wrong_fusion_is_fenced():
     target = miscompiling(
         aten.sigmoid.default, when=lambda _, earlier: aten.tanh.default in earlier

@@ -14,7 +14,7 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.extract import extract
-from lowerdeck.ir.nodes import is_tensor, tensor_inputs
+from lowerdeck.ir.nodes import arg, is_tensor, tensor_inputs
 from lowerdeck.ir.program import flat_program
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.ir.tracer import Tracer
@@ -38,7 +38,7 @@ def run_partition(
 ) -> list[Any]:
     """`inputs` are as the partition stores them, and `shapes` are those of its outputs."""
     executor = _load_partition(source, partition, delegate, inputs, shapes)
-    return executor.run(partition.method, [value.contiguous() for value in inputs])
+    return executor.run(partition.method, _laid_out(partition, inputs))
 
 
 class CompiledPart:
@@ -61,11 +61,20 @@ class CompiledPart:
             shapes = [values[value.node].shape for value in part.outputs]
             self._executor = _load_partition(self._source, part, self.delegate, inputs, shapes)
             self._sizes = sizes
-        results = self._executor.run(part.method, [value.contiguous() for value in inputs])
+        results = self._executor.run(part.method, _laid_out(part, inputs))
         return [
             v.encoding.dequantize(result) if isinstance(v.encoding, Encoding) else result
             for v, result in zip(part.outputs, results, strict=True)
         ]
+
+
+def _laid_out(partition: Partition, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A partition may read a channels-last input of the model as it lies in memory."""
+    stored = {arg(op.node) for op in partition.ops if op.target is ops.AS_STORED}
+    return [
+        x.contiguous(memory_format=torch.channels_last) if value.node in stored else x.contiguous()
+        for value, x in zip(partition.inputs, inputs, strict=True)
+    ]
 
 
 def _load_partition(
@@ -77,8 +86,9 @@ def _load_partition(
 ) -> Executor:
     graph = Graph()
     operands = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
-    for node, value in zip(operands, inputs, strict=True):
-        node.meta["val"] = make_fake(source.fake_mode, value.shape, value.dtype)
+    for node, value in zip(operands, _laid_out(partition, inputs), strict=True):
+        strides = None if value.is_contiguous() else value.stride()
+        node.meta["val"] = make_fake(source.fake_mode, value.shape, value.dtype, strides)
     # The signature is made from these stand-ins, and follows when they are replaced.
     output = graph.output(tuple(operands[0] for _ in shapes))
     editor = Editor(flat_program(source.program, graph, torch.nn.Module()))
