@@ -310,6 +310,37 @@ coreml("first_of_a_tie", [*calls(torch.argmax, (0,)), torch.argmin], integers(0,
 coreml("top_k_by_argsort", calls(torch.topk, (3,), (2, 0, False)), ROWS)
 coreml("gather_from_the_indexed_part", lambda x, i: x.gather(-1, i), ROWS, integers(0, 9, 3, 2))
 
+qnn("group_norm_of_an_image", nn.GroupNorm(2, 4, 0.3), LINE)
+qnn("shuffle_of_a_batch", [nn.PixelShuffle(2), nn.PixelUnshuffle(3)], (8, 6, 3))
+qnn("top_k_by_positions", calls(torch.topk, (3,), (2, 0, False)), ROWS)
+qnn("median_of_numbers", calls(torch.median, (), (0,), (1, True)), ROWS)
+qnn(
+    "any_as_maximum", [*calls(torch.any, (), (1,)), *calls(torch.all, ((1,), True))], booleans(9, 2)
+)
+qnn("index_copy_as_put", lambda x, y: x.index_copy(1, torch.tensor([5, 0]), y), ROWS, (4, 2))
+qnn("scatter_of_a_constant", lambda x, i: x.scatter(1, i, 2.5), ROWS, integers(0, 9, 4, 2))
+qnn("diagonal_as_gather", calls(torch.diagonal, (), (1, 3, 1), (-2, 2, 3)), IMAGE)
+qnn("arc_as_atan", lambda x: (x.tanh().acos(), x.tanh().asin()), ROWS)
+qnn("atan2_as_atan", lambda y, x: torch.atan2(y[:, None], x), halves, halves)
+qnn("hyperbolic_as_exp", [torch.cosh, torch.sinh], ROWS)
+qnn("asinh_as_log", lambda x: (x * 9).asinh(), wide)
+qnn("acosh_as_log", lambda x: (x.abs() * 9 + 1).acosh(), wide)
+qnn("atanh_as_log", lambda x: (x.tanh() * 0.9).atanh(), ROWS)
+qnn("round_below_overflow", lambda x: x.round(decimals=1), wide)
+qnn("remainder_as_difference", lambda x: (x % 1.5, x % -1.5, x.fmod(1.5), x.fmod(-2)), halves)
+qnn(
+    "rounded_division_as_floor",
+    lambda x: [x.div(n, rounding_mode=mode) for n in (1.5, -2) for mode in ("floor", "trunc")],
+    halves,
+)
+qnn("adaptive_max_with_narrow_indices", nn.AdaptiveMaxPool2d((3, 4), True), IMAGE)
+qnn(
+    "embedding_bag_with_narrow_offsets",
+    nn.EmbeddingBag(9, 4).requires_grad_(False),
+    integers(0, 9, 8),
+    lambda: torch.tensor([0, 3]),
+)
+
 xnnpack("expand_as_product", lambda x: x.expand(3, 4, 7), (4, 1))
 xnnpack("cumsum_as_additions", calls(torch.cumsum, (0,), (1,), (-1,)), (70, 9, 65))
 xnnpack(

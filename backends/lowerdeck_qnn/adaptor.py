@@ -38,18 +38,23 @@ def validate(folder: Path, options: bytes, call: Call) -> bool:
     return _manager(folder, options).IsNodeSupportedByBackend([wrappers.op(call)])
 
 
-def compile_graph(folder: Path, options: bytes, graph: Graph) -> bytes:
-    """The context binary, as ExecuTorch's QnnBackend reads it. Empty if the compiler fails."""
-    # The runtime sorts inputs by these numbers, and finds outputs by their prefix.
-    edges = {t: (f"input_{i}_x", "APP_WRITE") for i, t in enumerate(graph.inputs)}
-    edges |= {t: (f"output_{i}", "APP_READ") for i, t in enumerate(graph.outputs)}
-    manager, wrappers = _manager(folder, options), _Wrappers(edges)
+def compile_graph(folder: Path, options: bytes, *graphs: Graph) -> bytes:
+    """One context binary, as ExecuTorch's QnnBackend reads it. Empty if the compiler fails."""
+    manager, names = _manager(folder, options), [graph.name for graph in graphs]
+    wrappers = [_Wrappers(_edges(graph)) for graph in graphs]
     try:
-        if manager.InitContext([graph.name]) != qnn.Error.Ok:
+        if manager.InitContext(names) != qnn.Error.Ok:
             return b""
-        return bytes(manager.Compile([graph.name], [list(map(wrappers.op, graph.calls))]))
+        calls = [list(map(w.op, graph.calls)) for w, graph in zip(wrappers, graphs, strict=True)]
+        return bytes(manager.Compile(names, calls))
     finally:
         manager.DestroyContext()
+
+
+def _edges(graph: Graph) -> dict[Tensor, tuple[str, str]]:
+    """The runtime sorts inputs by the numbers in their names, and finds outputs by their prefix."""
+    edges = {t: (f"input_{i}_x", "APP_WRITE") for i, t in enumerate(graph.inputs)}
+    return edges | {t: (f"output_{i}", "APP_READ") for i, t in enumerate(graph.outputs)}
 
 
 @functools.cache

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lowerdeck.errors import LoweringError, Refusal, require
-from lowerdeck.target import Delegate
 from lowerdeck.worker import Worker, WorkerDied
 from lowerdeck_qnn import adaptor, options, sdk
 from lowerdeck_qnn.graph import Call, Graph
+from lowerdeck_qnn.sharing import Context
 
 _START_SECONDS = 120
 _ERROR = re.compile(
@@ -31,24 +31,33 @@ class Compiler:
         for call in calls:
             key = call.signature()
             if key not in self._verdicts:
-                valid = self._call("validator", adaptor.validate, call.without_data(), timeout)
+                valid = self._call("validator", adaptor.validate, [call.without_data()], timeout)
                 self._verdicts[key] = None if valid else self._complaint()
             verdict = self._verdicts[key]
             require(verdict is None, f"QNN's validator rejects {call.kind}: {verdict}")
 
-    def compile(self, graph: Graph, timeout: float) -> Delegate:
-        blob = self._call("compiler", adaptor.compile_graph, graph, timeout)
+    def compile(self, graph: Graph, timeout: float) -> Context:
+        blob = self.compile_together([graph], timeout)
+        return Context(
+            sdk.BACKEND_ID, blob, cost=traffic(self._worker.output()), graph=graph, alone=blob
+        )
+
+    def compile_together(self, graphs: Sequence[Graph], timeout: float) -> bytes:
+        """One context binary, in which the graphs of several methods share their weights."""
+        blob = self._call("compiler", adaptor.compile_graph, graphs, timeout)
         if not blob:
             raise Refusal(f"QNN's compiler rejects it: {self._complaint()}")
-        specs = {options.SPEC_KEY: options.serialized(self._soc)}
-        return Delegate(sdk.BACKEND_ID, blob, specs, cost=traffic(self._worker.output()))
+        return blob
 
-    def _call(self, tool: str, function: Callable[..., Any], work: Any, timeout: float) -> Any:
-        setup = self._folder, options.serialized(self._soc, chatty=True)
+    def _call(
+        self, tool: str, function: Callable[..., Any], work: Sequence[Any], timeout: float
+    ) -> Any:
+        chosen = options.serialized(self._soc, chatty=True, shares_weights=len(work) > 1)
+        setup = self._folder, chosen
         if not self._worker.calls:
             self._start(*setup)
         try:
-            result = self._worker.call(function, *setup, work, timeout=timeout)
+            result = self._worker.call(function, *setup, *work, timeout=timeout)
         except WorkerDied as death:
             raise Refusal(f"QNN's {tool} failed: {how_it_died(death)}") from None
         echo(self._worker)

@@ -15,6 +15,7 @@ from lowerdeck.pte import Pte
 from lowerdeck.worker import Worker, WorkerDied
 from lowerdeck_qnn import options, sdk
 from lowerdeck_qnn.compiler import echo, how_it_died
+from lowerdeck_qnn.sharing import unshared
 
 # A delegate starts with this number, and then a signature of eight bytes.
 _MAGIC = (0x5678ABCD).to_bytes(4, "little")
@@ -31,7 +32,10 @@ class Emulator:
             raise ExecutionError(
                 f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}", "load"
             )
-        self._pte, self._folder = _with_own_signatures(pte), sdk.library_folder()
+        self._pte, self._folder = (
+            _with_own_signatures(unshared(pte, artifacts)),
+            sdk.library_folder(),
+        )
         self._worker = _worker(self._folder, options.soc_of(pte))
         self._key = next(_numbers)
         _alive[self._key] = self

@@ -1,6 +1,7 @@
 """The options that ExecuTorch's QnnBackend reads from a delegate's compile spec."""
 
 import functools
+from typing import Literal
 
 from executorch.backends.qualcomm.serialization import qc_schema as schema
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import (
@@ -14,6 +15,10 @@ from lowerdeck_qnn.sdk import BACKEND_ID
 
 SPEC_KEY = "qnn_compile_spec"
 SOCS = {chip.name: info for chip, info in sorted(schema._soc_info_table.items())}
+PerformanceMode = Literal[
+    "burst", "sustained_high_performance", "high_performance", "balanced", "low_balanced",
+    "high_power_saver", "power_saver", "low_power_saver", "default",
+]  # fmt: skip
 
 
 def architecture(soc: str) -> int:
@@ -22,12 +27,17 @@ def architecture(soc: str) -> int:
 
 
 @functools.cache
-def serialized(soc: str, chatty: bool = False) -> bytes:
+def serialized(
+    soc: str, mode: PerformanceMode = "burst", chatty: bool = False, shares_weights: bool = False
+) -> bytes:
     """The compiler tells of DDR traffic only when `chatty`, which a saved program must not be."""
     levels = schema.QnnExecuTorchLogLevel
     # With this precision, the few fp32 tensors at a graph's edges are legal too.
     htp = schema.QnnExecuTorchHtpBackendOptions(
-        performance_mode=schema.QnnExecuTorchHtpPerformanceMode.kHtpBurst,
+        performance_mode=schema.QnnExecuTorchHtpPerformanceMode[
+            "kHtp" + mode.title().replace("_", "")
+        ],
+        use_weight_sharing=shares_weights,
         precision=schema.QnnExecuTorchHtpPrecision.kHtpFp16,
     )
     backend = schema.QnnExecuTorchBackendOptions(schema.QnnExecuTorchBackendType.kHtpBackend, htp)

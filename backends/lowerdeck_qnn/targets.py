@@ -1,23 +1,28 @@
 """QNN's targets, and the number formats that each tries."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import get_args
 
 import torch
 from torch.fx import Node
 
-from lowerdeck.errors import InputError
+from lowerdeck.errors import InputError, require
 from lowerdeck.formats.schemes import FP16, Activations, Scheme, Weights
 from lowerdeck.forms.layers import RESIZES
+from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import is_marked
+from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES
 from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
-from lowerdeck.target import Target
-from lowerdeck_qnn import BACKEND, options, passes
+from lowerdeck.target import Delegate, Target
+from lowerdeck_qnn import BACKEND, options, passes, sharing
 from lowerdeck_qnn.builder import Builder
 from lowerdeck_qnn.compiler import compiler_for
+from lowerdeck_qnn.graph import Graph
+from lowerdeck_qnn.rewrites import REWRITES
 from lowerdeck_qnn.rules import RULES
 from lowerdeck_qnn.rules.layers import BLOCK_SCALE_STEPS
 
@@ -35,8 +40,18 @@ class QnnTarget(Target):
     soc: str = field(default="SM8650", metadata={"help": "the chip, such as SM8550 or SM8750"})
     block_size: int = field(default=32, metadata={"help": "input channels in a 4-bit block"})
     timeout: float = field(default=600.0, metadata={"help": "seconds for each call of QNN's tools"})
+    performance_mode: options.PerformanceMode = field(
+        default="burst", metadata={"help": "the clocks that the runtime asks the HTP for"}
+    )
+    integer_io: bool = field(
+        default=False, metadata={"help": "take and return integers, which the caller converts"}
+    )
+    share_weights: bool = field(
+        default=False, metadata={"help": "compile methods together, to store their weights once"}
+    )
 
     rules = RULES
+    rewrites = REWRITES
     executor = "qnn-htp-x86-emulator"
     dynamic_shapes = False
     keeps_cheap_ops_float = False
@@ -49,6 +64,12 @@ class QnnTarget(Target):
             raise InputError(f"block_size must be a positive multiple of {_BLOCK_MULTIPLE}")
         if not self.timeout > 0:
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}")
+        if self.performance_mode not in (modes := get_args(options.PerformanceMode)):
+            raise InputError(
+                f"performance_mode is {self.performance_mode!r}; choose from {', '.join(modes)}"
+            )
+        if self.integer_io and self.schemes[0].is_float:
+            raise InputError(f"{self.name} has no integers, so it has no option integer_io")
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -68,6 +89,8 @@ class QnnTarget(Target):
         return tuple(dict.fromkeys((*self.schemes, *wider)))
 
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        if is_marked(node, passes.NEEDS_FLOAT):
+            return (FP16,)
         if node.target in _RESAMPLING:
             # These may become matrix products, whose few factors are far too coarse in 4 bits.
             return [each for each in self.schemes if not each.weights or each.weights.bits > 4]
@@ -76,13 +99,35 @@ class QnnTarget(Target):
     def prepare(self, editor: Editor) -> None:
         passes.prepare(editor)
 
+    def optimize(self, editor: Editor) -> None:
+        passes.optimize(editor)
+
     def builder(self) -> Builder:
-        return Builder(functools.partial(compiler_for(self.soc).compile, timeout=self.timeout))
+        return Builder(self._compile)
+
+    def _compile(self, graph: Graph) -> Delegate:
+        specs = {options.SPEC_KEY: options.serialized(self.soc, self.performance_mode)}
+        return replace(compiler_for(self.soc).compile(graph, self.timeout), compile_specs=specs)
+
+    def link(self, methods: Sequence[Sequence[Delegate]]) -> None:
+        if self.share_weights:
+            compiler = compiler_for(self.soc)
+            sharing.share_weights(
+                methods, lambda graphs: compiler.compile_together(graphs, self.timeout)
+            )
 
     def check(self, op: Op) -> None:
+        require(not (self.integer_io and _converts_an_edge(op.node)), "the caller converts it")
         builder = self.builder()
         op.emit(builder)
         compiler_for(self.soc).validate(builder.calls, self.timeout)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         return reshape_beside_host(ops)
+
+
+def _converts_an_edge(node: Node) -> bool:
+    """Whether it quantizes one of the model's inputs, or dequantizes one of its outputs."""
+    if node.target is ops.FAKE_QUANTIZE:
+        return arg(node).op == "placeholder"
+    return node.target is ops.DEQUANTIZE and any(user.op == "output" for user in node.users)

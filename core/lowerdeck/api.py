@@ -178,6 +178,8 @@ def _proven(target: Target, methods: dict[str, LoweredMethod], stopwatch: Stopwa
     """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
 
     def emitted() -> Lowered:
+        with stopwatch.stage("compile"):
+            target.link([list(method.plan.delegates.values()) for method in methods.values()])
         with stopwatch.stage("emit"):
             return Lowered(target, methods, stopwatch, external_weights=False)
 

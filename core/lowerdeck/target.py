@@ -111,6 +111,9 @@ class Target(ABC):
         """How a delegate departs from what its vendor's compiler was given, if that can be told."""
         return None
 
+    def link(self, methods: Sequence[Sequence[Delegate]]) -> None:  # noqa: B027
+        """Change the compiled partitions of all methods together, such as to share weights."""
+
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         names = dict.fromkeys(name for delegate in delegates for name in delegate.cost)
         return {name: sum(each.cost.get(name, 0) for each in delegates) for name in names}

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import lowerdeck
 from benchmarks.models import MODELS, workload
 from lowerdeck import InputError, VerificationError
 from lowerdeck.pte import Pte
@@ -17,6 +19,8 @@ from lowerdeck.rules import Rules
 from lowerdeck.suite.cases.tools import Lambda, trained
 from lowerdeck.util.compare import snr_db
 from lowerdeck_qnn import BACKEND, QnnTarget, adaptor, compiler, options, sdk
+from lowerdeck_qnn.builder import Builder
+from lowerdeck_qnn.executor import Emulator
 from lowerdeck_qnn.graph import ChannelGrids
 from lowerdeck_runners.host.build import HostRunner
 from toolkit import (
@@ -163,7 +167,7 @@ def test_sixteen_bit_elu_of_a_narrow_range():
 
 def test_lone_window_that_is_dilated_and_strided():
     conv = nn.Conv1d(3, 1, 2, stride=2, padding=1, dilation=2)
-    lowered_and_verified(conv, torch.randn(2, 3, 2), target="qnn-fp16")
+    assert not host_ops(lowered_and_verified(conv, torch.randn(2, 3, 2), target="qnn-fp16"))
 
 
 def broadcast_after_a_matmul():
@@ -211,6 +215,65 @@ FUSED_WRONGLY = [
 def test_ops_that_the_htp_must_not_fuse(make):
     model, x, target = make()
     assert not host_ops(lowered_and_verified(model, x, target=target))
+
+
+@pytest.mark.parametrize("make", FUSED_WRONGLY[:2])
+def test_repair_finds_a_wrong_fusion_by_itself(monkeypatch, make):
+    monkeypatch.setattr(Builder, "fenced", lambda self, source, kind: source)
+    model, x, target = make()
+    lowered = lowered_and_verified(model, x, target=target, repair=True)
+    assert [repair.remedy for repair in lowered.report.repairs] == ["fence"]
+    assert not host_ops(lowered)
+
+
+def test_programs_with_one_signature_keep_their_own_results():
+    x = torch.randn(4, 8)
+    first, second = (lowered_and_verified(f, x, target="qnn-fp16") for f in (torch.sin, torch.cos))
+    headers = [
+        Pte(p.buffer).file.program.backend_delegate_data[0].data[:12] for p in (first, second)
+    ]
+    twin = Emulator(Pte(second.buffer.replace(headers[1], headers[0])), {})
+    assert snr_db(first.run(x)[0], x.sin()) > 50
+    assert snr_db(twin.run("forward", [x])[0], x.cos()) > 50
+
+
+def test_integer_inputs_and_outputs_need_no_kernel():
+    target = QnnTarget("qnn-16a8w", integer_io=True)
+    lowered = lowered_and_verified(mlp(), torch.randn(9, 8), target=target)
+    assert Pte(lowered.buffer).inputs("forward")[0].dtype == torch.uint16
+    assert [each.side for each in lowered.report.integer_io] == ["input", "output"]
+    assert not lowered.report.kernels
+    with pytest.raises(InputError, match="no integers"):
+        QnnTarget("qnn-fp16", integer_io=True)
+
+
+def test_performance_mode_reaches_the_runtime():
+    lowered, _, _ = lowered_case("layer/linear", QnnTarget(performance_mode="low_power_saver"))
+    (spec,) = Pte(lowered.buffer).plans["forward"].delegates[0].compile_specs
+    chosen = options.flatbuffer_to_option(bytes(spec.value)).backend_options.htp_options
+    assert chosen.performance_mode.name == "kHtpLowPowerSaver"
+    assert len({options.serialized("SM8650", m) for m in get_args(options.PerformanceMode)}) == 9
+    with pytest.raises(InputError, match="burst"):
+        QnnTarget(performance_mode="fast")
+
+
+def test_methods_share_their_weights():
+    layer, inputs = (
+        nn.Linear(512, 512),
+        {"one": (torch.randn(1, 512),), "many": (torch.randn(9, 512),)},
+    )
+    apart, shared = (
+        lowerdeck.lower(
+            dict.fromkeys(inputs, layer),
+            inputs,
+            QnnTarget("qnn-fp16", share_weights=flag),
+            repair=flag,
+        )
+        for flag in (False, True)
+    )
+    assert len(apart.buffer) - len(shared.buffer) > 0.95 * layer.weight.numel() * 2
+    assert not shared.report.repairs and not shared.report.warnings
+    shared.verify()
 
 
 def test_padding_of_padding():

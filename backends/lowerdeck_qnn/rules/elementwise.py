@@ -5,13 +5,14 @@ import math
 import torch
 
 from lowerdeck.errors import require
+from lowerdeck.formats.half import HALF_MAX
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import aten, clamp_bounds
+from lowerdeck.ir.nodes import arg, aten, clamp_bounds
 from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import Builder, computed, constant, nearest
 from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.rules.layers import require_float
-from lowerdeck_qnn.rules.movement import broadcast, require_narrow
+from lowerdeck_qnn.rules.movement import broadcast, is_position, require_narrow
 
 ELEMENTWISE_RULES = rules = Rules()
 
@@ -34,6 +35,15 @@ _UNARY = {
     aten.sqrt.default: "ElementWiseSquareRoot",
     aten.tanh.default: "Tanh",
 }
+# Outside these the HTP's fp16 kernels give garbage, and fp16 has no other result than at the ends.
+_SOUND_RANGES = {
+    aten.atan.default: (-8192, 8192),
+    aten.exp.default: (-32, 32),
+    aten.log.default: (2.0**-24, HALF_MAX),
+    aten.sign.default: (-1, 1),
+}
+# The HTP's fp16 quotient is zero where the divisor's reciprocal is subnormal.
+_LARGEST_DIVISOR, _SHRINKING = 2.0**14, 1 / 16
 _BINARY = {
     aten.add.Tensor: "ElementWiseAdd",
     aten.sub.Tensor: "ElementWiseSubtract",
@@ -50,6 +60,7 @@ _COMPARISONS = {
     aten.gt.Tensor: "ElementWiseGreater",
     aten.ge.Tensor: "ElementWiseGreaterEqual",
 }
+_FINDS_MASKED = {aten.eq.Tensor: "ElementWiseLess", aten.ne.Tensor: "ElementWiseGreaterEqual"}
 _LOGIC = {
     aten.logical_and.default: "ElementWiseAnd",
     aten.logical_or.default: "ElementWiseOr",
@@ -67,6 +78,10 @@ def unary(op: Op, out: Builder) -> None:
     source = out.read(op.input)
     if op.target is aten.log.default:
         require(source.dtype != "uint16", "the HTP's 16-bit logarithm is wrong for some ranges")
+    if op.target is aten.ceil.default:
+        require(source.dtype != "uint16", "the HTP's 16-bit ceiling is wrong for narrow ranges")
+    if op.target in _SOUND_RANGES and not source.grid:
+        source = out.clamp(source, *_SOUND_RANGES[op.target])
     out.emit(op, _UNARY[op.target], [source])
 
 
@@ -126,13 +141,17 @@ def clamp(op: Op, out: Builder) -> None:
 @rules.add(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, fuses_clamp=True)
 @rules.add(aten.div.Tensor, aten.maximum.default, aten.minimum.default)
 def binary(op: Op, out: Builder) -> None:
-    require_float(op)
+    # The HTP's integers saturate where PyTorch's wrap, which a position plus an offset cannot do.
+    if op.target is not aten.add.Tensor or not _is_offset_position(op):
+        require_float(op)
     first, second = (
         # The HTP takes the other operand for a product's bias, even if it is the larger one.
         out.fenced(out.read(x), "MatMul") if x.shape != op.output.shape else out.read(x)
         for x in (op.input, op.other)
     )
-    if not first.grid:
+    if op.target is aten.div.Tensor and not first.grid:
+        _float_quotient(op, out, first, second)
+    elif not first.grid:
         _float_arithmetic(op, out, first, second)
     elif op.target is aten.div.Tensor and second.data is None:
         _quantized_quotient(op, out, first, second)
@@ -140,6 +159,17 @@ def binary(op: Op, out: Builder) -> None:
         _quantized_product(op, out, first, second)
     else:
         out.emit(op, _BINARY[op.target], [first, second])
+
+
+def _is_offset_position(op: Op) -> bool:
+    offsets, source = op.other.data, op.input.node
+    if (
+        op.input.dtype != torch.int32
+        or offsets is None
+        or source.target is not aten._to_copy.default
+    ):
+        return False
+    return is_position(arg(source)) and bool(offsets.long().abs().max() < 2**30)
 
 
 def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
@@ -153,6 +183,25 @@ def _float_arithmetic(op: Op, out: Builder, *operands: Tensor) -> None:
             inputs[1 - at] = out.reshape(other, inputs[at].shape)
             result = result.shaped(inputs[at].shape)
     out.finish_op(op, out.add(_BINARY[op.target], inputs, result))
+
+
+def _float_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:
+    if second.data is not None:
+        require(second.data.all(), "it divides by zero, and the HTP has no infinity")
+        require(abs(second.data).max() <= _LARGEST_DIVISOR, "its divisor is too large for fp16")
+        _float_arithmetic(op, out, first, second)
+        return
+
+    def like_divisor(kind: str, *inputs: Tensor, dtype: str = second.dtype) -> Tensor:
+        return out.add(kind, inputs, Tensor(second.shape, dtype))
+
+    limit, shrinking, one = (nearest(n, second) for n in (_LARGEST_DIVISOR, _SHRINKING, 1))
+    size = like_divisor("ElementWiseAbs", second)
+    is_large = like_divisor("ElementWiseGreater", size, limit, dtype="bool")
+    factor = like_divisor("ElementWiseSelect", is_large, shrinking, one)
+    divisor = like_divisor("ElementWiseMultiply", second, factor)
+    quotient = out.add("ElementWiseDivide", [first, divisor], computed(op.output))
+    out.emit(op, "ElementWiseMultiply", [quotient, factor])
 
 
 def _quantized_product(op: Op, out: Builder, *operands: Tensor) -> None:
@@ -172,9 +221,24 @@ def _quantized_quotient(op: Op, out: Builder, first: Tensor, second: Tensor) -> 
     out.emit(op, "ElementWiseSelect", [is_zero, nearest(0, quotient), quotient])
 
 
+@rules.add(aten.pow.Tensor_Scalar)
+def power(op: Op, out: Builder) -> None:
+    require_float(op)
+    exponent = op.exponent
+    require(exponent * 2 % 1, "products give a whole or half power more precisely")
+    require(not op.output.encoding, "the HTP takes powers in fp16 only")
+    out.emit(op, "ElementWisePower", [out.read(op.input), constant(torch.tensor([exponent]))])
+
+
 @rules.add(*_COMPARISONS)
 def compare(op: Op, out: Builder) -> None:
     require_narrow(op.input, op.other)
+    if op.other.data is not None and op.other.data.eq(-math.inf).all() and op.other.rank == 0:
+        # On the way in, an infinity saturates at the HTP's own limit, which is beyond fp16's.
+        require(op.target in _FINDS_MASKED, "the HTP's fp16 has no infinity")
+        source = out.read(op.input)
+        out.emit(op, _FINDS_MASKED[op.target], [source, nearest(-math.inf, source)])
+        return
     out.emit(op, _COMPARISONS[op.target], [out.read(op.input), out.read(op.other)])
 
 
@@ -202,8 +266,8 @@ def cast(op: Op, out: Builder) -> None:
     op.ignore("dtype")
     source, result = out.read(op.input), computed(op.output)
     exact = op.input.dtype == torch.bool or source.dtype == result.dtype
-    require(exact, "the HTP casts only booleans, and between float types")
-    require_narrow(op.input)
+    to_float = op.output.dtype.is_floating_point and source.dtype == "int32"
+    require(exact or to_float, "the HTP does not round floats to integers as PyTorch does")
     if result.grid:
         out.define(op, out.quantize(out.convert(source, "float16"), result))
     else:

@@ -84,12 +84,22 @@ def convolution(op: Op, out: Builder) -> None:
     dilation = [d if k > 1 else 1 for d, k in zip(op.dilation, inputs[1].shape, strict=False)]
     axes = zip(dilation, op.stride, op.output.shape[1:3], strict=True)
     is_lone = any(d > 1 and stride > 1 and size == 1 for d, stride, size in axes)
-    require(not is_lone, "the HTP miscompiles a lone window that is both dilated and strided")
+    if is_lone and inputs[1].data is not None:
+        # The HTP miscompiles a lone window that is both dilated and strided.
+        inputs[1], dilation = _undilated(inputs[1], dilation), [1, 1]
     if 1 < op.groups == source.shape[3] == op.output.shape[3]:
         inputs[0] = out.fenced(source, "StridedSlice")
         out.emit(op, "DepthWiseConv2d", inputs, **window, dilation=dilation)
     else:
         out.emit(op, "Conv2d", inputs, **window, dilation=dilation, group=op.groups)
+
+
+def _undilated(kernel: Tensor, dilation: Sequence[int]) -> Tensor:
+    """The same kernel, with its gaps as zeros."""
+    sizes = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, dilation, strict=False)]
+    data = np.zeros((*sizes, *kernel.shape[2:]), kernel.dtype)
+    data[:: dilation[0], :: dilation[1]] = kernel.data
+    return Tensor(data.shape, kernel.dtype, kernel.grid, data)
 
 
 @rules.add(aten.linear.default, fuses_clamp=True)
@@ -134,7 +144,33 @@ def layer_norm(op: Op, out: Builder) -> None:
     outer = source.shape[: -len(op.normalized_shape)] or (1,)
     outer = (math.prod(outer[:-2]), *outer[-2:]) if len(outer) > 3 else outer  # It stops at rank 4.
     source = out.reshape(source, [*outer, size])
-    given = [value for value in (op.weight, op.bias) if value]
+    inputs = [source, *_gain_and_bias(op, out, source)]
+    result = computed(op.output).shaped(source.shape)
+    out.finish_op(
+        op, out.add("LayerNorm", inputs, result, epsilon=float(op.eps), axes=[len(outer)])
+    )
+
+
+@rules.add(aten.group_norm.default, channels_last=True)
+def group_norm(op: Op, out: Builder) -> None:
+    op.ignore("cudnn_enabled")
+    source = out.read(op.input)
+    gain, *bias = _gain_and_bias(op, out, source)
+    # The validator takes it without a bias, and the compiler does not.
+    zeros = Tensor(
+        gain.shape, gain.dtype, source.grid and Grid(1), np.zeros(gain.shape, gain.dtype)
+    )
+    out.emit(
+        op,
+        "GroupNorm",
+        [source, gain, *(bias or [zeros])],
+        epsilon=float(op.eps),
+        group=op.num_groups,
+    )
+
+
+def _gain_and_bias(op: Op, out: Builder, source: Tensor) -> list[Tensor]:
+    size, given = source.shape[-1], [value for value in (op.weight, op.bias) if value]
     require(all(v.data is not None for v in given), "the HTP needs a constant weight and bias")
     if op.weight:
         gain = out.reshape(out.read(op.weight), [size])
@@ -144,13 +180,7 @@ def layer_norm(op: Op, out: Builder) -> None:
         gain = Tensor((size,), source.dtype, source.grid and Grid(1 / steps), ones)
     if gain.dtype == "uint16":
         gain = _symmetric(out, gain)
-    inputs = [source, gain]
-    if op.bias:
-        inputs.append(out.reshape(out.read(op.bias), [size]))
-    result = computed(op.output).shaped(source.shape)
-    out.finish_op(
-        op, out.add("LayerNorm", inputs, result, epsilon=float(op.eps), axes=[len(outer)])
-    )
+    return [gain, *([out.reshape(out.read(op.bias), [size])] if op.bias else [])]
 
 
 def _window(op: Op) -> dict[str, Sequence[object]]:

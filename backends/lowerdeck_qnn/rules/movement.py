@@ -1,6 +1,5 @@
 """QNN's rules for ops that move data and compute nothing."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,29 +10,42 @@ from torch.fx import Node
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.nodes import arg, aten, dtype_of
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_qnn.builder import Builder, computed, constant, limits
 from lowerdeck_qnn.graph import Grid, Tensor
+from lowerdeck_qnn.ops import LARGEST_POSITIONS
 
 MOVEMENT_RULES = rules = Rules()
 
-_POSITIONS = (aten.argmax.default, aten.argmin.default)
+_POSITIONS = (aten.argmax.default, aten.argmin.default, LARGEST_POSITIONS)
 _CONSTANT_PADDING = 0
+_CHANNELS_OUTERMOST = 1  # QNN calls this order CRD
 
 
 def require_narrow(*values: Value) -> None:
     """Indices aside, an int64 may hold more than the int32 that the HTP would make of it."""
     for value in values:
-        fits = value.dtype != torch.int64 or value.data is not None or _is_position(value.node)
+        fits = value.dtype != torch.int64 or value.data is not None or _was_narrow(value.node)
         require(fits, "the HTP has int64 only for indices")
 
 
-def _is_position(node: Node) -> bool:
+def _was_narrow(node: Node) -> bool:
+    node = _before_movement(node)
+    if node.target is aten._to_copy.default:
+        return dtype_of(arg(node)) in (torch.int32, torch.bool)
+    return is_position(node)
+
+
+def is_position(node: Node) -> bool:
+    return _before_movement(node).target in _POSITIONS
+
+
+def _before_movement(node: Node) -> Node:
     while node.target in MOVEMENT:
         node = arg(node)
-    return node.target in _POSITIONS
+    return node
 
 
 # The runtime gives a channels-last input its logical sizes, over memory that is NHWC.
@@ -115,54 +127,12 @@ def pad(op: Op, out: Builder) -> None:
     out.emit(op, "Gather", [shifted, order], axis=np.int32(len(amounts)))
 
 
-@rules.add(aten.index_select.default, shares_scale=True)
-def index_select(op: Op, out: Builder) -> None:
+@rules.add(
+    aten.pixel_shuffle.default, aten.pixel_unshuffle.default, channels_last=True, shares_scale=True
+)
+def shuffle(op: Op, out: Builder) -> None:
     require_narrow(op.input)
-    out.emit(op, "Gather", [out.read(op.input), out.read(op.index)], axis=np.int32(op.dim))
-
-
-@rules.add(aten.embedding.default, shares_scale=True)
-def embedding(op: Op, out: Builder) -> None:
-    require_narrow(op.weight)
-    table, indices, result = out.read(op.weight), out.read(op.indices), computed(op.output)
-    indices = out.reshape(indices, [math.prod(indices.shape)])
-    rows = result.shaped([*indices.shape, table.shape[1]])
-    out.finish_op(op, out.add("Gather", [table, indices], rows, axis=np.int32(0)))
-
-
-@rules.add(aten.gather.default, shares_scale=True)
-def gather(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
-    source, indices = out.read(op.input), out.read(op.index)
-    out.emit(op, "GatherElements", [source, indices], axis=op.dim % len(source.shape))
-
-
-@rules.add(aten.index_put.default, shares_scale=True)
-def put(op: Op, out: Builder) -> None:
-    require(op.input.dtype.is_floating_point, "the HTP scatters floats only")
-    leading = all(i and i.dtype in (torch.int32, torch.int64) for i in op.indices)
-    require(leading, "the HTP scatters by integer indices into the leading dimensions only")
-    require(not (op.accumulate and op.output.encoding), "the HTP accumulates in fp16 only")
-    source, depth = out.read(op.input), len(op.indices)
-    picked = tuple(torch.broadcast_shapes(*(index.shape for index in op.indices))) or (1,)
-    count, rest = math.prod(picked), source.shape[depth:]
-    columns = [
-        out.reshape(broadcast(out, _from_start(out, out.read(index), size), picked), [count, 1])
-        for index, size in zip(op.indices, source.shape, strict=False)
-    ]
-    indices = columns[0]
-    if depth > 1:
-        indices = out.add("Concat", columns, indices.shaped([count, depth]), axis=1)
-    require(op.values.rank <= len(picked + rest), "its values have too many dimensions")
-    values = out.reshape(broadcast(out, out.read(op.values), picked + rest), [count, *rest])
-    out.emit(op, "ScatterNd", [source, indices, values], reduction=int(op.accumulate))
-
-
-def _from_start(out: Builder, index: Tensor, size: int) -> Tensor:
-    """PyTorch counts a negative index from the end."""
-    if index.data is not None:
-        return constant(torch.from_numpy(index.data % size))
-    zero, length = (constant(torch.tensor([n])) for n in (0, size))
-    negative = out.add("ElementWiseLess", [index, zero], Tensor(index.shape, "bool"))
-    wrapped = out.add("ElementWiseAdd", [index, length], index.shaped(index.shape))
-    return out.add("ElementWiseSelect", [negative, wrapped, index], index.shaped(index.shape))
+    grows = op.target is aten.pixel_shuffle.default
+    factor = op.upscale_factor if grows else op.downscale_factor
+    kind, source = "DepthToSpace" if grows else "SpaceToDepth", out.read(op.input)
+    out.emit(op, kind, [source], block_size=[factor, factor], mode=_CHANNELS_OUTERMOST)

@@ -1,5 +1,6 @@
 """QNN's rules for ops that work along axes: reductions, softmax and cumulative sums."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ _REDUCTIONS = {
     aten.amax.default: "ReduceMax",
     aten.amin.default: "ReduceMin",
 }
+# The HTP's softmax is wrong in 8 bits, and in 16 it loses its way on grids finer than these.
+_FINEST_SCORES, _FINEST_LOGARITHMS = 2.0**-12, 2.0**-15
 
 
 @rules.add(aten.mean.dim, aten.sum.dim_IntList)
@@ -51,20 +54,23 @@ def arg_extreme(op: Op, out: Builder) -> None:
 @rules.add(aten.softmax.int, aten.log_softmax.int)
 def softmax(op: Op, out: Builder) -> None:
     require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
-    _emit_along(op, out, "Softmax" if op.target is aten.softmax.int else "LogSoftmax")
+    source, (axis,) = _below_top_rank(out, out.read(op.input), [op.dim])
+    result = computed(op.output).shaped(source.shape)
+    source = out.quantize(source, _widened(source, _FINEST_SCORES))
+    if op.target is aten.softmax.int:
+        shares = out.add("Softmax", [source], _widened(result), axis=axis)
+    else:
+        shares = out.add("LogSoftmax", [source], _widened(result, _FINEST_LOGARITHMS), axis=axis)
+    out.finish_op(op, out.quantize(shares, result))
 
 
 @rules.add(aten.cumsum.default)
 def cumulative_sum(op: Op, out: Builder) -> None:
     require_float(op)
-    _emit_along(op, out, "CumulativeSum", exclusive=False, reverse=False)
-
-
-def _emit_along(op: Op, out: Builder, kind: str, **parameters: Any) -> None:
-    """An op along one axis that keeps its input's shape."""
     source, (axis,) = _below_top_rank(out, out.read(op.input), [op.dim % max(op.input.rank, 1)])
     result = computed(op.output).shaped(source.shape)
-    out.finish_op(op, _in_16_bits(out, kind, source, result, axis=axis, **parameters))
+    forwards = {"exclusive": False, "reverse": False}
+    out.finish_op(op, _in_16_bits(out, "CumulativeSum", source, result, axis=axis, **forwards))
 
 
 def _below_top_rank(out: Builder, source: Tensor, axes: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -78,14 +84,15 @@ def _below_top_rank(out: Builder, source: Tensor, axes: Sequence[int]) -> tuple[
 def _in_16_bits(
     out: Builder, kind: str, source: Tensor, result: Tensor, **parameters: Any
 ) -> Tensor:
-    """In 8 bits, the HTP's sums and softmax round their partial results, or are simply wrong."""
-    if source.dtype != "uint8":
-        return out.add(kind, [source], result, **parameters)
+    """In 8 bits, the HTP's sums round their partial results."""
     source = out.quantize(source, _widened(source))
     return out.quantize(out.add(kind, [source], _widened(result), **parameters), result)
 
 
-def _widened(narrow: Tensor) -> Tensor:
-    assert isinstance(narrow.grid, Grid)
-    grid = Grid(narrow.grid.scale / 256, narrow.grid.zero_point * 256)
-    return Tensor(narrow.shape, "uint16", grid)
+def _widened(tensor: Tensor, finest: float = 0) -> Tensor:
+    """A 16-bit type that spans an integer tensor's range, in steps of at least `finest`."""
+    if not isinstance(tensor.grid, Grid):
+        return tensor.shaped(tensor.shape)
+    scale = max(tensor.grid.scale / (256 if tensor.dtype == "uint8" else 1), finest)
+    zero_point = math.ceil(tensor.grid.zero_point * (tensor.grid.scale / scale))
+    return Tensor(tensor.shape, "uint16", Grid(scale, zero_point))

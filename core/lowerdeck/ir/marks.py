@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
+# For `verify`: a backend's own op gives positions, as `argmax` does, which rounding can change.
+CHOOSES = "chooses"
+
 
 def mark(node: Node, name: str) -> None:
     node.meta["custom"] = {**node.meta.get("custom", {}), name: True}

@@ -216,6 +216,11 @@ def max_pool3d_with_indices_as_2d(x: Tensor, *options: Any) -> tuple[Tensor, Ten
 
 @REWRITES.add(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_with_indices_as_gather(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
+    return adaptive_max_by_windows(x, sizes, torch.int64)
+
+
+def adaptive_max_by_windows(x: Tensor, sizes: Ints, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each window's largest value, and its position as an integer of `dtype`."""
     spatial = len(sizes)
     require(is_static(x.shape[-spatial:]), "its spatial sizes are dynamic")
     members = torch.zeros(1, 1, dtype=torch.int64)
@@ -226,6 +231,7 @@ def adaptive_max_with_indices_as_gather(x: Tensor, sizes: Ints) -> tuple[Tensor,
         )
     windows = x.flatten(-spatial).index_select(-1, members.flatten()).unflatten(-1, members.shape)
     values, chosen = windows.max(-1)
-    chosen = chosen + torch.arange(len(members)) * members.shape[1]
+    chosen = chosen.to(dtype) + torch.arange(len(members), dtype=dtype) * members.shape[1]
     shape = (*x.shape[:-spatial], *sizes)
-    return values.reshape(shape), members.flatten().index_select(0, chosen.flatten()).reshape(shape)
+    indices = members.flatten().to(dtype).index_select(0, chosen.flatten())
+    return values.reshape(shape), indices.reshape(shape)

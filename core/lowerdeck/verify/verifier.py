@@ -17,6 +17,7 @@ from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.marks import CHOOSES, is_marked
 from lowerdeck.ir.nodes import arg, aten, is_float
 from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
 from lowerdeck.passes.checks import float_bar
@@ -260,7 +261,7 @@ def _is_choice(result: Any) -> bool:
     stack, seen = [result] if isinstance(result, Node) else [], set[Node]()
     while stack:
         node = stack.pop()
-        if node.target in _CHOOSING:
+        if node.target in _CHOOSING or is_marked(node, CHOOSES):
             return True
         if node not in seen and not is_float(node):
             seen.add(node)
