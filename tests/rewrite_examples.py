@@ -239,6 +239,14 @@ arm(
     ],
     IMAGE,
 )
+arm("cumsum_as_linear", calls(torch.cumsum, (1,), (-1,)), IMAGE)
+arm("kth_value_by_counting", calls(torch.kthvalue, (2,), (3, 1, True)), IMAGE)
+arm("median_by_counting", calls(torch.median, (), (1,), (-1, True)), IMAGE)
+arm(
+    "adaptive_max_with_indices_by_labels",
+    [nn.AdaptiveMaxPool2d((1, 2), True), nn.AdaptiveMaxPool3d((2, 7, 3), True)],
+    IMAGE,
+)
 
 cadence("clamp_as_hardtanh", calls(torch.clamp, (-1, 2), (None, 1), (0,)), wide)
 cadence("linear_as_mm", [nn.Linear(6, 3), nn.Linear(6, 2, bias=False)], IMAGE)

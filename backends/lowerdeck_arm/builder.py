@@ -1,5 +1,6 @@
 """Collects the operators of one TOSA graph, and knows how to move data in it."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,12 +19,13 @@ from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_arm.fences import fenced
+from lowerdeck_arm.ops import LABEL_OF_LARGEST
 from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
 
 MAX_RANK = 6
 MAX_AXIS = 2**16  # of an Ethos-U feature map
 _U85_ROW = 128
-POSITIONS = (aten.argmax.default, aten.argmin.default)
+POSITIONS = (aten.argmax.default, aten.argmin.default, LABEL_OF_LARGEST)
 _STORED_TYPES = (torch.float32, torch.int8, torch.int16, torch.int32, torch.bool)
 
 
@@ -63,6 +65,10 @@ class Builder:
             return constant(value.data.to(dtype), encoding)
         self._tensors[value.node] = Tensor(static(value.shape), dtype, encoding)
         return self._tensors[value.node]
+
+    def read_indices(self, value: Value) -> Tensor:
+        """Indices fit in int32, to which the host narrows an int64 input of the delegate."""
+        return self.read(dataclasses.replace(value, dtype=torch.int32))
 
     def write(self, op: Op, tensor: Tensor) -> None:
         """Make `tensor` the op's output, in the output's shape and with its encoding."""
@@ -187,8 +193,6 @@ class Builder:
 
     def finish(self, partition: Partition) -> Delegate:
         assert self._package is not None
-        wide = any(value.dtype == torch.int64 for value in partition.inputs)
-        require(not wide, "the target has no torch.int64")
         inputs = [self.read(value) for value in partition.inputs]
         taken, outputs = set(inputs), []
         for value in partition.outputs:
@@ -205,7 +209,13 @@ class Builder:
         calls = (
             fenced(self._calls, self.profile.shares_table_ram) if self.profile.npu else self._calls
         )
-        return self._package(serialize(calls, inputs, outputs), partition)
+        stored = [
+            dataclasses.replace(value, dtype=torch.int32) if value.dtype == torch.int64 else value
+            for value in partition.inputs
+        ]
+        graph = serialize(calls, inputs, outputs)
+        delegate = self._package(graph, dataclasses.replace(partition, inputs=stored))
+        return dataclasses.replace(delegate, narrows_int64=True)
 
 
 def _is_position(node: Node) -> bool:

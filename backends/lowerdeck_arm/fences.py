@@ -1,52 +1,67 @@
 """Keeps apart the neighbouring operators that Vela 5.2 merges into a wrong command stream.
 
-A fence is a copy that Vela cannot see through: a max pool over one pixel.
+A fence is a copy that Vela cannot see through: a max pool over one pixel, or an OR with zero.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor
+import torch
+
+from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor, scalar
 
 _MAX_STRIDE, _MAX_DILATION = 3, 2
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
+_REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARGMAX")
 Producers = Mapping[Tensor | tuple[int, ...], Call]
 
 
 def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
     producers: Producers = {call.result: call for call in calls}
+    reshapes = [call for call in calls if call.kind == "RESHAPE"]
+    reshaped = {x for call in reshapes for x in (call.operands[0], call.result)}
     result: list[Call] = []
     for call in calls:
+        operands = list(call.operands)
         misplaces_table = shares_table_ram and _joins_transpose(call, producers)
         if misplaces_table or _misreads_slice(call, producers):
-            source, *others = call.operands
-            assert isinstance(source, Tensor)
-            result += _copy(source)
-            call = dataclasses.replace(call, operands=[result[-1].result, *others])
-        result.append(call)
+            result += _copy(_source(call))
+            operands[0] = result[-1].result
+        # Vela takes a selection's operands in whichever of their shapes it saw last.
+        for index, operand in enumerate(operands if call.kind == "SELECT" else ()):
+            if isinstance(operand, Tensor) and operand in reshaped:
+                result.append(_or_zero(operand))
+                operands[index] = result[-1].result
+        result.append(dataclasses.replace(call, operands=operands))
     return result
+
+
+def _source(call: Call) -> Tensor:
+    assert isinstance(call.operands[0], Tensor)
+    return call.operands[0]
 
 
 def _misreads_slice(call: Call, producers: Producers) -> bool:
     """Vela splits a window that the NPU lacks into ones that it has. If it has folded a slice
     into the window first, the parts lose their padding, or start in the wrong place."""
+    source = _producer(call, producers, "RESHAPE", "PAD")
+    if source is None or source.kind != "SLICE":
+        return False
     if call.kind in _CONVOLUTIONS:
         padding, strides, dilations, *_ = call.attributes
     elif call.kind == "MAX_POOL2D":
         (_, strides, padding, _), dilations = call.attributes, [1]
     else:
-        return False
-    image = call.operands[0]
-    assert isinstance(image, Tensor)
+        return call.kind in _REDUCTIONS
+    image = _source(call)
     multiplies_depth = call.kind == "DEPTHWISE_CONV2D" and call.result.shape[3] > image.shape[3]
     is_split = multiplies_depth or max(strides) > _MAX_STRIDE or max(dilations) > _MAX_DILATION
     # Vela folds padding into a convolution too.
     behind = _producer(call, producers, "RESHAPE")
     is_padded = padding[0] or padding[2] or (behind and behind.kind == "PAD")
     batch_matters = image.shape[0] > 1 and (is_padded or max(dilations) > 1)
-    source = _producer(call, producers, "RESHAPE", "PAD")
-    return bool(source and source.kind == "SLICE" and (is_split or batch_matters))
+    return bool(is_split or batch_matters)
 
 
 def _joins_transpose(call: Call, producers: Producers) -> bool:
@@ -56,9 +71,7 @@ def _joins_transpose(call: Call, producers: Producers) -> bool:
     """
     source = _producer(call, producers, "RESHAPE", "RESCALE") if call.kind == "TABLE" else None
     if source and source.kind == "DEPTHWISE_CONV2D":
-        image = source.operands[0]
-        assert isinstance(image, Tensor)
-        return source.result.shape[3] > image.shape[3]
+        return source.result.shape[3] > _source(source).shape[3]
     return bool(source and source.kind in ("TRANSPOSE", "REDUCE_MAX"))
 
 
@@ -69,7 +82,14 @@ def _producer(call: Call, producers: Producers, *passed_over: str) -> Call | Non
     return source
 
 
+def _or_zero(x: Tensor) -> Call:
+    kind = "LOGICAL_OR" if x.dtype == torch.bool else "BITWISE_OR"
+    return Call(kind, [x, scalar(0, x.dtype, x.rank)], Tensor(x.shape, x.dtype, x.encoding))
+
+
 def _copy(x: Tensor) -> list[Call]:
+    if x.dtype == torch.bool:
+        return [_or_zero(x)]
     *outer, width, depth = (1, 1, *x.shape)
     shape = x.shape if x.rank == 4 else (1, math.prod(outer), width, depth)
     image, pooled, copy = (Tensor(s, x.dtype, x.encoding) for s in (shape, shape, x.shape))

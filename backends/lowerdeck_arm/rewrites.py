@@ -1,17 +1,22 @@
 """Rewrites that suit TOSA and the NPU. They are tried before the shared ones."""
 
 import math
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lowerdeck import rewrites as shared
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.tracer import is_constant
+from lowerdeck.ir.tracer import emit, is_constant
 from lowerdeck.rewrites.convolution import Conv, conv_rewrite, pad_axis
+from lowerdeck_arm.ops import KTH_SMALLEST, LABEL_OF_LARGEST
 
 _own = shared.Rewrites()
+# Each sum takes this many products, and as many weights if there is only one row.
+_LONGEST_CUMSUM = 256
 
 
 @_own.add(aten.convolution.default)
@@ -42,6 +47,55 @@ def transposed_as_subpixel(x: Tensor, conv: Conv) -> Tensor:
     y = y.reshape(batch, height * down, width * across, -1)
     y = y.narrow(1, conv.padding[0], sizes[0]).narrow(2, conv.padding[1], sizes[1])
     return y.permute(0, 3, 1, 2)
+
+
+@_own.add(aten.cumsum.default)
+def cumsum_as_linear(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """Ones are exact as weights, so each sum is rounded once."""
+    require(x.is_floating_point() and dtype in (None, x.dtype) and x.ndim, "it does not add floats")
+    require(x.shape[dim] <= _LONGEST_CUMSUM, "the host adds up so long an axis sooner")
+    triangle = torch.ones(x.shape[dim], x.shape[dim], dtype=x.dtype).tril()
+    return F.linear(x.movedim(dim, -1), triangle).movedim(-1, dim)
+
+
+@_own.add(aten.kthvalue.default)
+def kth_value_by_counting(x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor]:
+    require(x.is_floating_point() and x.ndim and x.numel(), "it does not pick among floats")
+    rows = x.movedim(dim, -1)
+    value = emit(KTH_SMALLEST, rows, k)
+    position = ((rows >= value) & (rows <= value)).float().argmax(-1, keepdim=True)
+    picked = [part.movedim(-1, dim) for part in (value, position)]
+    return picked if keepdim else [part.squeeze(dim) for part in picked]
+
+
+@_own.add(aten.median.dim, aten.median.default)
+def median_by_counting(op: Any, x: Tensor, dim: int = 0, keepdim: bool = False) -> Any:
+    """A quantized value is never NaN, so there is none to look for."""
+    rows = x.reshape(-1) if op is aten.median.default else x
+    require(rows.ndim, "it has no dimensions")
+    picked = kth_value_by_counting(rows, (rows.shape[dim] + 1) // 2, dim, keepdim)
+    return picked[0] if op is aten.median.default else picked
+
+
+@_own.add(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_with_indices_by_labels(x: Tensor, counts: list[int]) -> list[Tensor]:
+    """Each window becomes a row, whose values are labelled with their places in the image."""
+    sizes = x.shape[-len(counts) :]
+    even = all(count and size % count == 0 for size, count in zip(sizes, counts, strict=True))
+    require(x.numel() and even, "its windows overlap")
+
+    def as_rows(image: Tensor) -> Tensor:
+        taken = 1  # values in a window, along the axes so far
+        for axis, count in enumerate(counts):
+            image = image.reshape(-1, taken, count, math.prod(sizes[axis:]) // count).transpose(
+                1, 2
+            )
+            taken *= sizes[axis] // count
+        return image.reshape(-1, math.prod(counts), taken)
+
+    rows, labels = as_rows(x), as_rows(torch.arange(math.prod(sizes)))
+    picked = rows.amax(-1), emit(LABEL_OF_LARGEST, rows, labels)
+    return [part.reshape(*x.shape[: -len(counts)], *counts) for part in picked]
 
 
 REWRITES = shared.REWRITES.extended_with(_own)

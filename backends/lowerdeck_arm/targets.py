@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch.fx import Node
 
-from lowerdeck.errors import InputError, LoweringError, Refusal, require
+from lowerdeck.errors import ExecutionError, InputError, LoweringError, Refusal, require
 from lowerdeck.formats.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.util import files
@@ -122,6 +124,11 @@ class ArmTarget(Target):
             self.schemes if self._profile.floats else tuple(dict.fromkeys((*self.schemes, INT16)))
         )
 
+    def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        """A median is on its operand's grid, where 8 bits round that of centred values to zero."""
+        is_median = node.target in (aten.median.dim, aten.median.default)
+        return (INT16, INT8) if is_median and not self._profile.floats else self.schemes
+
     def builder(self) -> Builder:
         return Builder(self._profile, self._compile if self._profile.npu else self._keep)
 
@@ -134,8 +141,12 @@ class ArmTarget(Target):
     def vendor_fault(self, delegate: Delegate, inputs: Sequence[torch.Tensor]) -> str | None:
         if not self._profile.npu:
             return None
+        narrowed = [x.int() if x.dtype == torch.int64 else x for x in inputs]
         graph = ReferenceGraph(delegate.artifacts[artifact_name(delegate.blob)])
-        return vela_fault(Blob.unpack(delegate.blob), graph, as_bytes(inputs))
+        try:
+            return vela_fault(Blob.unpack(delegate.blob), graph, as_bytes(narrowed))
+        except ExecutionError:
+            return None  # TOSA leaves the result undefined for these inputs.
 
     def total_cost(self, delegates: Sequence[Delegate]) -> dict[str, int]:
         """Delegates run one at a time, so they share their SRAM."""

@@ -41,6 +41,8 @@ class Delegate:
     # For a target with no delegate: records kernel calls on the partition's inputs, and gives its
     # outputs. `backend_id` is then the kernels' namespace, such as "cadence".
     kernel_calls: Callable[[Tracer, Sequence[Any]], Sequence[Any]] | None = None
+    # Whether it takes its int64 inputs, which must then be indices, as int32.
+    narrows_int64: bool = False
 
 
 class Rejected(LoweringError):

@@ -157,7 +157,7 @@ def test_integer_io_needs_no_kernel():
     assert [each.side for each in lowered.report.integer_io] == ["input", "output"]
     with pytest.raises(LoweringError, match=r"cumsum.* needs it in float"):
         lowered_and_verified(
-            lambda x: x.cumsum(0), torch.randn(3), target=ArmTarget(integer_io=True)
+            lambda x: x.cumsum(0), torch.randn(300), target=ArmTarget(integer_io=True)
         )
 
 

@@ -50,6 +50,22 @@ def test_slice_before_a_window_that_vela_splits(case, target):
     assert_exact(make(), shape, target)
 
 
+@pytest.mark.parametrize("target", [U55, U85], ids=["u55", "u85"])
+def test_slice_before_a_reduction(target):
+    def reductions(x):
+        return x[..., 2:3].amax(1), x[:, 1:].amin(2), x[:, 3:].argmax(3), (x > 1)[..., 1:].any(1)
+
+    assert_exact(reductions, (2, 12, 5, 4), target)
+
+
+def test_selection_from_a_tensor_with_two_shapes():
+    def larger(x):
+        column, row = x.reshape(5, 1), x.reshape(1, 5)
+        return torch.where((column < row).any(1, keepdim=True), -1.0, column)
+
+    assert_exact(larger, (5,), U85)
+
+
 @pytest.mark.parametrize("bits", [8, 16])
 def test_minimum_beside_a_reshape(bits):
     def minima(x):

@@ -14,6 +14,7 @@ from examples import digits
 from lowerdeck import ExecutionError, LoweringError, UnsupportedError
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.util.compare import snr_db
 from lowerdeck_arm import ArmTarget
 from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_runners import cmake
@@ -68,8 +69,8 @@ def test_stock_program_that_leaves_a_dequantize_on_the_host():
     stock = stock_arm.lower("ethos-u55", export(model, *inputs), [inputs])
     assert PER_CHANNEL in Pte(stock.buffer).kernels
     (actual,) = on_board(stock, inputs).outputs
-    assert lowerdeck.compare.snr_db(actual, model(*inputs)) > 30
-    assert lowerdeck.compare.snr_db(actual, stock.run(*inputs)[0]) > 55
+    assert snr_db(actual, model(*inputs)) > 30
+    assert snr_db(actual, stock.run(*inputs)[0]) > 55
 
 
 def ds_cnn():
@@ -77,7 +78,12 @@ def ds_cnn():
     return work.model, work.example
 
 
-@pytest.mark.parametrize("make", [ds_cnn, digits.trained, CASES["model/host_op_between"].sample])
+def host_op_between():
+    model = Lambda(lambda x, y: (x.tanh().cumsum(0).sigmoid() + y, y.relu()))
+    return model, tuple(torch.randn(2, 300))
+
+
+@pytest.mark.parametrize("make", [ds_cnn, digits.trained, host_op_between])
 def test_model_runs_end_to_end(make):
     model, inputs, *_ = make()
     lowered = for_board(model, inputs)

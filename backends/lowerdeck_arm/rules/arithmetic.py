@@ -13,6 +13,7 @@ from lowerdeck_arm.builder import Builder, like, resized
 from lowerdeck_arm.tosa import INT48, PROPAGATE_NAN, Tensor, constant, scalar
 
 Function = Callable[[torch.Tensor], torch.Tensor]
+BYTES = Encoding(torch.int8, 1.0)  # integers that stand for themselves
 INT16_MAX = 2**15 - 1
 # A 16-bit table interpolates between entries this far apart, and scales its result by as much.
 TABLE_STEP = 128
@@ -69,6 +70,16 @@ def narrow(out: Builder, x: Tensor, original: Tensor) -> Tensor:
     )
 
 
+def plain(out: Builder, kind: str, a: Tensor | int, b: Tensor | int, *attributes: bool) -> Tensor:
+    """An operator on int32s, whatever they stand for."""
+    operands = [scalar(x, torch.int32) if isinstance(x, int) else x for x in (a, b)]
+    return out.elementwise(kind, *operands, dtype=torch.int32, attributes=attributes)
+
+
+def leading_zeros(out: Builder, x: Tensor) -> Tensor:
+    return out.elementwise("CLZ", x, dtype=torch.int32)
+
+
 def on_one_grid(out: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both in int32 with one scale, which is fine enough to lose nothing of either."""
     if a.scale == b.scale:
@@ -113,14 +124,14 @@ def total(out: Builder, x: Tensor, axis: int) -> Tensor:
 def extreme(out: Builder, x: Tensor, axis: int, kind: str = "REDUCE_MAX") -> Tensor:
     if kind == "REDUCE_MIN" and out.profile.u55:
         # Vela would do the same, but it gets the shapes wrong next to a reshape.
-        return out.relabel(_mirrored(out, extreme(out, _mirrored(out, x), axis)), x.encoding)
+        return out.relabel(mirrored(out, extreme(out, mirrored(out, x), axis)), x.encoding)
     return out.add(kind, [x], like(x, resized(x.shape, axis, 1)), axis, PROPAGATE_NAN)
 
 
-def _mirrored(out: Builder, x: Tensor) -> Tensor:
+def mirrored(out: Builder, x: Tensor) -> Tensor:
     """The stored integers in the opposite order."""
-    plain = Encoding(x.dtype, 1.0)
-    return add(out, scalar(-1, x.dtype), out.relabel(x, plain), plain, "SUB")
+    stored = Encoding(x.dtype, 1.0)
+    return add(out, scalar(-1, x.dtype), out.relabel(x, stored), stored, "SUB")
 
 
 def clamp(out: Builder, x: Tensor, low: float, high: float) -> Tensor:

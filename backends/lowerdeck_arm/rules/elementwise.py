@@ -33,10 +33,11 @@ _TABLES = [
             *("leaky_relu", "log10", "log1p", "log2", "log_sigmoid", "logit", "mish", "neg"),
             *("round", "sign", "silu", "sinh", "softplus", "softshrink", "sqrt", "tan"),
             *("threshold", "trunc"),
+            *("digamma", "erfinv", "i0", "lgamma", "sinc"),
         )
     ),
     *(aten.round.decimals, aten.pow.Tensor_Scalar, aten.pow.Scalar),
-    *(aten.div.Tensor, aten.div.Tensor_mode, aten.remainder.Tensor, aten.fmod.Tensor),
+    aten.div.Tensor,
 ]
 
 
@@ -44,12 +45,21 @@ def _is_number(value: Value) -> bool:
     return value.data is not None and value.data.numel() == 1
 
 
+def _tensors(op: Op) -> list[Value]:
+    arguments = (getattr(op, name) for name, _, _ in parameters(op.target))
+    return [v for v in arguments if isinstance(v, Value) and not _is_number(v)]
+
+
+def has_one_tensor(op: Op) -> bool:
+    return len({value.node for value in _tensors(op)}) == 1
+
+
 def _as_table(op: Op, out: Builder) -> Tensor:
     """The op itself fills the table, from its one computed operand and its constant numbers."""
     to = encoding_of(op.output)
     arguments = {name: getattr(op, name) for name, _, _ in parameters(op.target)}
-    tensors = [v for v in arguments.values() if isinstance(v, Value) and not _is_number(v)]
-    require(len({value.node for value in tensors}) == 1, "it has two tensor operands")
+    require(has_one_tensor(op), "it has two tensor operands")
+    tensors = _tensors(op)
     require(to and tensors[0].encoding, f"the target does not have it for {tensors[0].dtype}")
     assert to is not None
 

@@ -148,13 +148,19 @@ def resize_nearest(op: Op, out: Builder) -> None:
     whole = all(op.output.shape[axis] % x.shape[axis] == 0 for axis in (1, 2))
     require(whole, "it does not enlarge by a whole factor")
     operands = _resize_operands(op, out, x, corners=False)
-    out.write(op, out.add("RESIZE", operands, like(x, op.output.shape), ts.ResizeMode.NEAREST))
+    shape = static(op.output.shape)
+    if out.profile.u55:
+        # The U55 takes one image. No pixel is repeated into the next, so the batch can be rows.
+        operands[0] = out.reshape(x, (1, -1, *x.shape[2:]))
+        shape = (1, shape[0] * shape[1], *shape[2:])
+    out.write(op, out.add("RESIZE", operands, like(x, shape), ts.ResizeMode.NEAREST))
 
 
 @rules.add(aten.upsample_bilinear2d.vec, channels_last=True, shares_scale=True)
 def resize_bilinear(op: Op, out: Builder) -> None:
     x = read_real(op, out)
     operands = _resize_operands(op, out, x, op.align_corners)
+    require(not out.profile.u55, "Vela does not interpolate on the U55")
     sums = windows.accumulator(x, op.output.shape, 1 / (operands[1][0] * operands[1][2]))
     require(sums.dtype != INT48 or not out.profile.npu, "the NPU resizes only 8-bit images")
     y = out.add("RESIZE", operands, sums, ts.ResizeMode.BILINEAR)

@@ -6,14 +6,13 @@ from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
-from lowerdeck_arm.builder import POSITIONS, Builder, encoding_of
+from lowerdeck_arm.builder import Builder, encoding_of
 from lowerdeck_arm.rules import arithmetic
-from lowerdeck_arm.tosa import PROPAGATE_NAN, Tensor, constant, scalar
+from lowerdeck_arm.rules.arithmetic import BYTES
+from lowerdeck_arm.tosa import Tensor, constant, scalar
 
 LOGIC_RULES = rules = Rules()
-_BYTES = Encoding(torch.int8, 1.0)
-_U55_MOST_POSITIONS = 127
-_STRETCHED = {torch.int8: _BYTES, torch.int16: Encoding(torch.int16, 1 / 512)}
+_STRETCHED = {torch.int8: BYTES, torch.int16: Encoding(torch.int16, 1 / 512)}
 # TOSA's operator, whether the operands swap, and whether the result is inverted.
 _COMPARISONS = {
     aten.eq.Tensor: ("EQUAL", False, False),
@@ -38,7 +37,7 @@ _CONNECTIVES = {
 
 def _inverted(out: Builder, x: Tensor) -> Tensor:
     if out.profile.u55:
-        return arithmetic.table(out, x, lambda n: n == 0, _BYTES)
+        return arithmetic.table(out, x, lambda n: n == 0, BYTES)
     return out.elementwise("LOGICAL_NOT", x)
 
 
@@ -55,8 +54,8 @@ def compare(op: Op, out: Builder) -> None:
         difference = out.relabel(out.elementwise("SUB", a, b), None)
         if op.input.stored_dtype == torch.int16:  # it has more bits than a rescale by one may take
             difference = arithmetic.clamp(out, difference, -1, 1)
-        difference = arithmetic.rescale(out, difference, _BYTES)
-        result = arithmetic.table(out, difference, lambda d: _OF_DIFFERENCE[kind](d, 0), _BYTES)
+        difference = arithmetic.rescale(out, difference, BYTES)
+        result = arithmetic.table(out, difference, lambda d: _OF_DIFFERENCE[kind](d, 0), BYTES)
     else:
         result = out.elementwise(kind, a, b, dtype=torch.bool)
     out.write(op, _inverted(out, result) if inverted else result)
@@ -74,7 +73,7 @@ def connect(op: Op, out: Builder) -> None:
     a, b = out.read(op.input), out.read(op.other)
     kind, of_count = _CONNECTIVES[op.target]
     if out.profile.u55:
-        out.write(op, arithmetic.table(out, arithmetic.add(out, a, b, _BYTES), of_count, _BYTES))
+        out.write(op, arithmetic.table(out, arithmetic.add(out, a, b, BYTES), of_count, BYTES))
     else:
         out.write(op, out.elementwise(kind, a, b))
 
@@ -89,24 +88,6 @@ def any_or_all(op: Op, out: Builder) -> None:
     else:
         result = Tensor((*x.shape[:axis], 1, *x.shape[axis + 1 :]), torch.bool)
         out.write(op, out.add("REDUCE_ANY" if is_any else "REDUCE_ALL", [x], result, axis))
-
-
-@rules.add(*POSITIONS)
-def position(op: Op, out: Builder) -> None:
-    op.ignore("keepdim")
-    x, axis = out.read(op.input), op.dim
-    require(x.dtype in (torch.int8, torch.float32), "the target takes it only for int8 and float")
-    require(
-        not out.profile.u55 or x.shape[axis] <= _U55_MOST_POSITIONS,
-        f"the U55 finds it among at most {_U55_MOST_POSITIONS} values",
-    )
-    if op.target is aten.argmin.default and x.encoding:
-        x = arithmetic.table(out, out.relabel(x, _BYTES), lambda n: -1 - n, _BYTES)
-    elif op.target is aten.argmin.default:
-        x = out.elementwise("SUB", scalar(0, x.dtype), x)
-    rows = out.transpose(x, [*(d for d in range(x.rank) if d != axis), axis])
-    rows = out.reshape(rows, (-1, x.shape[axis]))
-    out.write(op, out.add("ARGMAX", [rows], Tensor(rows.shape[:1], torch.int32), 1, PROPAGATE_NAN))
 
 
 @rules.add(aten.where.self, shares_scale=True)
@@ -130,7 +111,7 @@ def _saturated(out: Builder, condition: Tensor, x: Tensor, sign: int) -> Tensor:
     if condition.data is not None:
         chosen = torch.where(condition.data == (sign > 0), info.max, info.min)
         return constant(chosen.to(x.dtype), x.encoding)
-    mask = arithmetic.table(out, condition, lambda n: sign * (n - 0.5) * 256, _BYTES)
+    mask = arithmetic.table(out, condition, lambda n: sign * (n - 0.5) * 256, BYTES)
     return out.relabel(arithmetic.requantize(out, mask, _STRETCHED[x.dtype]), x.encoding)
 
 

@@ -7,9 +7,8 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck.ir.nodes import aten
-from lowerdeck.rules import Op, Rules, Value
+from lowerdeck.rules import Op, Rules
 from lowerdeck_arm.builder import Builder, like, static
-from lowerdeck_arm.tosa import Tensor, constant
 
 MOVEMENT_RULES = rules = Rules()
 _MAX_JOINED = 64  # TOSA's 8K level
@@ -74,29 +73,3 @@ def flip(op: Op, out: Builder) -> None:
         rows = out.reshape(x, (1, math.prod(x.shape[:dim]), x.shape[dim], -1))
         x = out.reshape(out.add("REVERSE", [rows], like(rows, rows.shape), 2), x.shape)
     out.write(op, x)
-
-
-@rules.add(aten.index_select.default, shares_scale=True)
-def index_select(op: Op, out: Builder) -> None:
-    x = out.read(op.input)
-    rows = out.reshape(x, (math.prod(x.shape[: op.dim]), x.shape[op.dim], -1))
-    out.write(op, _gather(out, rows, op.index))
-
-
-@rules.add(aten.embedding.default, shares_scale=True)
-def embedding(op: Op, out: Builder) -> None:
-    table = out.read(op.weight)
-    out.write(op, _gather(out, out.reshape(table, (1, *table.shape)), op.indices))
-
-
-def _gather(out: Builder, rows: Tensor, index: Value) -> Tensor:
-    require(not out.profile.u55, "the U55 cannot gather")
-    require(rows.dtype != torch.bool, "TOSA cannot gather booleans")
-    if index.data is None:
-        positions = out.read(index)
-    else:
-        require(index.data.numel(), "TOSA takes no empty tensor")
-        require(not out.profile.npu, "slices are quicker on the NPU than a gather")
-        positions = constant(index.data.int())
-    positions = out.expand(out.reshape(positions, (1, -1)), (rows.shape[0], positions.size))
-    return out.add("GATHER", [rows, positions], like(rows, (*positions.shape, rows.shape[2])))

@@ -17,7 +17,9 @@ from lowerdeck_arm.rules.arithmetic import (
     extreme,
     int16,
     int32,
+    leading_zeros,
     multiply,
+    plain,
     product,
     requantize,
     rescale,
@@ -54,24 +56,14 @@ def _largest(grid: Encoding) -> float:
     return grid.scale * max(info.max - grid.zero_point, grid.zero_point - info.min)
 
 
-def _wide(out: Builder, kind: str, a: Tensor | int, b: Tensor | int, *attributes: bool) -> Tensor:
-    """An operator on plain int32s."""
-    operands = [scalar(x, torch.int32) if isinstance(x, int) else x for x in (a, b)]
-    return out.elementwise(kind, *operands, dtype=torch.int32, attributes=attributes)
-
-
-def _leading_zeros(out: Builder, x: Tensor) -> Tensor:
-    return out.elementwise("CLZ", x, dtype=torch.int32)
-
-
 def _mantissa(out: Builder, x: Tensor, shift: Tensor) -> Tensor:
     """Over 2**31, it stands for a number m below 1."""
-    return _wide(out, "LOGICAL_LEFT_SHIFT", x, shift)
+    return plain(out, "LOGICAL_LEFT_SHIFT", x, shift)
 
 
 def _log2(out: Builder, mantissa: Tensor) -> Tensor:
     """For m from 0.5, in units of 1 / INT16_MAX."""
-    centered = out.relabel(_wide(out, "SUB", mantissa, 2**30), int32(2.0**-31))
+    centered = out.relabel(plain(out, "SUB", mantissa, 2**30), int32(2.0**-31))
     index = rescale(out, centered, Encoding(torch.int16, 2.0**-16))
     return widen(out, table(out, index, lambda m: (m + 0.5).clamp(min=0.5).log2(), int16(1.0)))
 
@@ -83,12 +75,12 @@ def _half_inverse_root(out: Builder, mantissa: Tensor, degree: int) -> Tensor:
     """
     intercept, slope, steps = _FIRST_GUESSES[degree]
     fall = product(out, mantissa, scalar(round(slope * 2**29), torch.int32), 31)
-    guess = _wide(out, "SUB", round(intercept * 2**29), fall)
+    guess = plain(out, "SUB", round(intercept * 2**29), fall)
     for _ in range(steps):
         near_one = product(out, mantissa, guess, 31)
         if degree == 2:
             near_one = product(out, near_one, guess, 29)
-        guess = product(out, guess, _wide(out, "SUB", (degree + 1) << 29, near_one), 28 + degree)
+        guess = product(out, guess, plain(out, "SUB", (degree + 1) << 29, near_one), 28 + degree)
     return product(out, guess, scalar(INT16_MAX, torch.int32), 30)
 
 
@@ -127,10 +119,10 @@ def softmax(op: Op, out: Builder) -> None:
     x = out.reshape(x, (-1, *x.shape[-2:]))  # as a matmul gives it, or Vela would copy it
     _, powers = _exponentials(out, x)
     sums = _row_totals(out, powers)
-    shift = _wide(out, "SUB", _leading_zeros(out, sums), 1)
+    shift = plain(out, "SUB", leading_zeros(out, sums), 1)
     inverse = _half_inverse_root(out, _mantissa(out, sums, shift), 1)
     # 1 / sum is (0.5 / m) * 2**(shift - 30). No sum is below 2**14, so the shift is at most 16.
-    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", inverse, shift)
+    inverse = plain(out, "LOGICAL_LEFT_SHIFT", inverse, shift)
     inverse = out.relabel(inverse, int32(2.0**-30 / INT16_MAX / sums.scale))
     inverse = rescale(out, inverse, int16(min(_HEADROOM * _largest(to), 1.0)))
     out.write(op, multiply(out, powers, _as_column(out, inverse, x), to))
@@ -142,12 +134,12 @@ def log_softmax(op: Op, out: Builder) -> None:
     x, to = _rows(op, out, op.input.shape[-1])
     largest, powers = _exponentials(out, x)
     sums = _row_totals(out, powers)
-    shift = _wide(out, "SUB", _leading_zeros(out, sums), 1)
+    shift = plain(out, "SUB", leading_zeros(out, sums), 1)
     # In units of 1 / INT16_MAX, log2(sum) is log2(m) + 31 - shift + log2(the sum's scale).
     fraction = _log2(out, _mantissa(out, sums, shift))
     whole = product(out, shift, scalar(INT16_MAX, torch.int32))
-    whole = _wide(out, "SUB", round(INT16_MAX * (31 + math.log2(sums.scale))), whole)
-    logarithm = out.relabel(_wide(out, "ADD", whole, fraction), int32(math.log(2) / INT16_MAX))
+    whole = plain(out, "SUB", round(INT16_MAX * (31 + math.log2(sums.scale))), whole)
+    logarithm = out.relabel(plain(out, "ADD", whole, fraction), int32(math.log(2) / INT16_MAX))
     grid = int32(max(x.scale, 2.0**-12) / 2**10)
     below = add(out, x, largest, grid, "SUB")
     logarithm = _as_column(out, rescale(out, logarithm, grid), x)
@@ -164,13 +156,13 @@ def _standardized(out: Builder, x: Tensor, eps: float, to: Encoding) -> Tensor:
     bits = max(math.log2(length) - 2 * is_narrow, math.log2(eps * length / fine.scale**2 + 1) - 29)
     sums = _row_totals(out, product(out, centered, centered, max(math.ceil(bits), 2)))
     unit = sums.scale / length
-    sums = _wide(out, "ADD", sums, max(round(eps / unit), 1))
+    sums = plain(out, "ADD", sums, max(round(eps / unit), 1))
     # The root needs an even shift: half of it is (leading zeros - 1) // 2, by a rounding shift.
-    half = _wide(out, "SUB", _leading_zeros(out, sums), 2)
-    half = _wide(out, "ARITHMETIC_RIGHT_SHIFT", half, 1, True)
-    shift = _wide(out, "ADD", half, half)
+    half = plain(out, "SUB", leading_zeros(out, sums), 2)
+    half = plain(out, "ARITHMETIC_RIGHT_SHIFT", half, 1, True)
+    shift = plain(out, "ADD", half, half)
     inverse = _half_inverse_root(out, _mantissa(out, sums, shift), 2)
-    inverse = _wide(out, "LOGICAL_LEFT_SHIFT", inverse, half)
+    inverse = plain(out, "LOGICAL_LEFT_SHIFT", inverse, half)
     inverse = out.relabel(inverse, int32(2 / INT16_MAX / math.sqrt(2**31 * unit)))
     # No result exceeds sqrt(length), so this shift leaves it below 2**27.
     spare = math.log2(math.sqrt(length) / (centered.scale * inverse.scale)) - 27

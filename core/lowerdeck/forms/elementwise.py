@@ -109,6 +109,15 @@ def same_type(op: Any, a: Any, b: Any) -> Tensor:
 
 FORMS[aten.remainder.Scalar] = FORMS[aten.remainder.Scalar_Tensor] = FORMS[aten.remainder.Tensor]
 FORMS[aten.fmod.Scalar] = FORMS[aten.fmod.Tensor]
+
+
+def _register_shift(operator: Any, shift: Any) -> None:
+    for op in (operator.Scalar, operator.Tensor, shift.Scalar_Tensor):
+        FORMS[op] = lambda x, count: same_type(shift.Tensor, x, count)
+
+
+_register_shift(aten.__lshift__, aten.bitwise_left_shift)
+_register_shift(aten.__rshift__, aten.bitwise_right_shift)
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 

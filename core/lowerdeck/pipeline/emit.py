@@ -18,6 +18,7 @@ from lowerdeck import constants
 from lowerdeck.errors import Refusal, UnsupportedError, require
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
+from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
@@ -58,6 +59,8 @@ def call_partition(
     """Record the delegate call, or the kernel calls that stand in its place."""
     with tracer.recording(partition.ops[0].node):
         inputs = list(map(unfolded, inputs))
+        if delegate.narrows_int64:
+            inputs = [cast(x, torch.int32) if x.dtype == torch.int64 else x for x in inputs]
         if delegate.kernel_calls:
             return delegate.kernel_calls(tracer, inputs)
     lowered = exir.lowered_module(
