@@ -40,6 +40,17 @@ def target_or_skip(name):
     return name
 
 
+def lacking(name, op):
+    """The target, less one op and every way round it."""
+    plain = registry.make_target(target_or_skip(name))
+
+    def check(self, checked):
+        lowerdeck.errors.require(checked.origin.op != str(op), "this NPU lacks it")
+        type(plain).check(self, checked)
+
+    return type("Lacking", (type(plain),), {"check": check})(name)
+
+
 def assert_passes(flow, case, wholly=False):
     """Runs a built-in case, or "fuzz/SEED", as the suite does."""
     group, _, seed = case.partition("/")

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from lowerdeck.registry import Backend, python_package
 
 if TYPE_CHECKING:
+    from lowerdeck.partitioner import Partitioner
     from lowerdeck_arm.targets import ArmTarget
 
-__all__ = ["BACKEND", "ArmTarget"]
+__all__ = ["BACKEND", "ArmTarget", "Partitioner"]
 
 BACKEND = Backend(
     name="arm",

@@ -12,7 +12,7 @@ from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.pte import Pte
 from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.cases import Sample
-from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, Flow, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, Flow, OwnPartitionerFlow, TargetFlow
 from lowerdeck_runners.baremetal.flow import FirmwareFlow
 
 
@@ -48,4 +48,5 @@ FLOWS: list[Flow] = [
             for case in ("wheel/mean/mean_output_dtype/1", "wheel/mean/mean_output_dtype/2")
         ],
     ),
+    OwnPartitionerFlow(name="arm-partitioner", target="tosa-fp32"),
 ]

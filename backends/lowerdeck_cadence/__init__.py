@@ -1,13 +1,15 @@
 """The Cadence backend: int8 `cadence::` kernel calls for Xtensa DSPs, with no delegate."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from lowerdeck.registry import Backend, debian_program, python_package
 
 if TYPE_CHECKING:
+    from lowerdeck_cadence.partitioner import TransformPass
     from lowerdeck_cadence.targets import CadenceTarget
 
-__all__ = ["BACKEND", "CadenceTarget"]
+__all__ = ["BACKEND", "CadenceTarget", "TransformPass"]
 
 NAMESPACE = "cadence"
 BACKEND = Backend(
@@ -18,4 +20,9 @@ BACKEND = Backend(
     loaders={NAMESPACE: "lowerdeck_cadence.executor:load"},
     flows="lowerdeck_cadence.flows",
 )
-__getattr__ = BACKEND.exported
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("TransformPass", "Partitioner"):
+        return getattr(importlib.import_module(f"{__name__}.partitioner"), name)
+    return BACKEND.exported(name)

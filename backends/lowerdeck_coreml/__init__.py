@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from lowerdeck.registry import Backend, python_package
 
 if TYPE_CHECKING:
+    from lowerdeck.partitioner import Partitioner
     from lowerdeck_coreml.targets import CoreMLTarget
 
-__all__ = ["BACKEND", "CoreMLTarget"]
+__all__ = ["BACKEND", "CoreMLTarget", "Partitioner"]
 
 DELEGATE_ID = "CoreMLBackend"
 

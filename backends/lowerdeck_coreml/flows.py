@@ -3,7 +3,7 @@
 import functools
 
 from lowerdeck import registry
-from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, OwnPartitionerFlow, TargetFlow
 from lowerdeck.util.compare import FP16_DB
 
 FLOWS = [
@@ -17,4 +17,5 @@ FLOWS = [
         tolerance_db=QUANTIZED_DB,
         margin_db=MARGIN_DB,
     ),
+    OwnPartitionerFlow(name="coreml-partitioner", target="coreml-fp32"),
 ]

@@ -8,9 +8,10 @@ from lowerdeck_qnn.runner import RUNNER as ANDROID_RUNNER
 from lowerdeck_qnn.sdk import BACKEND_ID, LIBRARIES
 
 if TYPE_CHECKING:
+    from lowerdeck.partitioner import Partitioner
     from lowerdeck_qnn.targets import QnnTarget
 
-__all__ = ["ANDROID_RUNNER", "BACKEND", "QnnTarget"]
+__all__ = ["ANDROID_RUNNER", "BACKEND", "Partitioner", "QnnTarget"]
 
 BACKEND = Backend(
     name="qnn",

@@ -1,7 +1,7 @@
 """QNN's flows in the conformance suite."""
 
 from lowerdeck.suite import ExpectedFailure, Outcome
-from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, OwnPartitionerFlow, TargetFlow
 from lowerdeck.util.compare import FP16_DB
 
 _COARSE_GELU = ExpectedFailure(
@@ -23,4 +23,5 @@ FLOWS = [
         )
         for name in ("qnn-16a8w", "qnn-16a4w", "qnn-16a4w-block")
     ),
+    OwnPartitionerFlow(name="qnn-partitioner", target="qnn-fp16", tolerance_db=FP16_DB),
 ]

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from lowerdeck.registry import Backend
 
 if TYPE_CHECKING:
+    from lowerdeck.partitioner import Partitioner
     from lowerdeck_xnnpack.targets import XnnpackTarget
 
-__all__ = ["BACKEND", "XnnpackTarget"]
+__all__ = ["BACKEND", "Partitioner", "XnnpackTarget"]
 
 BACKEND = Backend(
     name="xnnpack",

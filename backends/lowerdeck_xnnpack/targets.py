@@ -80,6 +80,10 @@ class XnnpackTarget(Target):
         if self._copies_exactly:
             copy_returned_inputs(editor)
 
+    def prepare_as_fallback(self, editor: Editor) -> None:
+        """The first convolution is the other target's, so its width stays as it is."""
+        mark_ordinary_operands(editor)
+
     def builder(self) -> Builder:
         return Builder()
 

@@ -24,6 +24,8 @@ from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.preparation import working_copy
+from lowerdeck.pipeline.summary import costs_of
+from lowerdeck.pipeline.target_choice import targets_by_method
 from lowerdeck.pte import Pte, is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.runners import Runner
@@ -41,7 +43,7 @@ Model = torch.nn.Module | ExportedProgram
 def lower(
     model: Model | Mapping[str, Model],
     example_inputs: Any = None,
-    target: str | Target = "xnnpack-fp32",
+    target: str | Target | Mapping[str, str | Target] = "xnnpack-fp32",
     *,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -53,6 +55,7 @@ def lower(
     passes: Iterable[Pass] = (),
     external_weights: bool = False,
     repair: bool = False,
+    fallback: str | Target | Mapping[str, str | Target] | None = None,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
@@ -61,15 +64,16 @@ def lower(
     `keep_on_host` lists, and `precision` is keyed by, modules, module types, module paths or ops.
     With `runner`, the host keeps to that runner's kernels. `passes` run first, on a copy of the
     exported program. With `external_weights`, `save` puts the weights in a .ptd file.
+    `fallback` is a second target, for what the first refuses and what `keep_on_host` names. Either
+    may be a dict by method name.
     With `repair`, the compiled partitions are run here, and a miscompiled op is worked around.
     """
-    target = registry.make_target(target) if isinstance(target, str) else target
-    if not isinstance(target, Target):
-        raise InputError(f"target must be a name or a target object, not {target!r}")
     if calibration_method not in get_args(Method):
         raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
     options = (example_inputs, example_kwargs, dynamic_shapes, calibration)
     models, (inputs, keywords, shapes, batches) = _by_method(model, options)
+
+    targets = targets_by_method(list(models), target, fallback)
 
     stopwatch = Stopwatch()
     stage, driver = stopwatch.stage, Driver(stopwatch)
@@ -92,46 +96,48 @@ def lower(
         return program
 
     with stage("canonicalize"):
-        choices.check_names(target)
-        for source in sources.values():
-            frontend.check_lowerable(source, None if target.dynamic_shapes else target.name)
+        choices.check_names(targets.values())
+        for name, source in sources.items():
+            static = (each.name for each in targets[name] if not each.dynamic_shapes)
+            frontend.check_lowerable(source, next(static, None))
             frontend.restore_size_facts(source)
     programs = {name: working_copy(each, own_passes, driver) for name, each in sources.items()}
     with stage("canonicalize"):
         frontend.check_separate_state(programs)
         choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
-    kernels = target.host_kernels(runner.kernels() if runner else None)
-    host, methods = Host(kernels, target.check_on_host), {}
+    main = next(iter(targets.values())).main
+    kernels = main.host_kernels(runner.kernels() if runner else None)
+    host, methods = Host(kernels, main.check_on_host), {}
     for name, program in programs.items():
         module, example = frontend.module_of(sources[name]), examples[name]
         source = sources[name] = frontend.with_first_state(sources[name], program)
         told = _check_export(source, module, example)
         data = Calibration(source, example, batches.get(name), calibration_method)
-        pipeline = Pipeline(name, program, target, host, data, driver)
+        pipeline = Pipeline(name, program, targets[name], host, data, driver)
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(
             source, example, pipeline, pipeline.plan(), again, module, told
         )
-    lowered = _proven(target, methods, stopwatch)
+    lowered = _proven(methods, stopwatch)
     if runner:
         runner.check_delegates(Pte(lowered.buffer))
     repairers = [Repairer(method, stopwatch) for method in methods.values() if repair]
     for repairer in repairers:
         while repairer.mend(lowered._load):
-            lowered = _proven(target, methods, stopwatch)
+            lowered = _proven(methods, stopwatch)
     for kernel in lowered.report.kernels:
         # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
         if kernel not in host and not is_built_in(kernel):
             ops = (op for method in methods.values() if (op := method.op_that_needs(kernel)))
             raise UnsupportedError(
-                f"{next(ops, 'the program')} needs {kernel}, which {target.name}'s host lacks"
+                f"{next(ops, 'the program')} needs {kernel}, which {main.name}'s host lacks"
             )
     if external_weights:
         # Split only now: a trial run from a .ptd would hold one more copy of the weights.
         del lowered
         with stage("emit"):
-            lowered = Lowered(target, methods, stopwatch, external_weights=True)
+            lowered = Lowered(methods, stopwatch, external_weights=True)
     for warning in filter(None, (repairer.warning for repairer in repairers)):
         lowered.report.warnings.append(warning)
         warnings.warn(warning, stacklevel=2)
@@ -174,20 +180,20 @@ def _check_export(source: ExportedProgram, module: Snapshot | None, example: Any
     return told
 
 
-def _proven(target: Target, methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:
+def _proven(methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:
     """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
 
     def emitted() -> Lowered:
         with stopwatch.stage("compile"):
             target.link([list(method.plan.delegates.values()) for method in methods.values()])
         with stopwatch.stage("emit"):
-            return Lowered(target, methods, stopwatch, external_weights=False)
+            return Lowered(methods, stopwatch, external_weights=False)
 
-    target.accept(
-        target.total_cost([d for m in methods.values() for d in m.plan.delegates.values()])
-    )
+    for target, cost in costs_of(methods):
+        target.accept(cost)
     lowered = emitted()
-    if not target.trial_run or _trial_failure(lowered, methods, stopwatch) is None:
+    is_cheap = all(each.trial_run for m in methods.values() for each in m.pipeline.targets)
+    if not is_cheap or _trial_failure(lowered, methods, stopwatch) is None:
         return lowered
     for method in methods.values():
         prove = functools.partial(trial_run.prove_delegate, method.plan.editor)

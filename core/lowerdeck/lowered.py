@@ -19,7 +19,6 @@ from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pipeline.summary import summarize
 from lowerdeck.pte import choose_method, exir, weights_file
 from lowerdeck.report import Check
-from lowerdeck.target import Target
 from lowerdeck.util import files
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
@@ -34,12 +33,11 @@ class Lowered:
 
     def __init__(
         self,
-        target: Target,
         methods: dict[str, LoweredMethod],
         stopwatch: Stopwatch,
         external_weights: bool,
     ) -> None:
-        self._target, self._methods = target, methods
+        self._methods = methods
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
         self._tried_at_one: set[Any] = set()
         emitted = self._emit()
@@ -56,7 +54,7 @@ class Lowered:
             loading.load, self.buffer, needs, self.artifacts, self.weights
         )
         size = len(self.buffer) + len(self.weights or b"")
-        self.report = summarize(target, methods, emitted.executorch_program, size, stopwatch)
+        self.report = summarize(methods, emitted.executorch_program, size, stopwatch)
 
     def save(
         self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
@@ -135,7 +133,8 @@ class Lowered:
     def _emit(self) -> Any:
         with TORCH:
             programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
-            return exir.to_executorch(programs, self._target.memory_banks())
+            banks = (m.pipeline.targets.main.memory_banks() for m in self._methods.values())
+            return exir.to_executorch(programs, next(banks))
 
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""

@@ -57,7 +57,9 @@ class Backend:
         return [requirement for requirement in self.requirements if not requirement.is_present()]
 
     def exported(self, name: str) -> Any:
-        """As a package's `__getattr__`, it gives the target class, which imports torch, lazily."""
+        """As a package's `__getattr__`, it gives the target class and the `Partitioner` lazily."""
+        if name == "Partitioner":
+            return pkgutil.resolve_name("lowerdeck.partitioner:partitioner_of")(self.target_class)
         if name != self.target_class.partition(":")[2]:
             raise AttributeError(f"the {self.name} backend has no attribute {name!r}")
         return pkgutil.resolve_name(self.target_class)

@@ -18,6 +18,7 @@ class PartitionSummary:
     inputs: int
     outputs: int
     bytes: int
+    target: str = ""
 
 
 @dataclass
@@ -91,6 +92,8 @@ class Method:
     inputs: list[Port]
     outputs: list[Port]
     guards: list[str]
+    target: str
+    fallback: str | None
 
 
 @dataclass
@@ -173,6 +176,7 @@ class Report:
     verification: list[Check] | None = None
     repairs: list[Repair] = field(default_factory=list)
     methods: list[Method] = field(default_factory=list)
+    on_fallback: list[Fallback] = field(default_factory=list)  # with the main target's reasons
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -185,13 +189,20 @@ class Report:
 
     def __str__(self) -> str:
         delegated = sum(sum(partition.ops.values()) for partition in self.partitions)
+        spare = ", ".join(dict.fromkeys(m.fallback for m in self.methods if m.fallback))
         lines = [
             f"target      {self.target}",
             f"program     {self.bytes:,} bytes, in {sum(self.seconds.values()):.2f} s",
             f"arena       {' + '.join(f'{size:,}' for size in self.arena_bytes)} bytes",
             f"partitions  {len(self.partitions)}, with {delegated} ops",
+            *(
+                f"fallback    {name}, with {len(self.on_fallback)} of the model's ops"
+                for name in [spare]
+                if spare
+            ),
+            *grouped([(f"{f.op}: {f.reason}", f.source) for f in self.on_fallback]),
             f"host ops    {len(self.fallbacks)}",
-            *_grouped([(f"{f.op}: {f.reason}", f.source) for f in self.fallbacks]),
+            *grouped([(f"{f.op}: {f.reason}", f.source) for f in self.fallbacks]),
             f"kernels     {', '.join(self.kernels) or 'none'}",
             f"executor    {self.executor}",
         ]
@@ -206,12 +217,12 @@ class Report:
             lines.append(
                 f"precision   differs from the target's in {len(self.substitutions)} layers"
             )
-            lines += _grouped(
+            lines += grouped(
                 [(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions]
             )
         if self.repairs:
             lines.append(f"repairs     {len(self.repairs)}")
-            lines += _grouped([(str(repair), repair.source) for repair in self.repairs])
+            lines += grouped([(str(repair), repair.source) for repair in self.repairs])
         lines += [
             f"{t.side:12}{t.index} is {t.dtype}, scale {t.scale:.9g}, zero point {t.zero_point}"
             for t in self.integer_io
@@ -228,7 +239,7 @@ class Report:
         return "\n".join([*lines, *(f"warning     {warning}" for warning in self.warnings)])
 
 
-def _grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
+def grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
     sources: dict[str, list[str]] = {}
     for text, source in entries:
         sources.setdefault(text, []).append(source)

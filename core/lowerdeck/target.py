@@ -26,6 +26,11 @@ class Partition:
     inputs: list[Value]
     outputs: list[Value]
 
+    @property
+    def scheme(self) -> Scheme:
+        """That of its first op, which is enough to tell a target's from its fallback's."""
+        return self.ops[0].scheme
+
 
 @dataclass
 class Delegate:
@@ -76,6 +81,8 @@ class Target(ABC):
     dynamic_shapes: ClassVar[bool] = True
     # Whether a cheap op between float neighbours is better left in float, if the target has float.
     keeps_cheap_ops_float: ClassVar[bool] = True
+    # Whether it can be in one program with another target's delegate.
+    mixes: ClassVar[bool] = True
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
 
@@ -101,6 +108,10 @@ class Target(ABC):
 
     def prepare(self, editor: Editor) -> None:  # noqa: B027
         """The backend's own passes on the canonical graph, before any op is placed."""
+
+    def prepare_as_fallback(self, editor: Editor) -> None:
+        """Leave out any of `prepare` that would not suit the other target, which has most ops."""
+        self.prepare(editor)
 
     def optimize(self, editor: Editor) -> None:  # noqa: B027
         """The backend's own passes on the laid-out graph. New nodes are placed afterwards."""

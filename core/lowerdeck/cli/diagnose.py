@@ -47,6 +47,7 @@ def explain(
     runner: shared.RunnerName = None,
     passes: shared.Passes = None,
     repair: shared.Repair = True,
+    fallback: shared.Fallback = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -54,7 +55,14 @@ def explain(
     with session(verbose) as out:
         files.require_writable(html)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
+            calibration,
+            calibration_method,
+            keep_on_host,
+            precision,
+            runner,
+            passes,
+            repair,
+            fallback,
         )
         job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
@@ -80,6 +88,7 @@ def reduce(
     time_limit: Annotated[
         int, typer.Option(min=1, help="Seconds after which one try counts as a hang.")
     ] = 600,
+    fallback: shared.Fallback = None,
     repair: Annotated[
         bool, typer.Option(help="Repair each try, to shrink a fault that repair does not mend.")
     ] = False,
@@ -89,7 +98,14 @@ def reduce(
     with session(verbose) as out:
         files.require_writable(output)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
+            calibration,
+            calibration_method,
+            keep_on_host,
+            precision,
+            runner,
+            passes,
+            repair,
+            fallback,
         )
         job = shared.load_job(arguments, [target], flags)
         test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
@@ -121,6 +137,7 @@ def _words(request: "Request", flags: shared.Flags) -> list[str]:
         "pass": map(_anchored, flags.passes or ()),
     }
     words = [f"--{flag}={value}" for flag, values in given.items() for value in values]
+    words += ["--fallback", flags.fallback] if flags.fallback else []
     return [*words, "--repair" if flags.repair else "--no-repair"]
 
 

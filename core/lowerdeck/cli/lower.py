@@ -34,6 +34,7 @@ def lower(
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
     ] = True,
     repair: shared.Repair = True,
+    fallback: shared.Fallback = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -43,7 +44,14 @@ def lower(
             raise InputError("--etrecord describes a saved program, so it needs --output")
         files.require_writable(output, etrecord)
         flags = shared.Flags(
-            calibration, calibration_method, keep_on_host, precision, runner, passes, repair
+            calibration,
+            calibration_method,
+            keep_on_host,
+            precision,
+            runner,
+            passes,
+            repair,
+            fallback,
         )
         job = shared.load_job(arguments, [target], flags)
         weights = output.with_suffix(".ptd") if output and external_weights else None

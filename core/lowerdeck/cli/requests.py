@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _SELECTOR = "a module's path or class name, or an op such as aten.softmax"
 TARGET_HELP = "A target's name, or file.py:object for a target object of your own."
+_BY_METHOD = " For each method its own: METHOD=TARGET,METHOD=TARGET."
 
 Arguments = Annotated[
     list[str],
@@ -26,7 +27,10 @@ Arguments = Annotated[
         "`lowerdeck targets NAME` lists a target's options.",
     ),
 ]
-TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP)]
+TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP + _BY_METHOD)]
+Fallback = Annotated[
+    str | None, typer.Option(help="A second target, for what the first leaves to the host.")
+]
 Calibration = Annotated[
     list[Path] | None, typer.Option(help="A .npy, .npz or .pt file, or a folder of them.")
 ]
@@ -57,6 +61,7 @@ class Flags:
     runner: str | None
     passes: list[str] | None
     repair: bool
+    fallback: str | None
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,16 @@ class Job:
     def only_method(self, command: str) -> Any:
         if isinstance(self.model, dict):
             raise InputError(f"{command} takes one method, and {self.model_name} has several")
+        if any(isinstance(request.target, dict) for request in self.requests):
+            raise InputError(f"{command} takes one method, so its target needs no method's name")
         return self.model
 
 
 def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> Job:
     """With several targets, each takes those of the options that it has."""
-    for name in targets:
+    named = [_by_method(text) for text in (*targets, flags.fallback or "")]
+    names = list(dict.fromkeys(name for each in named for name in each.values() if name))
+    for name in names:
         if ":" not in name:
             registry.backend_of(name)
     progress.announce("load")
@@ -85,32 +94,45 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     # A float target reads no calibration data, which is the user's all the same.
     files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
     classes: dict[str, Any] = {
-        name: None if ":" in name else registry.target_class(name) for name in targets
+        name: None if ":" in name else registry.target_class(name) for name in names
     }
     if flags.runner:
         classes[flags.runner] = registry.runner_class(flags.runner)
     settings, rest = options.parse_for_each(classes, arguments)
     runner = classes[flags.runner](**settings[flags.runner]) if flags.runner else None
-    chosen = [
-        _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
-        for name in targets
-    ]
+    made = {
+        name: _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
+        for name in names
+    }
+    quantizes = not all(target.schemes[0].is_float for target in made.values())
+    *chosen, fallback = (
+        made.get(each[""]) if "" in each else {method: made[name] for method, name in each.items()}
+        for each in named
+    )
     name = options.only_argument(rest, "model")
     model, passes = load_model(name), list(map(load_object, flags.passes or ()))
     requests = [
         Request(
             target,
-            None if target.schemes[0].is_float else _calibration(flags.calibration, model),
+            _calibration(flags.calibration, model) if quantizes else None,
             flags.calibration_method,
             flags.keep_on_host or (),
             dict(map(_precision, flags.precision or ())),
             runner,
             [each() if isinstance(each, type) else each for each in passes],
             repair=flags.repair,
+            fallback=fallback,
         )
         for target in chosen
     ]
     return Job(name, model, requests, [word for word in arguments if word != name])
+
+
+def _by_method(text: str) -> dict[str, str]:
+    """The targets in "encode=qnn-8a8w,decode=xnnpack-fp32". One for all methods is under ""."""
+    pairs = [part.partition("=") for part in text.split(",")]
+    is_list = all(method.isidentifier() and name for method, _, name in pairs)
+    return {method: name for method, _, name in pairs} if is_list else {"": text}
 
 
 def _own_target(spec: str) -> Any:

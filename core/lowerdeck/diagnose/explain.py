@@ -85,6 +85,7 @@ def _column(request: Request, source: ExportedProgram, with_errors: bool) -> dic
         "target": request.target.name,
         "report": lowered.report.to_dict(),
         "places": _places(method.plan) | {each["name"]: _HOST for each in host_ops},
+        "on_fallback": [vars(each) for each in lowered.report.on_fallback],
         "host_ops": sorted(host_ops, key=lambda each: -each["share"]),
         "errors_db": {
             kind: {name: max(min(db, _EXACT_DB), -_EXACT_DB) for name, db in found.items()}
@@ -122,6 +123,13 @@ def as_text(explanation: dict[str, Any]) -> str:
                 f"{each['share']:7.1%}  {each['op']}{where} ({each['source']})",
                 f"         why: {each['reason']}",
                 f"         to delegate it: {each['advice']}",
+            ]
+        for each in column["on_fallback"]:
+            where = each["module"] and f" in {each['module']}"
+            lines += [
+                f"fallback {each['op']}{where} ({each['source']})",
+                f"         why: {each['reason']}",
+                f"         to move it back: {advice_for(each['reason'])}",
             ]
         lines += [
             f"repaired {each['op']} ({each['source']}): {each['action']}, since {each['problem']}"

@@ -15,14 +15,13 @@ from lowerdeck.passes.manager import Pass
 from lowerdeck.pipeline.choices import Choices
 from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.runners import Runner
-from lowerdeck.target import Target
 
 
 @dataclass(frozen=True)
 class Request:
     """The fields are arguments of `lowerdeck.lower`."""
 
-    target: Target
+    target: Any  # a target, or a dict of them by method
     calibration: Any = None
     calibration_method: Any = "histogram"
     keep_on_host: Sequence[str] = ()
@@ -31,6 +30,7 @@ class Request:
     passes: Sequence[Pass] = ()
     external_weights: bool = False
     repair: bool = False
+    fallback: Any = None
 
     def lower(self, model: Any) -> Lowered:
         return lower(model, **vars(self))

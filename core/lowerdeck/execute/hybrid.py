@@ -1,7 +1,8 @@
 """Runs a .pte whose delegates the Python runtime lacks.
 
 The saved program is cut at each delegate call. The stock runtime runs the instructions in between,
-as methods of their own, and the delegate's backend serves the call.
+as methods of their own, and the delegate's backend serves the call. Delegates that the stock
+runtime has, such as a fallback target's, stay among those instructions.
 """
 
 import copy
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import ExecutionError
-from lowerdeck.execute.stock import StockExecutor
+from lowerdeck.execute.stock import StockExecutor, stock_delegates
 from lowerdeck.pte import Pte, TensorInfo, describe_value, exir, is_built_in, kernel_name
 from lowerdeck.pte.exir import schema
 
@@ -63,14 +64,19 @@ class HybridExecutor:
     """`backends` maps a delegate id to a function that prepares a server for one call."""
 
     def __init__(self, pte: Pte, backends: Mapping[str, Callable[[DelegateSite], Server]]) -> None:
-        if others := sorted(set(pte.delegates) - set(backends)):
+        if others := sorted(set(pte.delegates) - set(backends) - set(stock_delegates())):
             raise ExecutionError(f"{others[0]} cannot run beside {', '.join(backends)}", "load")
         self._pte, self._backends = pte, backends
         self._segments: list[Any] = []
         self._stages = {name: self._split(copy.deepcopy(plan)) for name, plan in pte.plans.items()}
         self._values: dict[str, dict[int, Any]] = {}
+        used = {d.processed.index for plan in self._segments for d in plan.delegates}
+        blobs = [
+            blob if index in used else dataclasses.replace(blob, data=b"")
+            for index, blob in enumerate(pte.file.program.backend_delegate_data if used else ())
+        ]
         program = dataclasses.replace(
-            pte.file.program, execution_plan=self._segments, backend_delegate_data=[]
+            pte.file.program, execution_plan=self._segments, backend_delegate_data=blobs
         )
         self._host = StockExecutor(exir.reserialize(dataclasses.replace(pte.file, program=program)))
 
@@ -89,7 +95,10 @@ class HybridExecutor:
         """The first stage gives the buffers' initial values, and is run once."""
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
         servers = {
-            id(c): self._server(plan, c) for c in calls if isinstance(c, schema.DelegateCall)
+            id(c): self._server(plan, c)
+            for c in calls
+            if isinstance(c, schema.DelegateCall)
+            and plan.delegates[c.delegate_index].id in self._backends
         }
         state = sorted(
             {c.args[0] for c in calls if _name(plan, c).endswith("_")} - set(plan.inputs)
@@ -130,11 +139,17 @@ class HybridExecutor:
         return stages
 
     def _segment(self, plan: Any, calls: list[Any], reads: list[int], writes: list[int]) -> _Stage:
+        # The runtime sets up every delegate that a method lists, so each lists only its own.
+        delegates, calls = list[Any](), list(calls)
+        for at, call in enumerate(calls):
+            if isinstance(call, schema.DelegateCall):
+                calls[at] = dataclasses.replace(call, delegate_index=len(delegates))
+                delegates.append(plan.delegates[call.delegate_index])
         name, instructions = f"segment_{len(self._segments)}", list(map(schema.Instruction, calls))
         chain = dataclasses.replace(plan.chains[0], instructions=instructions, stacktrace=None)
         self._segments.append(
             dataclasses.replace(
-                plan, name=name, inputs=reads, outputs=writes, chains=[chain], delegates=[]
+                plan, name=name, inputs=reads, outputs=writes, chains=[chain], delegates=delegates
             )
         )
         return _Stage(lambda inputs: self._host.run(name, inputs) if writes else [], reads, writes)
@@ -208,13 +223,14 @@ def _with_explicit_views(
         arguments, server = _arguments(call), servers.get(id(call))
         outputs = arguments[server.input_count :] if server else arguments[-1:]
         written = [] if isinstance(call, schema.JumpFalseCall) else _tensors(plan, outputs)
+        # Only its blob says which arguments a stock delegate writes. Any new one may be a view,
+        # and filling an output like one does no harm.
+        is_opaque = isinstance(call, schema.DelegateCall) and not server
         for index in dict.fromkeys(_tensors(plan, arguments)):
-            if (
-                index not in defined
-                and index not in written
-                and place(index)
-                and place(index) in holders
-            ):
+            base = holders.get(place(index)) if place(index) else None
+            if index in defined or index in written or base is None:
+                continue
+            if not is_opaque or _holds_as_much(plan, base, index):
                 first = len(plan.values)
                 plan.values += [
                     schema.EValue(schema.Int(size)) for size in plan.values[index].val.sizes
@@ -223,10 +239,10 @@ def _with_explicit_views(
                     schema.EValue(schema.IntList(list(range(first, len(plan.values)))))
                 )
                 result.append(
-                    schema.KernelCall(
-                        view_copy, [holders[place(index)], len(plan.values) - 1, index, index]
-                    )
+                    schema.KernelCall(view_copy, [base, len(plan.values) - 1, index, index])
                 )
+        if is_opaque:
+            written = [i for i in _tensors(plan, arguments) if i not in defined and place(i)]
         is_view = _name(plan, call) == _VIEW
         result.append(
             schema.KernelCall(view_copy, [*call.args, call.args[-1]]) if is_view else call
@@ -235,6 +251,12 @@ def _with_explicit_views(
         holders.update((place(index), index) for index in written)
     position.append(len(result))
     return [_retargeted(call, position.__getitem__) for call in result]
+
+
+def _holds_as_much(plan: Any, first: int, second: int) -> bool:
+    a, b = (describe_value(plan.values[index].val) for index in (first, second))
+    is_static = not (a.dynamic or b.dynamic)
+    return is_static and (a.dtype, math.prod(a.shape)) == (b.dtype, math.prod(b.shape))
 
 
 def _separate_memory(plan: Any) -> None:

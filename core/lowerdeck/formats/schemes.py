@@ -38,6 +38,7 @@ class Scheme:
     weights: Weights | None = None
     dynamic: bool = False  # the input of a linear layer is quantized to int8 at run time
     half: bool = False  # float arithmetic is fp16
+    on_fallback: bool = False  # the core sets this on the schemes of a `fallback` target
 
     @property
     def is_float(self) -> bool:

@@ -26,6 +26,7 @@ class Origin:
     modules: list[tuple[str, str]] = field(default_factory=list)  # (path, class), outermost first
     handle: int | None = None  # the debug handle that ties a profile to this op
     keep_on_host: bool = False
+    fallback_reason: str | None = None  # why the main target passed it on
     precision: str | None = None
     weight_scale: torch.Tensor | None = None  # from a model that was already quantized
     passed_over: dict[str, str] = field(default_factory=dict)  # why each better scheme was not used

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -73,6 +74,15 @@ def edge_copy(program: ExportedProgram) -> ExportedProgram:
 def from_edge_copy(edge: ExportedProgram) -> ExportedProgram:
     _to_aten_ops(edge, keep_dim_orders=False)
     return edge
+
+
+def aten_copy(program: ExportedProgram) -> ExportedProgram:
+    """A copy in ATen ops of a program in either dialect, which is left as it is."""
+    copy = copy_program(program)
+    for name, body in list(copy.graph_module.named_children()):
+        if isinstance(body, GraphModule):
+            setattr(copy.graph_module, name, deepcopy(body))
+    return from_edge_copy(copy)
 
 
 def _to_aten_ops(program: ExportedProgram, keep_dim_orders: bool) -> None:

@@ -1,6 +1,6 @@
 """What a target could run, and is still better left to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
 
@@ -12,22 +12,27 @@ from lowerdeck.ir.opsets import MOVEMENT
 
 def release_lone_movement(editor: Editor) -> None:
     """Moving data between host ops would cost a delegate call and a rounding, and gain nothing."""
-    seen: set[Node] = set()
-    for start in filter(_is_ours, editor.graph.nodes):
-        if start in seen:
-            continue
-        island, beside_host = [start], False
-        seen.add(start)
-        for node in island:
-            for neighbour in (*node.all_input_nodes, *node.users):
-                if _is_ours(neighbour) and neighbour not in seen:
-                    seen.add(neighbour)
-                    island.append(neighbour)
-                beside_host |= neighbour.op == "call_function" and not _is_ours(neighbour)
+    for island in islands(editor.graph.nodes, _is_ours):
+        beside = (other for node in island for other in (*node.all_input_nodes, *node.users))
+        beside_host = any(other.op == "call_function" and not _is_ours(other) for other in beside)
         kinds = {node.target for node in island}
         if kinds == {aten.reshape.default} or (beside_host and kinds <= MOVEMENT):
             for node in island:
                 placement.put_on_host(node, "moving this data is not worth a delegate call")
+
+
+def islands(nodes: Iterable[Node], belongs: Callable[[Node], bool]) -> list[list[Node]]:
+    """The connected sets of those nodes that belong."""
+    seen, found = set[Node](), []
+    for start in (node for node in nodes if belongs(node) and node not in seen):
+        seen.add(start)
+        found.append(island := [start])
+        for node in island:
+            for other in (*node.all_input_nodes, *node.users):
+                if other not in seen and belongs(other):
+                    seen.add(other)
+                    island.append(other)
+    return found
 
 
 def _is_ours(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Finds the ops that the user means by a module, a module type, a path or an op."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.origin import Origin
-from lowerdeck.target import Target
 
 # Names that cover several of export's ops.
 _FAMILIES = {
@@ -30,13 +30,13 @@ class Choices:
     def __post_init__(self) -> None:
         object.__setattr__(self, "keep_on_host", _as_selectors(self.keep_on_host))
 
-    def check_names(self, target: Target) -> None:
-        names = ["float", *(scheme.name for scheme in target.named_schemes)]
+    def check_names(self, targets: Collection[Targets]) -> None:
+        schemes = (scheme for each in targets for scheme in each.named_schemes)
+        names = dict.fromkeys(["float", *(scheme.name for scheme in schemes)])
+        whose = " or ".join(dict.fromkeys(map(str, targets)))
         for name in self.precision.values():
             if name not in names:
-                raise InputError(
-                    f"precision: {target.name} has no {name!r}; it has {', '.join(names)}"
-                )
+                raise InputError(f"precision: {whose} has no {name!r}; it has {', '.join(names)}")
 
     def apply(self, programs: Sequence[ExportedProgram], strict: bool) -> None:
         """If `strict`, a selector that matches nothing is an error."""

@@ -142,7 +142,7 @@ class Emitter:
                     self._call_partition(step, delegates[position], describe)
                 else:
                     with self._tracer.recording(step), _named(step):
-                        self._values[step] = self._call_host(step)
+                        self._values[step] = self._call_host(step, describe is not shape_stub)
             returned: list[Any] = []
             for result in results(self._source.graph):
                 returned.append(self._result(result, returned))
@@ -177,7 +177,7 @@ class Emitter:
             return operator.attrgetter(str(value.target))(self._source.program.graph_module)
         return self._values[value]
 
-    def _call_host(self, node: Node) -> Any:
+    def _call_host(self, node: Node, for_stock_passes: bool) -> Any:
         args, kwargs = map_nested(self._read, (node.args, node.kwargs))
         if node in self._boundary.skipped:
             return args[0]
@@ -187,6 +187,9 @@ class Emitter:
             return host.quantize(unfolded(value), after) if after else value
         if node.target in host.CONTROL_FLOW:
             return self._call_control_flow(node, args)
+        if node.target is aten.linear.default and for_stock_passes:
+            # They take a linear layer's weight for untransposed, and look for the permute after it.
+            args = (args[0], unfolded(args[1]), args[2])
         if node.target is aten.sym_size.int:
             return args[0].shape[args[1]]
         if not isinstance(node.target, OpOverload):

@@ -5,6 +5,7 @@ import dataclasses
 from torch.fx import Node
 
 from lowerdeck.formats import placement
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, shape_of, sole_user
@@ -12,7 +13,6 @@ from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import is_channels_last, user_inputs
 from lowerdeck.passes.cleanup import hoist_clamps, merge_duplicates
 from lowerdeck.passes.permutes import cancel_permutes, is_layout_blind
-from lowerdeck.rules import Rules
 
 
 def expose_input_layouts(editor: Editor) -> None:
@@ -41,11 +41,11 @@ def _compute_alike(node: Node, clamp: Node) -> bool:
     )
 
 
-def lay_out(editor: Editor, rules: Rules) -> None:
+def lay_out(editor: Editor, targets: Targets) -> None:
     merge_duplicates(editor)
     hoist_clamps(editor)
     for node in [n for n in editor.graph.nodes if placement.on_target(n)]:
-        rule, user = rules[node.target], sole_user(node)
+        rule, user = targets.rule(node), sole_user(node)
         is_clamp = user is not None and user.target is aten.clamp.default
         if user and is_clamp and rule.fuses_clamp and _compute_alike(node, user):
             placement.fuse(user, into=node)
@@ -76,4 +76,6 @@ def _is_movable(node: Node) -> bool:
     """Nothing may come between an op and its fused clamp, and host ops stay as they are."""
     if placement.is_fused(node):
         return is_layout_blind(arg(node))
-    return "host_reason" not in node.meta and not origin_of(node).keep_on_host
+    return placement.on_target(node) or not (
+        "host_reason" in node.meta or origin_of(node).keep_on_host
+    )

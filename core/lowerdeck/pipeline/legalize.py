@@ -14,14 +14,16 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from lowerdeck.errors import Refusal, UnsupportedError, require
 from lowerdeck.formats import placement
 from lowerdeck.formats.schemes import Scheme
+from lowerdeck.formats.targets import Targets, on_side
 from lowerdeck.forms import FORMS
 from lowerdeck.ir import marks
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_composite, is_size, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
-from lowerdeck.ir.opsets import HEAVY
+from lowerdeck.ir.opsets import HEAVY, MOVEMENT
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer, from_pytorch
+from lowerdeck.passes.lone_movement import islands
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.rewrites import Rewrite
@@ -36,8 +38,8 @@ KEPT_REASON = "keep_on_host asks for it"
 
 
 class Legalizer:
-    def __init__(self, editor: Editor, target: Target, host: Host, excluded: Exclusions) -> None:
-        self.editor, self.target, self.host, self.excluded = editor, target, host, excluded
+    def __init__(self, editor: Editor, targets: Targets, host: Host, excluded: Exclusions) -> None:
+        self.editor, self.targets, self.host, self.excluded = editor, targets, host, excluded
         self._tracer = Tracer(editor, FORMS)
 
     def run(self) -> None:
@@ -49,28 +51,51 @@ class Legalizer:
                     self._place(node, ())
                 except Refusal as refusal:
                     raise UnsupportedError(
-                        f"{origin_of(node)} can run neither on {self.target.name} nor on its "
+                        f"{origin_of(node)} can run neither on {self.targets} nor on its "
                         f"host: {refusal}"
                     ) from None
         self.editor.remove_dead_code()
+
+    def gather_on_fallback(self) -> None:
+        """Moving data between the fallback's ops is not worth a call to the main target."""
+
+        def only_moves(node: Node) -> bool:
+            is_main = placement.on_target(node) and not placement.scheme_of(node).on_fallback
+            return is_main and node.target in MOVEMENT
+
+        for island in islands(self.editor.graph.nodes, only_moves) if self.targets.fallback else ():
+            beside = {n for node in island for n in (*node.all_input_nodes, *node.users)}
+            placed = filter(placement.on_target, beside - set(island))
+            if {placement.scheme_of(node).on_fallback for node in placed} == {True}:
+                for node in island:
+                    fits = (
+                        s for s in self.schemes(node) if s.on_fallback and not self.refusal(node, s)
+                    )
+                    placement.put_on_target(node, next(fits, placement.scheme_of(node)))
 
     def host_takes(self, node: Node) -> bool:
         return self.host.refusal(node) is None
 
     def schemes(self, node: Node) -> list[Scheme]:
         """The schemes that the user's choices allow for this node, best first."""
-        origin, schemes = origin_of(node), list(self.target.schemes_for(node))
-        if origin.keep_on_host:
-            return []
+        kept = origin_of(node).keep_on_host
+        sides = [(target, side) for target, side in self.targets.sides() if side or not kept]
+        return [s for target, side in sides for s in self._schemes_on(node, target, side)]
+
+    def _schemes_on(self, node: Node, target: Target, side: bool) -> list[Scheme]:
+        origin = origin_of(node)
+        schemes, named = (
+            on_side(x, side) for x in (target.schemes_for(node), target.named_schemes)
+        )
         if origin.precision == "float":
-            floats = [scheme for scheme in self.target.named_schemes if scheme.is_float]
-            return sorted(floats, key=lambda scheme: scheme.half)[:1]
-        chosen = [scheme for scheme in self.target.named_schemes if scheme.name == origin.precision]
-        if chosen:
+            return sorted((s for s in named if s.is_float), key=lambda scheme: scheme.half)[:1]
+        if chosen := [scheme for scheme in named if scheme.name == origin.precision]:
             return chosen + [scheme for scheme in schemes if scheme.is_float]
+        if origin.precision and not side and self.targets.fallback:
+            return []  # It is one of the fallback's formats.
         if schemes and any(isinstance(key, tuple) for key in self.excluded.get(origin.name, ())):
             # A piece was miscompiled, so any wider format is better than the host.
-            wider = [each for each in self.target.named_schemes if each.width > schemes[0].width]
+            wider = [each for each in named if each.width > schemes[0].width]
             return list(dict.fromkeys(schemes + wider))
         return schemes
 
@@ -80,7 +105,8 @@ class Legalizer:
             failed = self.excluded.get(origin_of(node).name, {})
             if late := failed.get(scheme) or failed.get((scheme, plain_op(node.target))):
                 return late
-            rule = self.target.rules[node.target]
+            target = self.targets.of(scheme)
+            rule = target.rules[node.target]
             computed = [s for s in tensor_inputs(node) if s not in self.editor.constants]
             require(computed, "it reads no computed tensor")
             # A quantize before it would hide from the emitter how the input lies in memory.
@@ -88,7 +114,7 @@ class Legalizer:
             if self.editor.dynamic:
                 values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
                 require(not free_unbacked_symbols(values), "a size depends on the data")
-            self.target.check(Op(self.editor, node, rule, scheme if planned else None))
+            target.check(Op(self.editor, node, rule, scheme if planned else None))
         except Refusal as refusal:
             return str(refusal)
         return None
@@ -99,17 +125,21 @@ class Legalizer:
             # Only its form makes a tensor of the size, and no rule or kernel can do without.
             raise Refusal(node.meta["not_canonical"])
         origin = origin_of(node)
-        reason = on_host or (
-            KEPT_REASON if origin.keep_on_host else "it is to stay float, which the target is not"
-        )
+        wanted = f"it is to stay {origin.precision or 'float'}, which the target is not"
+        reason = on_host or (KEPT_REASON if origin.keep_on_host else wanted)
         schemes = [] if on_host else self.schemes(node)
         for scheme in schemes:
-            careful = scheme.activations is not None and any(s.is_float for s in schemes)
+            careful = scheme.activations is not None and any(
+                s.is_float and s.on_fallback == scheme.on_fallback for s in schemes
+            )
+            if scheme.on_fallback:
+                origin.fallback_reason = origin.fallback_reason or reason
             refused = self._fit(node, scheme, careful, trail)
             if refused is None:
                 return
-            origin.passed_over.setdefault(scheme.name, refused)
-            reason = refused
+            if not scheme.on_fallback:
+                origin.passed_over.setdefault(scheme.name, refused)
+                reason = refused
         missing = self.host.refusal(node)
         if missing is None:
             placement.put_on_host(node, reason)
@@ -117,7 +147,7 @@ class Legalizer:
         mark, failures = node.prev, [node.meta.get("not_canonical")]
         if self._work_around(node, trail, reason):
             return
-        for rewrite in self._rewrites(node, trail):
+        for rewrite in self._rewrites(node, trail, self.targets.main):
             deeper = (*trail, (rewrite, node.target))
             place = functools.partial(self._place, trail=deeper, on_host=on_host)
             failure = self._rewrite(node, rewrite, place)
@@ -157,8 +187,9 @@ class Legalizer:
             return None
         if scheme in self.excluded.get(origin_of(node).name, {}):
             return reason
-        has_rule, details = self.target.rules.get(node.target) is not None, []
-        for rewrite in self._rewrites(node, trail):
+        target, details = self.targets.of(scheme), []
+        has_rule = target.rules.get(node.target) is not None
+        for rewrite in self._rewrites(node, trail, target):
             if careful and rewrite.fragile:
                 continue
 
@@ -177,10 +208,10 @@ class Legalizer:
             return reason
         return causes[0] if trail else f"{reason}; in pieces, {causes[0]}"
 
-    def _rewrites(self, node: Node, trail: _Trail) -> Iterator[Rewrite]:
+    def _rewrites(self, node: Node, trail: _Trail, target: Target) -> Iterator[Rewrite]:
         op = node.target
         if len(trail) < _MAX_DEPTH:
-            candidates = [*self.target.rewrites.of(op), *_torch_decompositions(op)]
+            candidates = [*target.rewrites.of(op), *_torch_decompositions(op)]
             yield from (rewrite for rewrite in candidates if (rewrite, op) not in trail)
 
     def _rewrite(self, node: Node, rewrite: Rewrite, settle: Any) -> str | None:

@@ -1,53 +1,62 @@
 """Groups the target's ops into as few delegate calls as the host's ops allow."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
 
 from lowerdeck.formats import placement
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_size, is_tensor
 from lowerdeck.rules import Op, value_of
-from lowerdeck.target import Partition, Target
+from lowerdeck.target import Partition
 
 Step = Node | Partition
 
 
-def schedule(editor: Editor, target: Target, method: str) -> list[Step]:
+def schedule(editor: Editor, targets: Targets, method: str) -> list[Step]:
     """The host's nodes and the partitions, in an order in which they can run."""
     steps: list[Step] = []
-    for host_nodes, delegated in _waves(editor):
-        steps += host_nodes
-        heads = [node for node in delegated if placement.is_op(node)]
-        if reason := heads and target.not_worth_delegating(heads):
+    nodes = (n for n in editor.graph.nodes if n.op == "call_function")
+    for place, members in waves(
+        (n for n in nodes if n.target not in placement.ATTACHED), _place, operands
+    ):
+        heads = [node for node in members if place and placement.is_op(node)]
+        if reason := heads and targets.of(placement.scheme_of(heads[0])).not_worth_delegating(
+            heads
+        ):
             for node in heads:
                 placement.put_on_host(node, reason)
-            steps += delegated
+        if reason or not place:
+            steps += members
         elif heads:
-            steps.append(make_partition(editor, target, method, heads))
+            steps.append(make_partition(editor, targets, method, heads))
     return steps
 
 
-def _waves(editor: Editor) -> list[tuple[list[Node], list[Node]]]:
-    """Wave n is the host nodes, then the target nodes, that wait on at most n delegate calls.
+def _place(node: Node) -> int:
+    return placement.on_target(node) and 1 + placement.scheme_of(node).on_fallback
 
-    Edges never go back to an earlier wave, so there is no cycle. And a path that returns to the
-    target n times needs n + 1 calls however it is cut, so no grouping has fewer.
+
+def waves(
+    nodes: Iterable[Node], place: Callable[[Node], int], reads: Callable[[Node], Iterable[Node]]
+) -> list[tuple[int, list[Node]]]:
+    """Groups nodes by where they run: 0 on the host, 1 on the target and 2 on its fallback.
+
+    Each wave visits those places in that order, and a node is in the first wave that has what it
+    reads. Edges never go back, so there is no cycle. And a path that returns to the target n times
+    needs n + 1 calls however it is cut, so no grouping has fewer.
     """
-    wave: dict[Node, int] = {}
-    waves: dict[int, tuple[list[Node], list[Node]]] = defaultdict(lambda: ([], []))
-    for node in editor.graph.nodes:
-        if node.op != "call_function" or node.target in placement.ATTACHED:
-            continue
-        delegated = placement.on_target(node)
-        sources = [s for s in operands(node) if s in wave and not (delegated and is_size(s))]
-        wave[node] = max(
-            (wave[s] + (placement.on_target(s) and not delegated) for s in sources), default=0
-        )
-        waves[wave[node]][delegated].append(node)
-    return [waves[index] for index in sorted(waves)]
+    turn: dict[Node, tuple[int, int]] = {}
+    groups: dict[tuple[int, int], list[Node]] = defaultdict(list)
+    for node in nodes:
+        here = place(node)
+        sources = [turn[s] for s in reads(node) if s in turn and not (here and is_size(s))]
+        turn[node] = max((wave + (there > here) for wave, there in sources), default=0), here
+        groups[turn[node]].append(node)
+    return [(key[1], groups[key]) for key in sorted(groups)]
 
 
 def operands(node: Node) -> list[Node]:
@@ -55,7 +64,9 @@ def operands(node: Node) -> list[Node]:
     return [arg(s) if s.target is ops.FAKE_QUANTIZE_ROWS else s for s in node.all_input_nodes]
 
 
-def make_partition(editor: Editor, target: Target, method: str, heads: Sequence[Node]) -> Partition:
+def make_partition(
+    editor: Editor, targets: Targets, method: str, heads: Sequence[Node]
+) -> Partition:
     members = dict.fromkeys(member for head in heads for member in placement.with_fused(head))
     inputs = dict.fromkeys(
         source
@@ -69,7 +80,7 @@ def make_partition(editor: Editor, target: Target, method: str, heads: Sequence[
     outputs = [node for node in members if any(user not in members for user in _readers(node))]
     return Partition(
         method,
-        [Op(editor, head, target.rules[head.target]) for head in heads],
+        [Op(editor, head, targets.rule(head)) for head in heads],
         [value_of(editor, node) for node in inputs],
         [value_of(editor, node) for node in outputs],
     )

@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from lowerdeck.errors import LoweringError
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import leaves
 from lowerdeck.ir.origin import record_origins
@@ -23,7 +24,7 @@ from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.pt2e import came_quantized
 from lowerdeck.report import Repair
-from lowerdeck.target import Delegate, Partition, Rejected, Target
+from lowerdeck.target import Delegate, Partition, Rejected
 
 
 @dataclass
@@ -35,6 +36,10 @@ class Plan:
     delegates: dict[int, Delegate]  # by position in `steps`
     boundary: Boundary = field(default_factory=Boundary)
     repairs: list[Repair] = field(default_factory=list)
+
+    def compiled(self) -> list[tuple[Partition, Delegate]]:
+        steps = enumerate(self.steps)
+        return [(step, self.delegates[at]) for at, step in steps if isinstance(step, Partition)]
 
     def with_partition_as(
         self, position: int, parts: Sequence[tuple[Partition, Delegate]]
@@ -55,22 +60,22 @@ class Pipeline:
         self,
         method: str,
         program: ExportedProgram,
-        target: Target,
+        targets: Targets,
         host: Host,
         calibration: Calibration,
         driver: Driver,
     ) -> None:
         """`program` is a `working_copy`, which becomes the canonical graph."""
-        self.method, self.target, self.calibration = method, target, calibration
+        self.method, self.targets, self.calibration = method, targets, calibration
         self._host, self._driver = host, driver
         self.excluded: Exclusions = {}
-        passes, editor = canonicalizing(target, host, came_quantized(program)), Editor(program)
+        passes, editor = canonicalizing(targets, host, came_quantized(program)), Editor(program)
         driver.run("canonicalize", passes, editor)
         self.canonical = editor.finish()
 
     def restarted(self, program: ExportedProgram, driver: Driver) -> "Pipeline":
         """A pipeline for another working copy, which knows of this one's late rejections."""
-        twin = Pipeline(self.method, program, self.target, self._host, self.calibration, driver)
+        twin = Pipeline(self.method, program, self.targets, self._host, self.calibration, driver)
         twin.excluded = self.excluded
         return twin
 
@@ -89,22 +94,22 @@ class Pipeline:
     def final_graph(self) -> Editor:
         """A copy of the canonical graph with every op placed, laid out and quantized."""
         editor = Editor(copy_program(self.canonical))
-        legalizer = Legalizer(editor, self.target, self._host, self.excluded)
+        legalizer = Legalizer(editor, self.targets, self._host, self.excluded)
         for stage, passes in placing(legalizer, self.calibration).items():
             self._driver.run(stage, passes, editor)
         return editor
 
     def _attempt(self, prove: Prove | None) -> Plan:
-        target, stage, editor = self.target, self._driver.stopwatch.stage, self.final_graph()
+        targets, stage, editor = self.targets, self._driver.stopwatch.stage, self.final_graph()
         with stage("partition"):
             editor.finish()
-            steps = schedule(editor, target, self.method)
+            steps = schedule(editor, targets, self.method)
         with stage("compile"):
             partitions = {i: step for i, step in enumerate(steps) if isinstance(step, Partition)}
             delegates = {
-                i: compile_partition(editor, target, p, prove) for i, p in partitions.items()
+                i: compile_partition(editor, targets, p, prove) for i, p in partitions.items()
             }
-        boundary = integer_boundary(editor.program) if target.integer_io else Boundary()
+        boundary = integer_boundary(editor.program) if targets.main.integer_io else Boundary()
         return Plan(editor, steps, delegates, boundary)
 
     def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:
@@ -123,7 +128,7 @@ class Pipeline:
                 node.meta["origin"].keep_on_host = True
         editor = Editor(program)
         to_canonical_form(editor)
-        Legalizer(editor, self.target, self._host, {}).run()
+        Legalizer(editor, Targets(self.targets.main), self._host, {}).run()
         editor.finish()
         emitter = Emitter(editor, Boundary(), self._lower_body, in_body=True)
-        return emitter.build(schedule(editor, self.target, self.method), {}, shape_stub)
+        return emitter.build(schedule(editor, self.targets, self.method), {}, shape_stub)

@@ -1,5 +1,6 @@
 """The pipeline's passes, in order. Partitioning, compiling and emitting follow them."""
 
+from lowerdeck.formats.targets import Targets
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
@@ -16,10 +17,10 @@ from lowerdeck.quantize.insert import quantize
 from lowerdeck.target import Target
 
 
-def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[OwnPass]:
+def canonicalizing(targets: Targets, host: Host, came_quantized: bool) -> list[OwnPass]:
     """These run once, and give the canonical graph."""
-    quantizes = not target.schemes[0].is_float
-    mixes = quantizes and any(scheme.is_float for scheme in target.named_schemes)
+    target, quantizes = targets.main, any(not each.schemes[0].is_float for each in targets)
+    mixes = quantizes and any(scheme.is_float for scheme in targets.named_schemes)
     passes = [
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
@@ -29,6 +30,7 @@ def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[Own
         OwnPass("split_sliced_layers", split_sliced_layers),
         host.reads_channels_last and OwnPass("expose_input_layouts", expose_input_layouts),
         OwnPass(f"{target.name}.prepare", target.prepare),
+        (other := targets.fallback) and OwnPass(f"{other.name}.prepare", other.prepare_as_fallback),
         OwnPass("remove_permutes", cancel_across_reshapes),
         OwnPass("merge_duplicates", merge_duplicates),
     ]
@@ -37,13 +39,14 @@ def canonicalizing(target: Target, host: Host, came_quantized: bool) -> list[Own
 
 def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[OwnPass]]:
     """By stage. These run on a copy of the canonical graph, and again after a late rejection."""
-    target, legalize = legalizer.target, OwnPass("legalize", lambda _: legalizer.run())
+    targets, legalize = legalizer.targets, OwnPass("legalize", lambda _: legalizer.run())
     return {
         "legalize": [legalize],
         "layout": [
-            OwnPass("layout", lambda editor: lay_out(editor, target.rules)),
-            OwnPass(f"{target.name}.optimize", target.optimize),
+            OwnPass("layout", lambda editor: lay_out(editor, targets)),
+            *(OwnPass(f"{target.name}.optimize", target.optimize) for target in targets),
             legalize,
+            OwnPass("gather_on_fallback", lambda _: legalizer.gather_on_fallback()),
         ],
         "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration))],
     }

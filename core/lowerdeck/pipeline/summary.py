@@ -23,36 +23,34 @@ from lowerdeck.report import (
     Report,
     Substitution,
 )
-from lowerdeck.target import Partition, Target
+from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.util.stopwatch import Stopwatch
 
 
 def summarize(
-    target: Target,
-    methods: Mapping[str, LoweredMethod],
-    emitted: Any,
-    size: int,
-    stopwatch: Stopwatch,
+    methods: Mapping[str, LoweredMethod], emitted: Any, size: int, stopwatch: Stopwatch
 ) -> Report:
     """`emitted` is the program in ExecuTorch's schema."""
+    mains, costs = [method.pipeline.targets.main for method in methods.values()], costs_of(methods)
+    executors = dict.fromkeys(target.executor for target, _ in costs)
     plans = {name: method.plan for name, method in methods.items()}
     told = [w for m in methods.values() for w in (m.pipeline.calibration.warning, *m.warnings)]
-    delegates = [delegate for plan in plans.values() for delegate in plan.delegates.values()]
     arenas = [plan.non_const_buffer_sizes[1:] for plan in emitted.execution_plan]
     return Report(
-        target=target.name,
-        options=target.options(),
-        executor=target.executor,
+        target=", ".join(dict.fromkeys(target.name for target in mains)),
+        options={key: v for target, _ in reversed(costs) for key, v in target.options().items()},
+        executor=" and ".join(executors),
         bytes=size,
         arena_bytes=[max(bank) for bank in zip(*arenas, strict=True)],
-        partitions=[summary for plan in plans.values() for summary in _partitions(plan)],
-        fallbacks=[f for name, plan in plans.items() for f in _fallbacks(name, plan)],
+        partitions=[summary for method in methods.values() for summary in _partitions(method)],
+        fallbacks=[f for name, plan in plans.items() for f in fallbacks_of(name, plan)],
         substitutions=[s for name, plan in plans.items() for s in _substitutions(name, plan)],
         integer_io=[e for name, plan in plans.items() for e in _integer_io(name, plan)],
         kernels=sorted({kernel_name(op) for p in emitted.execution_plan for op in p.operators}),
         seconds=stopwatch.seconds,
         pass_seconds=stopwatch.pass_seconds,
-        cost=target.total_cost(delegates),
+        cost={key: value for _, cost in reversed(costs) for key, value in cost.items()},
+        on_fallback=[f for name, plan in plans.items() for f in _on_fallback(name, plan)],
         methods=[_interface(methods[plan.name], plan) for plan in emitted.execution_plan],
         warnings=list(dict.fromkeys(filter(None, told))),
         repairs=[repair for plan in plans.values() for repair in plan.repairs],
@@ -74,7 +72,10 @@ def _interface(method: LoweredMethod, emitted: Any) -> Method:
     for port, name in zip(outputs, written, strict=False):
         port.writes = name
     guards = dict.fromkeys([*method.guards.ranges, *method.guards.conditions])
-    return Method(emitted.name, inputs, outputs, list(guards))
+    main, spare = method.pipeline.targets.main, method.pipeline.targets.fallback
+    return Method(
+        emitted.name, inputs, outputs, list(guards), main.name, spare.name if spare else None
+    )
 
 
 def _port(name: str, value: Any) -> Port:
@@ -84,16 +85,32 @@ def _port(name: str, value: Any) -> Port:
     return Port(name, dtype, list(value.shape), value.dynamic, value.channels_last)
 
 
-def _partitions(plan: Plan) -> list[PartitionSummary]:
+def costs_of(methods: Mapping[str, LoweredMethod]) -> list[tuple[Target, dict[str, int]]]:
+    """Each target, with the cost of its delegates in all methods."""
+    owned: list[tuple[Target, list[Delegate]]] = []
+    for method in methods.values():
+        targets = method.pipeline.targets
+        owned += [(each, []) for each in targets if all(each != other for other, _ in owned)]
+        for part, delegate in method.plan.compiled():
+            next(own for each, own in owned if each == targets.of(part.scheme)).append(delegate)
+    return [(target, target.total_cost(delegates)) for target, delegates in owned]
+
+
+def _partitions(method: LoweredMethod) -> list[PartitionSummary]:
     summaries = []
-    for position, delegate in plan.delegates.items():
-        part = plan.steps[position]
-        assert isinstance(part, Partition)
+    for part, delegate in method.plan.compiled():
+        target = method.pipeline.targets.of(part.scheme).name
         counts = dict(Counter(op_name(op.target) for op in part.ops))
         size = len(delegate.blob) + sum(map(len, delegate.named_data.values()))
         summaries.append(
             PartitionSummary(
-                part.method, delegate.backend_id, counts, len(part.inputs), len(part.outputs), size
+                part.method,
+                delegate.backend_id,
+                counts,
+                len(part.inputs),
+                len(part.outputs),
+                size,
+                target,
             )
         )
     return summaries
@@ -126,8 +143,20 @@ def host_reasons(plan: Plan) -> dict[Origin, str]:
     }
 
 
-def _fallbacks(method: str, plan: Plan) -> list[Fallback]:
+def fallbacks_of(method: str, plan: Plan) -> list[Fallback]:
     reasons = host_reasons(plan).items()
+    return [Fallback(o.op, reason, o.source, o.module, method) for o, reason in reasons]
+
+
+def fallback_reasons(plan: Plan) -> dict[Origin, str]:
+    """The model's ops that compute on the fallback target, with why the main one does not."""
+    ops = (op for part, _ in plan.compiled() if part.scheme.on_fallback for op in part.ops)
+    origins = (op.origin for op in ops if op.target not in placement.CONVERSIONS)
+    return {origin: origin.fallback_reason for origin in origins if origin.fallback_reason}
+
+
+def _on_fallback(method: str, plan: Plan) -> list[Fallback]:
+    reasons = fallback_reasons(plan).items()
     return [Fallback(o.op, reason, o.source, o.module, method) for o, reason in reasons]
 
 
@@ -137,7 +166,9 @@ def _substitutions(method: str, plan: Plan) -> list[Substitution]:
         for step in plan.steps
         if isinstance(step, Partition)
         for op in step.ops
-        if op.target in LAYERS and set(op.origin.passed_over) - {op.scheme.name}
+        if op.target in LAYERS
+        and not op.scheme.on_fallback
+        and set(op.origin.passed_over) - {op.scheme.name}
     }
     return [
         Substitution(o.op, name, next(iter(o.passed_over.values())), o.source, o.module, method)

@@ -96,6 +96,13 @@ class _Borrowed(FileBackedData):
         file.write(self._data)
 
 
+def as_store_output(named_data: Mapping[str, bytes | memoryview]) -> Any:
+    store = NamedDataStore()
+    for key, data in named_data.items():
+        store.add_named_data(key, _Borrowed(memoryview(data)), DATA_ALIGNMENT)
+    return store.get_named_data_store_output()
+
+
 def lowered_module(
     program: ExportedProgram | ShapeStub,
     backend_id: str,
@@ -103,12 +110,8 @@ def lowered_module(
     compile_specs: Mapping[str, bytes],
     named_data: Mapping[str, bytes | memoryview],
 ) -> torch.nn.Module:
-    store = NamedDataStore()
-    for key, data in named_data.items():
-        store.add_named_data(key, _Borrowed(memoryview(data)), DATA_ALIGNMENT)
     specs = [CompileSpec(key, value) for key, value in compile_specs.items()]
-    stored = store.get_named_data_store_output()
-    module = LoweredBackendModule(program, backend_id, blob, specs, stored)
+    module = LoweredBackendModule(program, backend_id, blob, specs, as_store_output(named_data))
     module.meta = {"debug_handle_map": {}}
     return module
 

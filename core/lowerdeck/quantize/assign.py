@@ -10,6 +10,7 @@ from torch.fx import Node
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.formats.schemes import Activations
+from lowerdeck.formats.targets import Targets
 from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
@@ -18,7 +19,6 @@ from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.quantize.calibration import Calibration, Range, Statistics
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.masks import MARGIN, softmax_feeders
-from lowerdeck.rules import Rules
 
 # One value may be wanted in two integer types.
 _Slot = tuple[Node, Activations]
@@ -35,10 +35,14 @@ class Assignment:
     """Values that must share a scale are joined in one group, and each group gets an encoding."""
 
     def __init__(
-        self, editor: Editor, rules: Rules, calibration: Calibration, watched: Sequence[Node] = ()
+        self,
+        editor: Editor,
+        targets: Targets,
+        calibration: Calibration,
+        watched: Sequence[Node] = (),
     ) -> None:
         """`seen` will also hold the statistics of `watched`, from the same pass over the data."""
-        self._editor, self._rules, self._watched = editor, rules, watched
+        self._editor, self._rule, self._watched = editor, targets.rule, watched
         self.seen: dict[Node, Statistics] = {}
         self._groups = UnionFind()
         self._fixed: dict[_Slot, Encoding] = {}
@@ -55,7 +59,7 @@ class Assignment:
         return shared or self._encodings[self._groups[source, _activations(node)]]
 
     def _shares_scale(self, node: Node) -> bool:
-        return is_float(node) and (node.target in MOVEMENT or self._rules[node.target].shares_scale)
+        return is_float(node) and (node.target in MOVEMENT or self._rule(node).shares_scale)
 
     def _constrain(self, node: Node) -> None:
         kind, output = _activations(node), _output_slot(node)
@@ -65,7 +69,7 @@ class Assignment:
         if not is_float(node):
             return
         self._groups[output]
-        if demanded := self._rules[node.target].output_encoding:
+        if demanded := self._rule(node).output_encoding:
             self._fixed[output] = demanded(kind)
         for source in quantized_operands(self._editor, node) if self._shares_scale(node) else ():
             self._join((source, kind), output)
@@ -107,7 +111,7 @@ class Assignment:
         symmetric = {
             self._groups[arg(node, position), _activations(node)]
             for node in self.ops
-            for position in self._rules[node.target].symmetric_operands
+            for position in self._rule(node).symmetric_operands
         }
         for root, members in groups.items():
             levels = 2 ** torch.iinfo(root[1].dtype).bits - 1

@@ -9,6 +9,7 @@ from torch.fx import Node
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.formats.schemes import Weights
+from lowerdeck.formats.targets import on_side
 from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import arg, is_float, is_size
@@ -29,16 +30,14 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
     editor = placer.editor
     came_quantized = bool(editor.graph.find_nodes(op="call_function", target=ops.FAKE_QUANTIZE))
     if not came_quantized:
-        if all(scheme.is_float for scheme in placer.target.named_schemes):
+        if all(scheme.is_float for scheme in placer.targets.named_schemes):
             return
-        if placer.target.keeps_cheap_ops_float:
+        if any(target.keeps_cheap_ops_float for target in placer.targets):
             keep_cheap_ops_float(placer)
     mixed = None if came_quantized else MixedRanges(editor)
-    assignment = Assignment(
-        editor, placer.target.rules, calibration, mixed.watched() if mixed else ()
-    )
+    assignment = Assignment(editor, placer.targets, calibration, mixed.watched() if mixed else ())
     if mixed and mixed.widen(placer, assignment.seen):
-        assignment = Assignment(editor, placer.target.rules, calibration)
+        assignment = Assignment(editor, placer.targets, calibration)
     _Inserter(placer, assignment).run()
 
 
@@ -121,7 +120,7 @@ class _Inserter:
 
     def _weights_on_host(self, node: Node) -> Weights | None:
         """A layer on the host computes in float, but its weights stay as small as they would be."""
-        schemes = self._placer.target.schemes_for(node)
+        schemes = self._placer.targets.main.schemes_for(node)
         if origin_of(node).precision == "float" or not schemes or schemes[0].weights is None:
             return None
         return Weights(8, "channel") if _PER_CHANNEL in self._placer.host else None
@@ -158,7 +157,16 @@ class _Inserter:
         return self._editor.call(op, args, {}, like, type_of(source.meta["val"]))
 
     def _place_conversion(self, node: Node) -> None:
-        scheme = self._placer.target.schemes[0]
-        node.meta["scheme"] = scheme
-        if reason := self._placer.refusal(node, scheme, planned=False):
-            placement.put_on_host(node, reason)
+        """With a fallback, it goes to the target of the op that has its integers, if it can."""
+        targets = self._placer.targets
+        near = [arg(node)] if node.target is ops.DEQUANTIZE else [*node.users, arg(node)]
+        sides = [placement.scheme_of(n).on_fallback for n in near if placement.on_target(n)]
+        reasons = []
+        for side in dict.fromkeys(sides if targets.fallback and sides else [False]):
+            target = targets.fallback if side and targets.fallback else targets.main
+            (scheme,) = on_side(target.schemes[:1], side)
+            node.meta["scheme"] = scheme
+            if (reason := self._placer.refusal(node, scheme, planned=False)) is None:
+                return
+            reasons.append(reason)
+        placement.put_on_host(node, reasons[0])

@@ -61,7 +61,9 @@ def keep_cheap_ops_float(placer: Placer) -> None:
 
 
 def _demote(placer: Placer, node: Node) -> None:
-    for scheme in placer.schemes(node):
-        if scheme.activations is None and placer.refusal(node, scheme) is None:
+    own = placement.scheme_of(node)
+    for scheme in placer.schemes(node) if placer.targets.of(own).keeps_cheap_ops_float else ():
+        is_float_here = scheme.activations is None and scheme.on_fallback == own.on_fallback
+        if is_float_here and placer.refusal(node, scheme) is None:
             placement.put_on_target(node, scheme)
             return

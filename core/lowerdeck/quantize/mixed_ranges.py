@@ -114,10 +114,12 @@ def _levels(scheme: Scheme) -> int:
 
 def _widen(placer: Placer, node: Node, steps: float, largest: float) -> bool:
     """To float if the target has it, or else to more bits, or else to the host."""
-    floats = [s for s in placer.target.named_schemes if s.is_float]
-    floats = [s for s in sorted(floats, key=lambda s: s.half) if not s.half or largest < HALF_MAX]
-    wider = [s for s in placer.target.named_schemes if s.activations and _levels(s) >= steps]
-    for scheme in (*floats, *wider):
+    named = placer.targets.named_schemes
+    floats = [s for s in named if s.is_float and (not s.half or largest < HALF_MAX)]
+    wider = [s for s in named if s.activations and _levels(s) >= steps]
+    side = placement.scheme_of(node).on_fallback
+    options = [*sorted(floats, key=lambda s: s.half), *wider]
+    for scheme in sorted(options, key=lambda s: s.on_fallback != side):
         if placer.refusal(node, scheme) is None:
             placement.put_on_target(node, scheme)
             return True

@@ -6,13 +6,13 @@ from typing import Protocol
 from torch.fx import Node
 
 from lowerdeck.formats.schemes import Scheme
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.editor import Editor
-from lowerdeck.target import Target
 
 
 class Placer(Protocol):
     editor: Editor
-    target: Target
+    targets: Targets
 
     @property
     def host(self) -> Container[str]:

@@ -26,8 +26,16 @@ def _is(node: Any, verb: str) -> bool:
     return getattr(op, "namespace", None) in _NAMESPACES and op.__name__.startswith(verb)  # type: ignore[union-attr]
 
 
+def is_dequantize(node: Node) -> bool:
+    return _is(node, "dequantize")
+
+
+def is_conversion(node: Node) -> bool:
+    return any(_is(node, verb) for verb in ("quantize", "dequantize", "choose_qparams"))
+
+
 def came_quantized(program: ExportedProgram) -> bool:
-    return any(_is(node, "dequantize") for node in program.graph.nodes)
+    return any(map(is_dequantize, program.graph.nodes))
 
 
 def import_scales(editor: Editor, keep_dynamic: bool) -> None:

@@ -13,6 +13,7 @@ from lowerdeck import registry
 from lowerdeck.errors import LoweringError
 from lowerdeck.execute import loading, stock
 from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.partitioner import Partitioner
 from lowerdeck.pipeline import frontend
 from lowerdeck.pte import Pte, is_built_in, kernel_name
 from lowerdeck.pte.exir import schema
@@ -173,3 +174,16 @@ class PartitionerFlow(Flow):
         # The runtime returns the inputs that a model writes to first.
         returned = outputs[len(outputs) - len(program.graph_signature.user_outputs) :]
         return Trial(returned, len(plan.delegates), host_ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnPartitionerFlow(PartitionerFlow):
+    """The stock flow, with the `Partitioner` of one of Lowerdeck's float targets."""
+
+    target: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "partitioner", lambda: Partitioner(self.target))
+
+    def load(self) -> str:
+        return registry.make_target(self.target).executor

@@ -73,16 +73,18 @@ def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | Non
 
 def _vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
     """The op with which a partition first departs from what the vendor's compiler was given."""
-    plan, target = method.plan, method.pipeline.target
+    plan, targets = method.plan, method.pipeline.targets
     values = isolation.reference_values(plan, inputs)
 
     def fault(part: Partition, delegate: Delegate) -> str | None:
-        return target.vendor_fault(delegate, [_stored(v, values[v.node]) for v in part.inputs])
+        return targets.of(part.scheme).vendor_fault(
+            delegate, [_stored(v, values[v.node]) for v in part.inputs]
+        )
 
     def shows_in(ops: Sequence[Op]) -> bool:
-        part = make_partition(plan.editor, target, method.pipeline.method, [op.node for op in ops])
+        part = make_partition(plan.editor, targets, method.pipeline.method, [op.node for op in ops])
         try:
-            return bool(fault(part, compile_partition(plan.editor, target, part)))
+            return bool(fault(part, compile_partition(plan.editor, targets, part)))
         except (Refusal, Rejected):
             return False
 
@@ -149,13 +151,13 @@ def _ratio(verdict: compare.Verdict) -> float:
 def _judge_on_target(
     method: LoweredMethod, ops: list[Op], values: dict[Node, Any], needed_db: float
 ) -> list[compare.Verdict]:
-    editor, target = method.plan.editor, method.pipeline.target
-    part = make_partition(editor, target, method.pipeline.method, [op.node for op in ops])
+    editor, targets = method.plan.editor, method.pipeline.targets
+    part = make_partition(editor, targets, method.pipeline.method, [op.node for op in ops])
     if not part.inputs or all(op.target in isolation.EDGE_OPS for op in ops):
         return []
     operands = [_stored(value, values[value.node]) for value in part.inputs]
     expected = [values[result.node] for result in part.outputs]
-    delegate, shapes = compile_partition(editor, target, part), [x.shape for x in expected]
+    delegate, shapes = compile_partition(editor, targets, part), [x.shape for x in expected]
     actual = isolation.run_partition(editor, part, delegate, operands, shapes)
     own_db = min(_GROSS_DB if op.scheme.dynamic else op.scheme.needed_db for op in ops)
     return [

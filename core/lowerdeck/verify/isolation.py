@@ -133,7 +133,7 @@ def host_op_alone(
         if source not in plan.editor.constants and source.target not in placement.ATTACHED
     ]
     editor = Editor(extract(plan.editor, operands, outputs_of(node)))
-    emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.target, ""), {}))
+    emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.targets, ""), {}))
     pte = exir.to_executorch({"forward": emitted}).buffer
     return lambda values: StockExecutor(pte).run(
         "forward", [values[source].contiguous() for source in operands]

@@ -124,11 +124,11 @@ class Examiner:
     def _bisected(self, position: int, problem: str, probe: Probe) -> Miscompile:
         """The shortest run of ops that is still wrong ends with the one at fault."""
         whole, editor = self._parts[position].partition, self._plan.editor
-        target, heads = self._method.pipeline.target, [op.node for op in whole.ops]
+        targets, heads = self._method.pipeline.targets, [op.node for op in whole.ops]
 
         def is_wrong(last: int) -> bool:
-            part = make_partition(editor, target, whole.method, heads[: last + 1])
-            delegate = try_to_compile(target, part)
+            part = make_partition(editor, targets, whole.method, heads[: last + 1])
+            delegate = try_to_compile(targets, part)
             return delegate is not None and bool(probe([CompiledPart(editor, part, delegate)]))
 
         index = bisect.bisect(range(len(heads) - 1), 0, key=is_wrong)

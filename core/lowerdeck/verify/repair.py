@@ -2,7 +2,7 @@
 
 A fence keeps an op apart from the neighbours that the vendor's compiler fuses it with. If the op is
 wrong even then, it is refused in that format, and placing it again tries its rewrites, then wider
-formats, and last the host.
+formats, then any fallback target, and last the host.
 """
 
 import dataclasses
@@ -85,8 +85,8 @@ class Repairer:
         editor, whole, at = self._method.plan.editor, found.partition, found.index
 
         def part(ops: Sequence[Op]) -> Partition:
-            target = self._method.pipeline.target
-            return make_partition(editor, target, whole.method, [op.node for op in ops])
+            targets = self._method.pipeline.targets
+            return make_partition(editor, targets, whole.method, [op.node for op in ops])
 
         def exposed(ops: Sequence[Op]) -> list[Partition]:
             plain = part(ops)
@@ -107,7 +107,7 @@ class Repairer:
         """Empty unless all of them compile."""
         parts = []
         for partition in partitions:
-            if (delegate := try_to_compile(self._method.pipeline.target, partition)) is None:
+            if (delegate := try_to_compile(self._method.pipeline.targets, partition)) is None:
                 return []
             parts.append(CompiledPart(self._method.plan.editor, partition, delegate))
         return parts
@@ -136,6 +136,8 @@ class Repairer:
         wider = sorted({op.scheme.name for op in pieces} - {first.op.scheme.name})
         if not pieces or _MISCOMPILED in host_reasons(plan).get(origin, ""):
             return self._repair(first, "host", "it runs on the host")
+        if not first.op.scheme.on_fallback and any(op.scheme.on_fallback for op in pieces):
+            return self._repair(first, "fallback", "it runs on the fallback target")
         if wider:
             return self._repair(first, "format", f"it runs in {' and '.join(wider)}")
         return self._repair(first, "rewrite", f"it is written without {op_name(first.op.target)}")

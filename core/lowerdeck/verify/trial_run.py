@@ -40,6 +40,6 @@ def blame_host_op(pipeline: Pipeline, plan: Plan, inputs: Sequence[Any]) -> None
             continue
         except ExecutionError as error:
             raise UnsupportedError(
-                f"{origin_of(node)} can run neither on {pipeline.target.name} nor on its host: "
+                f"{origin_of(node)} can run neither on {pipeline.targets} nor on its host: "
                 f"{placement.host_reason(node)}, and the host's kernel fails: {error}"
             ) from None

@@ -11,3 +11,4 @@ BACKEND = Backend(
     loaders={DELEGATE_ID: "lowerdeck_toy.simulator:load"},
     flows="lowerdeck_toy.flows",
 )
+__getattr__ = BACKEND.exported

@@ -34,6 +34,7 @@ function summary() {
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const figures = [
     ["partitions", (t) => t.report.partitions.length],
+    ["ops on the fallback", (t) => (t.report.methods[0].fallback ? t.on_fallback.length : "no fallback")],
     ["host ops", (t) => t.host_ops.length],
     ["work on the host", (t) => percent(sum(t.host_ops.map((op) => op.share)))],
     ["file bytes", (t) => t.report.bytes],

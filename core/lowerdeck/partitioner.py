@@ -1,0 +1,205 @@
+"""A target as a partitioner or as a pass, for ExecuTorch's `to_edge_transform_and_lower`."""
+
+import functools
+import operator
+import pkgutil
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from executorch.exir.backend import partitioner as theirs
+from executorch.exir.backend.utils import tag_constant_data
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from lowerdeck.adoption.before_edge import for_decomposition
+from lowerdeck.adoption.claim import Claim
+from lowerdeck.adoption.given_scales import GivenScales
+from lowerdeck.adoption.grouping import Grouping
+from lowerdeck.errors import InputError
+from lowerdeck.execute.stock import stock_kernels
+from lowerdeck.ir.nodes import aten, leaves, op_name
+from lowerdeck.ir.origin import origin_of, record_origins
+from lowerdeck.ir.program import results, user_inputs
+from lowerdeck.passes.dialects import aten_copy
+from lowerdeck.pipeline import frontend
+from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.summary import fallbacks_of
+from lowerdeck.pipeline.target_choice import as_target
+from lowerdeck.pte import exir, foreign_flow
+from lowerdeck.quantize import pt2e
+from lowerdeck.report import Fallback, grouped
+from lowerdeck.target import Target
+from lowerdeck.util.lock import one_at_a_time
+
+__all__ = ["KernelCallPass", "Partitioner", "PartitionerReport"]
+
+_NAME = "lowerdeck_name"
+# Besides the ops that have a rule, these are worth keeping from ExecuTorch's decompositions.
+_BETTER_WHOLE = (
+    *(aten.rms_norm.default, aten.prelu.default),
+    *(
+        aten.hardswish.default,
+        aten.hardsigmoid.default,
+        aten.silu.default,
+        aten.log_sigmoid.default,
+    ),
+)
+
+
+@dataclass
+class PartitionerReport:
+    """What the last use took and left. With several methods, it is the last method's."""
+
+    target: str
+    partitions: list[dict[str, int]] = field(default_factory=list)  # each one's ops, counted
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        taken = sum(sum(each.values()) for each in self.partitions)
+        lines = [
+            f"target      {self.target}",
+            f"partitions  {len(self.partitions)}, with {taken} ops",
+        ]
+        left = grouped([(f"{each.op}: {each.reason}", each.source) for each in self.fallbacks])
+        return "\n".join([*lines, f"left        {len(self.fallbacks)}", *left])
+
+
+class Partitioner(theirs.Partitioner):
+    """Delegates to `target`, a name or an object, with its own rules, rewrites and builder.
+
+    Each partition is compiled before it is claimed. `report` says what was left, and why.
+    """
+
+    target_class: Any = None
+
+    def __init__(self, target: str | Target | None = None) -> None:
+        super().__init__()
+        own = self.target_class
+        self.target = as_target(own() if target is None and own else target)
+        if own and not isinstance(self.target, own):
+            raise InputError(f"{self.target.name} belongs to another backend's Partitioner")
+        if not self.target.mixes:
+            raise InputError(f"{self.target.name} has no delegate: use its backend's TransformPass")
+        self.report = PartitionerReport(self.target.name)
+
+    @one_at_a_time
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        grouping, tags = self._grouping(exported_program, compiles=True), dict[str, Any]()
+        nodes = {node.name: node for node in exported_program.graph.nodes}
+        for claim in grouping.claims:
+            tag, delegate = f"lowerdeck_{len(tags)}", claim.delegate
+            for member in claim.members:
+                nodes[member.name].meta |= {"delegation_tag": tag, _NAME: member.name}
+            compile_ = functools.partial(_blob_for, claim)
+            tags[tag] = foreign_flow.delegation(
+                delegate.backend_id, delegate.compile_specs, compile_
+            )
+        tag_constant_data(exported_program)
+        self.report = _report(self.target, grouping)
+        return theirs.PartitionResult(exported_program, tags)
+
+    @one_at_a_time
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return for_decomposition(exported_program, self.target)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool]]:
+        """Only where the target takes the op, since the host may have no kernel for it."""
+        wanted = [op for op in (*self.target.rules, *_BETTER_WHOLE) if _can_stay_whole(op)]
+
+        @functools.cache
+        @one_at_a_time
+        def taken() -> set[str]:
+            claims = self._grouping(ep, compiles=False).claims
+            return {member.name for claim in claims for member in claim.members}
+
+        def keeps(node: Node) -> bool:
+            if node.target in wanted:
+                return node.name in taken()
+            # At the end, ExecuTorch raises for each op that was kept whole and is still there.
+            op = getattr(node.target, "_op", None)
+            return op in wanted and exir.kernel_name(op) not in stock_kernels()
+
+        return list(dict.fromkeys(wanted)), keeps
+
+    def _grouping(self, program: ExportedProgram, compiles: bool) -> Grouping:
+        return Grouping(_working_copy(program), self.target, compiles)
+
+
+@functools.cache
+def partitioner_of(target_class: str) -> type[Partitioner]:
+    """A backend's own `Partitioner`, which takes that backend's targets."""
+    own = pkgutil.resolve_name(target_class)
+    members = {"target_class": own, "__module__": target_class.partition(".")[0]}
+    return type(Partitioner)("Partitioner", (Partitioner,), members)  # type: ignore[misc]
+
+
+class KernelCallPass(ExportedProgramPassBase):
+    """For a target with no delegate: turns an edge program's ops into calls of its kernels."""
+
+    def __init__(self, target: str | Target) -> None:
+        super().__init__()
+        self.target = as_target(target)
+        self.report = PartitionerReport(self.target.name)
+
+    @one_at_a_time
+    def call(self, exported_program: ExportedProgram) -> Any:
+        target, program = self.target, _working_copy(exported_program)
+        frontend.check_lowerable(program, None if target.dynamic_shapes else target.name)
+        pipeline = GivenScales(
+            program, target, Host(target.host_kernels(None), target.check_on_host)
+        )
+        plan = pipeline.plan()
+        counts = [Counter(op_name(op.target) for op in part.ops) for part, _ in plan.compiled()]
+        self.report = PartitionerReport(
+            target.name, list(map(dict, counts)), fallbacks_of("", plan)
+        )
+        edge = exir.edge_manager({"forward": pipeline.emit(plan)}).exported_program()
+        return ExportedProgramPassResult(edge, True)
+
+
+def _working_copy(program: ExportedProgram) -> ExportedProgram:
+    copy = aten_copy(program)
+    copy.state_dict.update(foreign_flow.with_real_weights(program))
+    # A copy's nodes may be named afresh, and these names are how its nodes are found again.
+    for node, original in zip(copy.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name
+    record_origins(copy.graph)
+    frontend.restore_size_facts(copy)
+    return copy
+
+
+def _can_stay_whole(op: Any) -> bool:
+    """ExecuTorch keeps only an op with one result of its own, and core ops need no keeping."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or torch.Tag.core in op.tags:
+        return False
+    return [result.alias_info for result in op._schema.returns] == [None]
+
+
+def _blob_for(claim: Claim, method: str, cut_out: ExportedProgram) -> tuple[bytes, Any]:
+    """ExecuTorch has chosen the order of the call's tensors, and renamed those that it reads."""
+    members = {member.name: member for member in claim.members}
+
+    def source_of(placeholder: Node) -> str:
+        reader = next(iter(placeholder.users))
+        mine, original = (leaves((n.args, n.kwargs)) for n in (reader, members[reader.meta[_NAME]]))
+        return next(b.name for a, b in zip(mine, original, strict=False) if a is placeholder)
+
+    inputs = list(map(source_of, user_inputs(cut_out)))
+    delegate = claim.in_order(method, inputs, [node.meta[_NAME] for node in results(cut_out.graph)])
+    return delegate.blob, delegate.named_data
+
+
+def _report(target: Target, grouping: Grouping) -> PartitionerReport:
+    def is_work(node: Node) -> bool:
+        is_foreign = node.target in (operator.getitem, exir.CALL_DELEGATE)
+        return not (is_foreign or node in grouping.derived or pt2e.is_conversion(node))
+
+    counts = [Counter(origin_of(n).op for n in c.members if is_work(n)) for c in grouping.claims]
+    left = [(origin_of(node), why) for node, why in sorted(grouping.left.items()) if is_work(node)]
+    fallbacks = [Fallback(o.op, why, o.source, o.module, "") for o, why in left]
+    return PartitionerReport(target.name, list(map(dict, counts)), fallbacks)

@@ -1,0 +1,49 @@
+"""Turns the `target` and `fallback` arguments into each method's targets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lowerdeck import registry
+from lowerdeck.errors import InputError
+from lowerdeck.formats.targets import Targets
+from lowerdeck.target import Target
+
+
+def as_target(given: Any, option: str = "target") -> Target:
+    target = registry.make_target(given) if isinstance(given, str) else given
+    if not isinstance(target, Target):
+        raise InputError(f"{option} must be a name or a target object, not {given!r}")
+    return target
+
+
+def targets_by_method(methods: Sequence[str], target: Any, fallback: Any) -> dict[str, Targets]:
+    mains, spares = _by_method(methods, target, "target"), _by_method(methods, fallback, "fallback")
+    if missing := [name for name in methods if name not in mains]:
+        raise InputError(f"target names none for the method {missing[0]}")
+    found = {name: Targets(mains[name], spares.get(name)) for name in methods}
+    for each in found.values():
+        if each.main == each.fallback:
+            raise InputError(f"{each.main.name} cannot be its own fallback")
+    _require_mixable([target for each in found.values() for target in each])
+    return found
+
+
+def _by_method(methods: Sequence[str], given: Any, option: str) -> dict[str, Target]:
+    if given is None and option == "fallback":
+        return {}
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(methods, as_target(given, option))
+    if unknown := [name for name in given if name not in methods]:
+        raise InputError(f"{option} names {unknown[0]!r}, and the methods are {', '.join(methods)}")
+    return {name: as_target(each, option) for name, each in given.items() if each is not None}
+
+
+def _require_mixable(targets: Sequence[Target]) -> None:
+    """One program has one executor here, which can have the stock runtime's delegates beside it."""
+    special = [target for target in targets if target.executor != Target.executor]
+    for first in targets:
+        for second in (each for each in targets if each != first):
+            if not first.mixes:
+                raise InputError(f"{first.name} cannot share a program with another target")
+            if first in special and second in special and type(first) is not type(second):
+                raise InputError(f"nothing can run {first.name} and {second.name} in one program")
