@@ -29,9 +29,9 @@ from lowerdeck.rules import Op, Value
 from lowerdeck.target import Partition
 from lowerdeck.util import compare
 from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
+from lowerdeck.verify.other_inputs import calibration_batches
 from lowerdeck.verify.verifier import Call, Verifier
 
-_CALIBRATION_BATCHES = 2
 # A value inside the model has no bar of its own in `verify`, so only gross damage counts there.
 _GROSS_DB = 15.0
 _FEWEST_VALUES = 8
@@ -72,9 +72,8 @@ class Examiner:
     def find(self, executor: Executor) -> Miscompile | None:
         """`executor` has loaded the whole program."""
         example = self._method.example
-        batches = self._method.pipeline.calibration.kept[:_CALIBRATION_BATCHES]
         samples = [] if example is None else [example]
-        samples += [batch for batch in batches if not _same(batch, example)]
+        samples += calibration_batches(self._method.pipeline.calibration, example)
         if not samples:
             self.unexplained = "there are no example inputs to run it on"
             return None
@@ -133,12 +132,6 @@ class Examiner:
 
         index = bisect.bisect(range(len(heads) - 1), 0, key=is_wrong)
         return Miscompile(position, whole, index, problem, probe)
-
-
-def _same(first: Sequence[Any], second: Sequence[Any] | None) -> bool:
-    return second is not None and all(
-        a.equal(b) for a, b in zip(first, second, strict=True) if isinstance(a, Tensor)
-    )
 
 
 def _problem(verifier: Verifier, calls: list[Call]) -> str | None:

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from lowerdeck.ir.guards import Guards, dynamic_sizes, repeated_examples
+from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.masks import MASKED_BELOW
 
 Inputs = list[Any]
 _JITTER = 0.02
 _MOST_TRIES = 4096
+_CALIBRATION_BATCHES = 2
 
 
 def other_values(program: ExportedProgram, example: Sequence[Any]) -> list[list[Inputs]]:
@@ -31,6 +33,16 @@ def other_values(program: ExportedProgram, example: Sequence[Any]) -> list[list[
     if not any(isinstance(value, Tensor) and value.numel() for value in example):
         return []
     return [call(_drawn_afresh, _following, _turned), call(_shuffled, _turned)]
+
+
+def calibration_batches(data: Calibration, example: Sequence[Any] | None) -> list[Inputs]:
+    """The first few that are not the example over again."""
+
+    def differs(batch: Inputs) -> bool:
+        pairs = zip(batch, example or batch, strict=True)
+        return not (example and all(a.equal(b) for a, b in pairs if isinstance(a, Tensor)))
+
+    return list(filter(differs, data.kept))[:_CALIBRATION_BATCHES]
 
 
 def jittered(program: ExportedProgram, inputs: Sequence[Any], count: int) -> Iterator[Inputs]:

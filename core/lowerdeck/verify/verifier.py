@@ -33,6 +33,7 @@ from lowerdeck.verify.judgement import Output, judge
 # Gives a call's outputs, and then the inputs that it wrote to.
 Run = Callable[[Sequence[Any]], list[Any]]
 _LAYERS_SHOWN = 5
+_CALIBRATION = "a calibration batch"
 # The noise in a handful of numbers is too uneven to judge to 3 dB, so more inputs are pooled.
 _ENOUGH_VALUES, _MOST_RUNS = 1000, 64
 _CHOOSING = (
@@ -49,7 +50,11 @@ class Call:
     inputs: Sequence[Any]
     expected: list[Any]
     # Empty for the example, and for inputs that the user gave.
-    made_up_as: str = ""
+    label: str = ""
+
+    @property
+    def is_made_up(self) -> bool:
+        return self.label not in ("", _CALIBRATION)
 
 
 class Verifier:
@@ -96,9 +101,9 @@ class Verifier:
             if wrong := [each for each in found if each.problem]:
                 self.failing_calls = calls[0 if self._stateful else position : position + 1]
                 for each in wrong:
-                    each.problem = f"{each.problem}{call.made_up_as and ' on '}{call.made_up_as}"
+                    each.problem = f"{each.problem}{call.label and ' on '}{call.label}"
                 break
-        given = sum(not call.made_up_as for call in calls)
+        given = sum(not call.label for call in calls)
         return Check(
             self._method.pipeline.method,
             [figures.summary(column, given) for column in zip(*checks, strict=True)],
@@ -134,9 +139,8 @@ class Verifier:
         for each in other_inputs.other_sizes(self._source, inputs):
             sizes = [list(x.shape) if isinstance(x, Tensor) else x for x in each[0]]
             others.append((f"inputs of sizes {', '.join(map(str, sizes))}", each))
-        # The last batch is least likely to be the example over again.
-        batches = self._method.pipeline.calibration.kept
-        others += [("a calibration batch", [batch]) for batch in batches[1:][-1:]]
+        batches = other_inputs.calibration_batches(self._method.pipeline.calibration, inputs)
+        others += [(_CALIBRATION, [batch]) for batch in batches]
         allowed = self._method.guards.broken_by
         return [(label, [c for c in each if allowed(c) is None]) for label, each in others]
 
@@ -159,7 +163,7 @@ class Verifier:
             for output, verdict in zip(outputs, verdicts, strict=True)
             if verdict.problem and verdict.reference_snr_db is not None
         ]
-        if small and not call.made_up_as and 0 < min(small) <= _ENOUGH_VALUES:
+        if small and not call.is_made_up and 0 < min(small) <= _ENOUGH_VALUES:
             pooled = self._pooled(call, outputs, min(_ENOUGH_VALUES // min(small), _MOST_RUNS))
             verdicts = [
                 judge(more) if old.problem and old.reference_snr_db is not None else old
@@ -184,7 +188,7 @@ class Verifier:
                 [each[index] for each in references],
                 _step(result),
                 _is_choice(result),
-                bool(call.made_up_as),
+                call.is_made_up,
             )
             for index, expected in enumerate(call.expected)
             for result in self._results[index : index + 1] or [None]
@@ -231,7 +235,7 @@ class Verifier:
                     float_bar(self._final),
                     functools.partial(others, index),
                     is_choice=_is_choice(self._results[index]),
-                    is_made_up=bool(call.made_up_as),
+                    is_made_up=call.is_made_up,
                 )
                 for index, (mine, theirs) in enumerate(zip(actual, expected, strict=False))
             ]
