@@ -334,6 +334,7 @@ qnn("hyperbolic_as_exp", [torch.cosh, torch.sinh], ROWS)
 qnn("asinh_as_log", lambda x: (x * 9).asinh(), wide)
 qnn("acosh_as_log", lambda x: (x.abs() * 9 + 1).acosh(), wide)
 qnn("atanh_as_log", lambda x: (x.tanh() * 0.9).atanh(), ROWS)
+qnn("high_power_as_squares", calls(torch.pow, (10,), (13.0,)), ROWS)
 qnn("round_below_overflow", lambda x: x.round(decimals=1), wide)
 qnn("remainder_as_difference", lambda x: (x % 1.5, x % -1.5, x.fmod(1.5), x.fmod(-2)), halves)
 qnn(

@@ -40,9 +40,9 @@ def top_k_by_positions(x: Tensor, k: int, dim: int = -1, largest: bool = True, *
     return [part.movedim(-1, dim) for part in (rows.gather(-1, positions), positions)]
 
 
-@_own.add(aten.median.dim, aten.median.default)
+@_own.add(aten.median.dim, aten.median.default, fragile=True)
 def median_of_numbers(op: Any, x: Tensor, dim: int = 0, keepdim: bool = False) -> Any:
-    """The HTP has no NaN, so there is none to look for."""
+    """The HTP has no NaN to look for. A median is often far smaller than an 8-bit step."""
     require(x.numel() and x.is_floating_point(), "it has no floats")
     if op is aten.median.default:
         return median_of_numbers(aten.median.dim, x.reshape(-1))[0]
@@ -121,6 +121,14 @@ def acosh_as_log(x: Tensor) -> Tensor:
 @_own.add(aten.atanh.default, fragile=True)
 def atanh_as_log(x: Tensor) -> Tensor:
     return (x.log1p() - (-x).log1p()) * 0.5
+
+
+@_own.add(aten.pow.Tensor_Scalar, fragile=True)
+def high_power_as_squares(x: Tensor, exponent: Any) -> Tensor:
+    require(isinstance(exponent, int | float) and 8 < exponent <= 64, "not a high power")
+    require(x.is_floating_point() and exponent % 1 == 0, "not a whole power of floats")
+    root = x ** (exponent // 2)
+    return root * root * x if exponent % 2 else root * root
 
 
 @_own.add(aten.round.decimals, fragile=True)

@@ -136,6 +136,12 @@ def test_eight_bits_are_right_in_every_band():
     assert quantized_faults("qnn-8a8w", 8, names) == {}
 
 
+def test_median_finer_than_a_step_survives():
+    x = torch.linspace(-3, 3, 201) + 0.004
+    (actual,) = lowered_and_verified(torch.median, x, target="qnn-8a8w").run(x)
+    torch.testing.assert_close(actual, x.median(), rtol=2e-3, atol=0)
+
+
 def test_sum_of_integers_wraps():
     x = torch.tensor([2**31 - 1, -(2**31), 5], dtype=torch.int32)
     assert torch.equal(lowered_and_verified(lambda x: x + x, x, target="qnn-fp16").run(x)[0], x + x)
