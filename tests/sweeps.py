@@ -219,9 +219,10 @@ _PERIODIC = ("frac", "tan", "remainder_by_3", "fmod_by_3")
 _SEVERAL_OPS = ("softsign", "tanhshrink")
 
 
-def quantized_faults(target, bits, names=FUNCTIONS, bands=BANDS, steps=4, **options):
+def quantized_faults(target, bits, names=FUNCTIONS, bands=BANDS, steps=4, largest=1e9, **options):
     """For a target with activations of so many `bits`. A result may be off by so many `steps` of
-    its own range, after one of each operand's. Faults are named "function/band"."""
+    its own range, after one of each operand's. Faults are named "function/band". Operands whose
+    result is beyond `largest` are left out, and so is a band whose results are all as small."""
 
     def step(x):
         return (x.max().clamp(min=0) - x.min().clamp(max=0)) / (2**bits - 1)
@@ -237,8 +238,7 @@ def quantized_faults(target, bits, names=FUNCTIONS, bands=BANDS, steps=4, **opti
             continue
         function, ends = FUNCTIONS[name], BANDS[band]
         inputs = _operands(function, torch.linspace(*ends, 400), torch.linspace(*ends, 20))
-        # No grid holds what is undefined or beyond all measure.
-        kept = function(*inputs).abs() < 1e9
-        if kept.sum() > 8:
+        kept = function(*inputs).abs() < largest
+        if kept.sum() > 8 and not 0 < function(*inputs)[kept].abs().max() < 1 / largest:
             probes.append(Probe(f"{name}/{band}", function, tuple(x[kept] for x in inputs)))
     return _faults(probes, target, judge, options)

@@ -64,14 +64,16 @@ def test_kernels_that_were_wrong_far_out():
 
 @slow
 @pytest.mark.parametrize(
-    "target",
-    [
-        *("xnnpack-int8", "tosa-int8", "ethos-u55", "ethos-u85", "cadence-int8"),
-        CoreMLTarget("coreml-int8", int8_activations=True),
-    ],
+    "target", ["xnnpack-int8", "tosa-int8", "ethos-u55", "ethos-u85", "cadence-int8"]
 )
 def test_quantized_targets_are_right_in_every_band(target):
     assert quantized_faults(target, 8) == {}
+
+
+@slow
+def test_core_ml_with_int8_activations_is_right_as_far_as_fp16_reaches():
+    target = CoreMLTarget("coreml-int8", int8_activations=True)
+    assert quantized_faults(target, 8, largest=3e4) == {}
 
 
 ARITHMETIC = "add sub mul div floor_divide remainder fmod pow maximum minimum eq lt"
