@@ -13,6 +13,7 @@ from lowerdeck.errors import ExecutionError, InputError, LoweringError, Unsuppor
 from lowerdeck.ir.eager import Snapshot
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.guards import Guards
+from lowerdeck.ir.nodes import dtype_of, is_tensor
 from lowerdeck.ir.signature import example_inputs as stored_example
 from lowerdeck.ir.signature import flatten_inputs, split_arguments
 from lowerdeck.lowered import Lowered
@@ -193,7 +194,10 @@ def _proven(methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:
         target.accept(cost)
     lowered = emitted()
     is_cheap = all(each.trial_run for m in methods.values() for each in m.pipeline.targets)
-    if not is_cheap or _trial_failure(lowered, methods, stopwatch) is None:
+    # Which of the host's kernels take complex values is known only by trying.
+    steps = (step for method in methods.values() for step in method.plan.steps)
+    is_doubtful = any(is_tensor(step) and dtype_of(step).is_complex for step in steps)  # type: ignore[arg-type]
+    if not (is_cheap or is_doubtful) or _trial_failure(lowered, methods, stopwatch) is None:
         return lowered
     for method in methods.values():
         prove = functools.partial(trial_run.prove_delegate, method.plan.editor)

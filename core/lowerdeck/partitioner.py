@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from executorch.exir.backend import partitioner as theirs
@@ -25,7 +26,7 @@ from lowerdeck.execute.stock import stock_kernels
 from lowerdeck.ir.nodes import aten, leaves, op_name
 from lowerdeck.ir.origin import origin_of, record_origins
 from lowerdeck.ir.program import results, user_inputs
-from lowerdeck.passes.dialects import aten_copy
+from lowerdeck.passes.dialects import aten_copy, is_edge
 from lowerdeck.pipeline import frontend
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.summary import fallbacks_of
@@ -38,6 +39,7 @@ from lowerdeck.util.lock import one_at_a_time
 
 __all__ = ["KernelCallPass", "Partitioner", "PartitionerReport"]
 
+_Filter = Callable[[Node], bool]
 _NAME = "lowerdeck_name"
 # Besides the ops that have a rule, these are worth keeping from ExecuTorch's decompositions.
 _BETTER_WHOLE = (
@@ -86,6 +88,7 @@ class Partitioner(theirs.Partitioner):
         if not self.target.mixes:
             raise InputError(f"{self.target.name} has no delegate: use its backend's TransformPass")
         self.report = PartitionerReport(self.target.name)
+        self._taken: WeakKeyDictionary[ExportedProgram, set[str]] = WeakKeyDictionary()
 
     @one_at_a_time
     def partition(self, exported_program: ExportedProgram) -> Any:
@@ -107,24 +110,21 @@ class Partitioner(theirs.Partitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return for_decomposition(exported_program, self.target)
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool]]:
+    @one_at_a_time
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], _Filter | None]:
         """Only where the target takes the op, since the host may have no kernel for it."""
-        wanted = [op for op in (*self.target.rules, *_BETTER_WHOLE) if _can_stay_whole(op)]
-
-        @functools.cache
-        @one_at_a_time
-        def taken() -> set[str]:
-            claims = self._grouping(ep, compiles=False).claims
-            return {member.name for claim in claims for member in claim.members}
-
-        def keeps(node: Node) -> bool:
-            if node.target in wanted:
-                return node.name in taken()
+        wanted = set(filter(_can_stay_whole, (*self.target.rules, *_BETTER_WHOLE)))
+        calls = {node: op for node in ep.graph.nodes if (op := _aten_op(node)) in wanted}
+        present = list(dict.fromkeys(calls.values()))
+        if is_edge(ep):
             # At the end, ExecuTorch raises for each op that was kept whole and is still there.
-            op = getattr(node.target, "_op", None)
-            return op in wanted and exir.kernel_name(op) not in stock_kernels()
-
-        return list(dict.fromkeys(wanted)), keeps
+            return present, lambda node: exir.kernel_name(_aten_op(node)) not in stock_kernels()
+        if calls and ep not in self._taken:
+            claims = self._grouping(ep, compiles=False).claims
+            self._taken[ep] = {member.name for claim in claims for member in claim.members}
+        kept = {node for node in calls if node.name in self._taken[ep]}
+        # To keep some of an op's calls and not others, ExecuTorch decomposes the graph twice.
+        return present, None if len(kept) == len(calls) else kept.__contains__
 
     def _grouping(self, program: ExportedProgram, compiles: bool) -> Grouping:
         return Grouping(_working_copy(program), self.target, compiles)
@@ -171,6 +171,10 @@ def _working_copy(program: ExportedProgram) -> ExportedProgram:
     record_origins(copy.graph)
     frontend.restore_size_facts(copy)
     return copy
+
+
+def _aten_op(node: Node) -> Any:
+    return node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
 
 
 def _can_stay_whole(op: Any) -> bool:

@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch import fft
 
+import lowerdeck
+from lowerdeck import UnsupportedError
+from lowerdeck.suite.cases.tools import Lambda
 from toolkit import assert_matches, lowered_and_verified, target_or_skip
 
 TURN = torch.polar(torch.ones(6, 16), torch.arange(96.0).reshape(6, 16))
@@ -52,3 +55,12 @@ def test_round_trip_runs_on_the_target_in_a_wide_format(target):
 )
 def test_complex_inputs_and_outputs(function):
     lowered_and_verified(function, torch.randn(3, 8, dtype=torch.complex64))
+
+
+def test_complex_op_that_the_host_cannot_run_is_refused_when_lowering():
+    with pytest.raises(UnsupportedError, match=r"aten\.sin"):
+        lowerdeck.lower(
+            Lambda(lambda x: fft.rfft(x).sin().real),
+            (torch.randn(2, 8),),
+            target_or_skip("coreml-fp32"),
+        )

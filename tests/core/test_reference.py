@@ -291,7 +291,13 @@ def write_at_start(x, at, layer, cache):
     return layer(cache)[:, : x.shape[1]] + x
 
 
-@pytest.mark.parametrize("function", [write_and_attend, write_at_start])
+def write_heads(x, at, layer, cache):
+    heads = cache.view(1, 2, 8, 2)
+    heads.index_copy_(2, at, layer(x).unflatten(2, (2, 2)).transpose(1, 2))
+    return heads * 2
+
+
+@pytest.mark.parametrize("function", [write_and_attend, write_at_start, write_heads])
 def test_edge_with_a_dynamic_write_to_a_buffer(function):
     model, length = (
         Lambda(function, layer=nn.Linear(4, 4), cache=torch.zeros(1, 8, 4)),

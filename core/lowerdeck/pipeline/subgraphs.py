@@ -1,13 +1,15 @@
 """The program that a delegate call stands for, which runs in PyTorch and gives real numbers."""
 
+import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.extract import extract
+from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.program import results, user_inputs
 from lowerdeck.ir.shapes import make_fake
-from lowerdeck.ir.tracer import Traced, Tracer
+from lowerdeck.ir.tracer import Traced, Tracer, emit
 from lowerdeck.pipeline import host
 from lowerdeck.target import Partition
 
@@ -27,10 +29,13 @@ def real_subgraph(source: Editor, partition: Partition, *_: object) -> ExportedP
                 reader.replace_input_with(node, real)
     returned = results(graph)
     for index, value in enumerate(partition.outputs):
-        if isinstance(value.encoding, Encoding):
-            with graph.inserting_before(graph.output_node()), tracer.recording(returned[index]):
-                returned[index] = tracer.unwrap(
-                    host.quantize(Traced(returned[index]), value.encoding)
-                )
+        with graph.inserting_before(graph.output_node()), tracer.recording(returned[index]):
+            # ExecuTorch takes a result's layout from its strides, and a delegate writes rows.
+            result = emit(
+                aten.clone.default, Traced(returned[index]), memory_format=torch.contiguous_format
+            )
+            if isinstance(value.encoding, Encoding):
+                result = host.quantize(result, value.encoding)
+            returned[index] = tracer.unwrap(result)
     graph.output_node().args = (tuple(returned),)
     return editor.finish()
