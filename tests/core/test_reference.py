@@ -236,6 +236,30 @@ def test_roots_of_a_dynamic_size(function):
     assert lowered.verify()[0].calls >= 5
 
 
+@pytest.mark.parametrize("load", [lambda program: program, reloaded])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.MaxPool3d(2, 2, 1, ceil_mode=True),
+        nn.AvgPool3d(3, 2, 1),
+        nn.ReflectionPad3d(1),
+        nn.CircularPad3d(2),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_shape_rules_that_only_hold_within_a_sizes_bounds(layer, load):
+    x, sizes = torch.randn(2, 2, 4, 5, 4), ({3: Dim.DYNAMIC(max=8)},)
+    lowerdeck.lower(load(torch.export.export(layer, (x,), dynamic_shapes=sizes))).verify()
+
+
+def test_channels_that_export_wrote_as_a_formula():
+    layers = nn.Sequential(
+        nn.AvgPool2d(3, 2, 1), Lambda(lambda x: x.transpose(1, 2)), nn.Conv2d(4, 8, 1, groups=4)
+    )
+    x, sizes = torch.randn(2, 3, 8, 6), ({2: Dim.DYNAMIC(max=8)},)
+    lowerdeck.lower(reloaded(torch.export.export(layers, (x,), dynamic_shapes=sizes))).verify()
+
+
 def test_strings_are_fixed_and_left_out_of_the_program():
     lowered = lowered_and_verified(lambda x, mode: (mode, x * len(mode)), X, "abc")
     assert_matches(lowered.run(X, "abc"), ["abc", X * 3])

@@ -12,7 +12,7 @@ from lowerdeck.ir.axes import (
     gathered,
 )
 from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.shapes import is_static
+from lowerdeck.ir.shapes import example_size, is_static
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
 from lowerdeck_xnnpack.builder import Builder, like
@@ -79,7 +79,8 @@ def _pair(name: str, values: Any) -> dict[str, int]:
 def convolution(op: Op, out: Builder) -> None:
     require(not op.scheme.dynamic, "only linear layers are quantized dynamically")
     source, groups = out.read(op, op.input), op.groups
-    inputs, outputs = op.input.shape[3] // groups, op.output.shape[3] // groups
+    # The weights allow one number of channels, even where export wrote it as a formula.
+    inputs, outputs = (example_size(x.shape[3]) // groups for x in (op.input, op.output))
     if op.transposed:
         within_stride = all(a < s for a, s in zip(op.output_padding, op.stride, strict=True))
         require(within_stride, "XNNPACK's output padding must be less than the stride")

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms.elementwise import cast, promoted
 from lowerdeck.forms.table import FORMS, form, form_each
 from lowerdeck.ir.nodes import aten
-from lowerdeck.ir.shapes import Shape, TensorType, same_shape, same_size
+from lowerdeck.ir.shapes import Shape, TensorType, is_static, same_shape, same_size, settled
 from lowerdeck.ir.tracer import emit, emit_typed, is_constant, result_of
 
 
@@ -42,7 +43,21 @@ _INFERRING = (
 def any_reshape(op: Any, x: Tensor, *args: Any) -> Tensor:
     if op in _INFERRING and {-1, 0} <= {n for n in args[-1] if isinstance(n, int)}:
         raise Refusal("it has no elements to infer a size from")
+    # Working out a view's strides would ask whether a dynamic size is 1.
+    if op is aten.unflatten.int and _is_spelt_out(args[1]) and not is_static(x.shape):
+        dim = args[0] % x.ndim
+        return reshape(x, [*x.shape[:dim], *args[1], *x.shape[dim + 1 :]])
+    if (
+        op in (aten.view.default, aten.reshape.default)
+        and _is_spelt_out(args[0])
+        and not is_static(x.shape)
+    ):
+        return reshape(x, args[0])
     return reshape(x, result_of(op, x, *args).shape)
+
+
+def _is_spelt_out(sizes: Shape) -> bool:
+    return not any(isinstance(size, int) and size == -1 for size in sizes)
 
 
 @form(aten.permute.default)
@@ -78,9 +93,30 @@ def slice_(x: Tensor, dim: int, start: Any, end: Any, step: int = 1) -> Tensor:
         shape = (*x.shape[:dim], len(picked), *x.shape[dim + 1 :])
         step = step if len(picked) > 1 else 1
         return emit_typed(TensorType(shape, x.dtype), aten.slice.Tensor, x, dim, start, end, step)
+    # PyTorch's own rule would ask whether the part is the whole, which varies with the size.
+    first, last = (_place(bound, size) for bound in (start, end))
+    if (
+        first is not None
+        and last is not None
+        and step == 1
+        and statically_known_true(first <= last)
+    ):
+        shape = (*x.shape[:dim], settled(last - first), *x.shape[dim + 1 :])
+        if same_shape(shape, x.shape):
+            return x
+        return emit_typed(TensorType(shape, x.dtype), aten.slice.Tensor, x, dim, start, end, step)
     if same_shape(result_of(aten.slice.Tensor, x, dim, start, end, step).shape, x.shape):
         return x
     return emit(aten.slice.Tensor, x, dim, start, end, step)
+
+
+def _place(bound: Any, size: Any) -> Any:
+    """Where a slice's bound falls, if it is known to be the end or to lie within the size."""
+    if isinstance(bound, int) and bound == sys.maxsize:
+        return size
+    if not isinstance(bound, int) or not statically_known_true(abs(bound) <= size):
+        return None
+    return size + bound if bound < 0 else bound
 
 
 @form(aten.select.int)

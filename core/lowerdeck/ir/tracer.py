@@ -30,6 +30,7 @@ from lowerdeck.ir.nodes import (
     spell_out,
 )
 from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.questions import SizeQuestions
 from lowerdeck.ir.shapes import TensorType, infer, is_static, settled
 
 Function = Callable[..., Any]
@@ -160,13 +161,16 @@ class Tracer:
         finally:
             _current.reset(token)
 
+    @functools.cached_property
+    def _questions(self) -> SizeQuestions:
+        assert self.editor.fake_mode.shape_env is not None
+        return SizeQuestions(self.editor.program, self.editor.fake_mode.shape_env)
+
     def _symbolic(self) -> Any:
         if not self.editor.dynamic:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        # A guard would tie the result to the example's sizes, and change the user's program.
-        assert self.editor.fake_mode.shape_env is not None
-        stack.enter_context(self.editor.fake_mode.shape_env.error_on_new_guards())
+        stack.enter_context(self._questions.answered())
         stack.enter_context(_SymbolicFactories())
         return stack
 
