@@ -14,8 +14,8 @@ from lowerdeck.formats.encodings import Encoding
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
-from lowerdeck.ir.shapes import same_shape
-from lowerdeck.ir.tracer import Function, emit, result_of, unfolded
+from lowerdeck.ir.shapes import TensorType, same_shape
+from lowerdeck.ir.tracer import Function, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.pte import exir
 
@@ -107,7 +107,7 @@ def _host_form(op: OpOverload, *needs: OpOverload) -> Any:
 
 @_host_form(aten.reshape.default, aten.view_copy.default)
 def _reshape(x: Tensor, shape: list[Any]) -> Tensor:
-    return emit(aten.view_copy.default, x, shape)
+    return emit_typed(TensorType(tuple(shape), x.dtype), aten.view_copy.default, x, shape)
 
 
 @_host_form(aten.linear.default, aten.addmm.default, aten.mm.default)
