@@ -103,6 +103,7 @@ class Partitioner(theirs.Partitioner):
                 delegate.backend_id, delegate.compile_specs, compile_
             )
         tag_constant_data(exported_program)
+        _keep_first_state(exported_program)
         self.report = _report(self.target, grouping)
         return theirs.PartitionResult(exported_program, tags)
 
@@ -160,6 +161,15 @@ class KernelCallPass(ExportedProgramPassBase):
         )
         edge = exir.edge_manager({"forward": pipeline.emit(plan)}).exported_program()
         return ExportedProgramPassResult(edge, True)
+
+
+def _keep_first_state(program: ExportedProgram) -> None:
+    """Left alone, ExecuTorch starts a buffer that the model writes to as garbage."""
+    signature = program.graph_signature
+    for node in program.graph.find_nodes(op="placeholder"):
+        if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
+            # Export's in-place writes can leave it wanting a gradient, which fails the write back.
+            node.meta |= {"et_init_buffer": True, "val": node.meta["val"].detach()}
 
 
 def _working_copy(program: ExportedProgram) -> ExportedProgram:

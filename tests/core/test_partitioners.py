@@ -127,6 +127,13 @@ def test_beside_a_stock_partitioner(ours_first):
     assert_matches(outputs, model(X))
 
 
+def test_state_starts_as_it_was_in_the_model():
+    model, inputs, _ = CASES["model/mutable_buffer"].sample()
+    ours = [partitioner("xnnpack-fp32")]
+    edge = to_edge_transform_and_lower(export(model, *inputs), partitioner=ours)
+    assert_matches(run(edge, *inputs)[1], model(*inputs), 100)
+
+
 def test_several_methods():
     models = {"a": mlp(), "b": mlp()}
     programs = {name: export(model, X) for name, model in models.items()}
