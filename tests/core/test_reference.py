@@ -260,6 +260,24 @@ def test_channels_that_export_wrote_as_a_formula():
     lowerdeck.lower(reloaded(torch.export.export(layers, (x,), dynamic_shapes=sizes))).verify()
 
 
+def test_one_value_written_to_two_buffers():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Buffer(torch.randn_like(X)), nn.Buffer(torch.randn_like(X))
+
+        def forward(self, x):
+            before = self.first - 2 * self.second
+            self.first.copy_(x)
+            self.second.copy_(x)
+            return before
+
+    lowered = lowerdeck.lower(Twice(), (X,))
+    lowered.verify()
+    lowered.run(X)
+    assert_matches(lowered.run(X + 1), -X)
+
+
 def test_strings_are_fixed_and_left_out_of_the_program():
     lowered = lowered_and_verified(lambda x, mode: (mode, x * len(mode)), X, "abc")
     assert_matches(lowered.run(X, "abc"), ["abc", X * 3])

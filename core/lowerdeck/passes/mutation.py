@@ -24,11 +24,25 @@ def remove_mutation(program: ExportedProgram) -> None:
     bodies = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)][1:]
     if swaps is None or any(_writes(node) for body in bodies for node in body.graph.nodes):
         with warnings.catch_warnings(action="ignore"):
-            adopt(program, copy_program(program).run_decompositions({}))
+            adopt(program, _with_own_sources(copy_program(program)).run_decompositions({}))
         return
     for node, functional in swaps:
         node.target = functional
     sync_signature(program)
+
+
+def _with_own_sources(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch tells writes apart by the name of the value, so no two may write the same one."""
+    graph = program.graph
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        source = node.args[1]
+        if isinstance(source, Node) and len(source.users) > 1:
+            with graph.inserting_before(node):
+                clone = graph.call_function(aten.clone.default, (source,))
+            clone.meta = dict(node.meta, val=source.meta["val"])
+            node.update_arg(1, clone)
+    program.graph_module.recompile()
+    return program
 
 
 def _writes(node: Node) -> bool:
