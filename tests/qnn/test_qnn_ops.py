@@ -178,3 +178,11 @@ def test_constants_of_zero_one_and_minus_one(names):
         torch.testing.assert_close(
             results[name][0], function(x), rtol=2e-3, atol=0, equal_nan=True, msg=name
         )
+
+
+def test_repair_does_not_trade_sixteen_bits_for_fp16():
+    x = torch.linspace(-20, -1, 400)
+    lowered = lowered_and_verified(F.gelu, x, target="qnn-16a8w", repair=True)
+    assert lowered.report.repairs
+    assert lowered.report.verification[0].outputs[0].snr_db > 60
+    assert "fp16" not in lowered.report.repairs[0].action

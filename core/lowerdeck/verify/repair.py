@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from lowerdeck.errors import ExecutionError, UnsupportedError, VerificationError
 from lowerdeck.execute.stock import Executor
+from lowerdeck.formats.schemes import FP16
 from lowerdeck.ir.nodes import op_name
 from lowerdeck.ir.origin import Origin
 from lowerdeck.pipeline.compiling import try_to_compile
@@ -121,6 +122,9 @@ class Repairer:
         if key is None:
             raise _beyond_repair(found, "it cannot be placed otherwise")
         known[key] = f"{op_name(op.target)} {_MISCOMPILED} in {op.scheme.name}: {found.problem}"
+        if op.scheme.activations and op.scheme.activations.dtype.itemsize > 1:
+            # fp16 has fewer digits than 16-bit integers, and would pass only by its lower bar.
+            known.setdefault(FP16, known[key])
         self._refused.setdefault(op.origin, []).append(found)
         try:
             plan = pipeline.plan()
