@@ -60,7 +60,11 @@ class SizeQuestions:
         answers = set()
         for sizes in itertools.product(*(range(each.lower, each.upper + 1) for each in bounds)):
             values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True))
-            answer = question.xreplace(values)
+            try:
+                answer = question.xreplace(values)
+            except ZeroDivisionError:
+                # A tensor is empty at this size, where no stride or split matters.
+                continue
             if answer not in answers and self._is_allowed(values):
                 answers.add(answer)
             if len(answers) > 1:

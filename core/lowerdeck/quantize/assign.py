@@ -1,7 +1,7 @@
 """Chooses the encoding of every value that an integer op reads or writes."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from networkx.utils import UnionFind
@@ -40,8 +40,13 @@ class Assignment:
         targets: Targets,
         calibration: Calibration,
         watched: Sequence[Node] = (),
+        apart: Container[tuple[Node, Node]] = (),
     ) -> None:
-        """`seen` will also hold the statistics of `watched`, from the same pass over the data."""
+        """`seen` will also hold the statistics of `watched`, from the same pass over the data.
+
+        `apart` pairs an op with an operand that is requantized for it, and keeps its own scale.
+        """
+        self._apart = apart
         self._editor, self._rule, self._watched = editor, targets.rule, watched
         self.seen: dict[Node, Statistics] = {}
         self._groups = UnionFind()
@@ -72,7 +77,8 @@ class Assignment:
         if demanded := self._rule(node).output_encoding:
             self._fixed[output] = demanded(kind)
         for source in quantized_operands(self._editor, node) if self._shares_scale(node) else ():
-            self._join((source, kind), output)
+            if (node, source) not in self._apart:
+                self._join((source, kind), output)
         if user := sole_user(output[0]):
             self._keep_given(output, user)
 

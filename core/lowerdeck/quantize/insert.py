@@ -36,8 +36,10 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
             keep_cheap_ops_float(placer)
     mixed = None if came_quantized else MixedRanges(editor)
     assignment = Assignment(editor, placer.targets, calibration, mixed.watched() if mixed else ())
-    if mixed and mixed.widen(placer, assignment.seen):
-        assignment = Assignment(editor, placer.targets, calibration)
+    if mixed:
+        is_widened, apart = mixed.widen(placer, assignment.seen), mixed.kept_apart(assignment.seen)
+        if is_widened or apart:
+            assignment = Assignment(editor, placer.targets, calibration, apart=apart)
     _Inserter(placer, assignment).run()
 
 

@@ -12,7 +12,7 @@ from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_float
-from lowerdeck.ir.opsets import HEAVY
+from lowerdeck.ir.opsets import HEAVY, MOVEMENT
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.quantize.calibration import Statistics
 from lowerdeck.quantize.islands import in_integers
@@ -59,6 +59,17 @@ class MixedRanges:
                 for each in filter(_is_free, self._onward([node])):
                     changed |= _widen(placer, each, steps, largest)
         return changed
+
+    def kept_apart(self, seen: Mapping[Node, Statistics]) -> set[tuple[Node, Node]]:
+        """Each `cat` with a narrow part that other ops may read, and that so keeps its scale."""
+        return {
+            (node, part)
+            for node in self._joins
+            if node.target is aten.cat.default and in_integers(node)
+            for part in arg(node)
+            if (part.target in MOVEMENT or len(part.users) > 1)
+            and 0 < _UNIT_GAP * _extent(seen[part]) <= _extent(seen[node])
+        }
 
     def _may_mix(self, node: Node) -> bool:
         if not (is_float(node) and _is_free(node)):
