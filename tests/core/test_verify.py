@@ -283,4 +283,12 @@ def test_scores_survive_beside_boxes(target, function):
     model, x = Lambda(function, box=nn.Linear(8, 4), score=nn.Linear(8, 4)), torch.randn(4, 13, 8)
     (actual,) = lowered_and_verified(model, x, target=target_or_skip(target)).run(x)
     assert snr_db(actual[..., 4:], model(x)[..., 4:]) > 25
+
+
+def test_a_narrow_part_of_the_last_cat_does_not_coarsen_its_source():
+    model = Lambda(lambda x: torch.cat([x[:, :4].exp() * 200, x[:, 4:]], -1))
+    x = torch.rand(32, 8)
+    (actual,) = lowered_and_verified(model, x, target=target_or_skip("qnn-16a8w")).run(x)
+    # 16 bits give about 85 dB. An input on the result's scale would give about 52.
+    assert snr_db(actual[:, :4], model(x)[:, :4]) > 75
     assert snr_db(actual[..., :4], model(x)[..., :4]) > 25
