@@ -14,7 +14,7 @@ from lowerdeck.formats.encodings import Encoding
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
-from lowerdeck.ir.shapes import TensorType, same_shape
+from lowerdeck.ir.shapes import TensorType, is_static, same_shape
 from lowerdeck.ir.tracer import Function, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.pte import exir
@@ -107,6 +107,9 @@ def _host_form(op: OpOverload, *needs: OpOverload) -> Any:
 
 @_host_form(aten.reshape.default, aten.view_copy.default)
 def _reshape(x: Tensor, shape: list[Any]) -> Tensor:
+    if is_static(x.shape) or any(isinstance(size, int) and size < 0 for size in shape):
+        return emit(aten.view_copy.default, x, shape)
+    # PyTorch's own rule would ask whether a dynamic size is 1.
     return emit_typed(TensorType(tuple(shape), x.dtype), aten.view_copy.default, x, shape)
 
 

@@ -59,7 +59,7 @@ def _first_wrong_pass(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | N
 
 def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
     """Each op runs alone on the reference's own values, so that no error is inherited."""
-    if fault := _vendor_fault(method, inputs):
+    if fault := vendor_fault(method, inputs):
         return fault
     worst: tuple[float, Cause] | None = None
     for origin, ratio, problem in _wrong_ops(method, inputs):
@@ -71,7 +71,7 @@ def _first_wrong_op(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | Non
     return worst[1] if worst else None
 
 
-def _vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
+def vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
     """The op with which a partition first departs from what the vendor's compiler was given."""
     plan, targets = method.plan, method.pipeline.targets
     values = isolation.reference_values(plan, inputs)

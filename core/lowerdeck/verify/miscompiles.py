@@ -5,6 +5,7 @@ device, so they are blamed exactly when they make the model's outputs wrong.
 """
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Partition
 from lowerdeck.util import compare
+from lowerdeck.verify.blame import vendor_fault
 from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
 from lowerdeck.verify.other_inputs import calibration_batches
 from lowerdeck.verify.verifier import Call, Verifier
@@ -83,6 +85,9 @@ class Examiner:
         except InputError:
             return None  # PyTorch refuses these inputs too, so they prove nothing.
         if problem := _problem(verifier, calls):
+            with contextlib.suppress(ExecutionError):  # Then the problem is that it does not run.
+                if fault := vendor_fault(self._method, samples[0]):
+                    problem += f"; {fault.detail}"
             return self._in_outputs(verifier.failing_calls or calls, problem)
         return next((found for inputs in samples for found in self._hidden(inputs)), None)
 
