@@ -22,5 +22,6 @@ def test_host_instructions_give_what_the_runtime_gives(name):
 
 
 def test_delegate_that_nothing_serves_is_a_load_error():
-    with pytest.raises(ExecutionError, match="XnnpackBackend cannot run beside Other"):
-        HybridExecutor(Pte(lowered_case("layer/linear")[0].buffer), {"Other": print})
+    renamed = lowered_case("layer/linear")[0].buffer.replace(b"XnnpackBackend", b"UnknownBackend")
+    with pytest.raises(ExecutionError, match="UnknownBackend cannot run beside Other"):
+        HybridExecutor(Pte(renamed), {"Other": print})

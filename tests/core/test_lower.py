@@ -237,7 +237,7 @@ def test_other_float_types(dtype):
 def test_unsupported_op_is_named_with_its_line(op):
     class Model(nn.Module):
         def forward(self, x):
-            return torch.linalg.qr(x.relu())[1] if "qr" in op else x.to(torch.complex64).cumsum(0)
+            return torch.linalg.qr(x.relu())[1] if "qr" in op else x.to(torch.float8_e4m3fn).float()
 
     with pytest.raises(UnsupportedError, match=rf"{op}.*test_lower.py:\d+"):
         lowerdeck.lower(Model(), (X,))
