@@ -318,6 +318,7 @@ coreml("first_of_a_tie", [*calls(torch.argmax, (0,)), torch.argmin], integers(0,
 coreml("top_k_by_argsort", calls(torch.topk, (3,), (2, 0, False)), ROWS)
 coreml("gather_from_the_indexed_part", lambda x, i: x.gather(-1, i), ROWS, integers(0, 9, 3, 2))
 
+qnn("cumsum_as_linear", calls(torch.cumsum, (1,), (-1,)), IMAGE)
 qnn("group_norm_of_an_image", nn.GroupNorm(2, 4, 0.3), LINE)
 qnn("shuffle_of_a_batch", [nn.PixelShuffle(2), nn.PixelUnshuffle(3)], (8, 6, 3))
 qnn("top_k_by_positions", calls(torch.topk, (3,), (2, 0, False)), ROWS)

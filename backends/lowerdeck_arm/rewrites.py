@@ -11,12 +11,11 @@ from lowerdeck import rewrites as shared
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.tracer import emit, is_constant
+from lowerdeck.rewrites import exact
 from lowerdeck.rewrites.convolution import Conv, conv_rewrite, pad_axis
 from lowerdeck_arm.ops import KTH_SMALLEST, LABEL_OF_LARGEST
 
 _own = shared.Rewrites()
-# Each sum takes this many products, and as many weights if there is only one row.
-_LONGEST_CUMSUM = 256
 
 
 @_own.add(aten.convolution.default)
@@ -49,13 +48,7 @@ def transposed_as_subpixel(x: Tensor, conv: Conv) -> Tensor:
     return y.permute(0, 3, 1, 2)
 
 
-@_own.add(aten.cumsum.default)
-def cumsum_as_linear(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """Ones are exact as weights, so each sum is rounded once."""
-    require(x.is_floating_point() and dtype in (None, x.dtype) and x.ndim, "it does not add floats")
-    require(x.shape[dim] <= _LONGEST_CUMSUM, "the host adds up so long an axis sooner")
-    triangle = torch.ones(x.shape[dim], x.shape[dim], dtype=x.dtype).tril()
-    return F.linear(x.movedim(dim, -1), triangle).movedim(-1, dim)
+_own.add(aten.cumsum.default)(exact.cumsum_as_linear)
 
 
 @_own.add(aten.kthvalue.default)

@@ -10,6 +10,7 @@ from lowerdeck import rewrites as shared
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.tracer import emit, result_of
+from lowerdeck.rewrites import exact
 from lowerdeck.rewrites.arithmetic import round_to_decimals
 from lowerdeck.rewrites.pooling import adaptive_max_by_windows
 from lowerdeck_qnn.ops import LARGEST_POSITIONS
@@ -17,6 +18,9 @@ from lowerdeck_qnn.ops import LARGEST_POSITIONS
 _own = shared.Rewrites()
 _ANY = (aten.any.default, aten.any.dim, aten.any.dims)
 _ALL = (aten.all.default, aten.all.dim, aten.all.dims)
+
+
+_own.add(aten.cumsum.default)(exact.cumsum_as_linear)
 
 
 @_own.add(aten.group_norm.default)

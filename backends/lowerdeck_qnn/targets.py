@@ -13,7 +13,7 @@ from lowerdeck.forms.layers import RESIZES
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import is_marked
-from lowerdeck.ir.nodes import arg
+from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES
 from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
@@ -27,7 +27,8 @@ from lowerdeck_qnn.rules import RULES
 from lowerdeck_qnn.rules.layers import BLOCK_SCALE_STEPS
 
 _BLOCK_MULTIPLE = 16
-_RESAMPLING = (*RESIZES, *ADAPTIVE_AVERAGES.values())
+# These may become matrix products, whose few factors are far too coarse in 4 bits.
+_FIXED_FACTORS = (*RESIZES, *ADAPTIVE_AVERAGES.values(), aten.cumsum.default)
 _WIDE = Activations(torch.uint16)
 A8W8 = Scheme("8a8w", Activations(torch.uint8), Weights(8))
 A16W8 = Scheme("16a8w", _WIDE, Weights(8))
@@ -91,8 +92,7 @@ class QnnTarget(Target):
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
         if is_marked(node, passes.NEEDS_FLOAT):
             return (FP16,)
-        if node.target in _RESAMPLING:
-            # These may become matrix products, whose few factors are far too coarse in 4 bits.
+        if node.target in _FIXED_FACTORS:
             return [each for each in self.schemes if not each.weights or each.weights.bits > 4]
         return self.schemes
 

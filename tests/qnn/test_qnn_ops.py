@@ -99,6 +99,16 @@ def test_softmax_of_a_narrow_range(target, classes, width):
     assert min(output.snr_db for output in lowered.report.verification[0].outputs) > 48
 
 
+@pytest.mark.parametrize("target", ["qnn-8a8w", "qnn-16a8w"])
+@pytest.mark.parametrize("length", [8, 300])
+def test_cumsum_comes_back_from_beyond_its_range(target, length):
+    example = torch.tensor([1.0, -1]).repeat(length // 2)
+    lowered = lowered_and_verified(lambda x: x.cumsum(0), example, target=target)
+    (sums,) = lowered.run(example.sort(descending=True).values)
+    assert not host_ops(lowered)
+    torch.testing.assert_close(sums[-2:], torch.tensor([1.0, 0]), atol=0.05, rtol=0)
+
+
 def at_infinity(function):
     """The HTP saturates where an operand is infinite, and at a pole."""
     return lambda *inputs: inputs[0].isinf() | ((inputs[-1] == 0) & function(*inputs).isinf())

@@ -67,10 +67,11 @@ def softmax(op: Op, out: Builder) -> None:
 @rules.add(aten.cumsum.default)
 def cumulative_sum(op: Op, out: Builder) -> None:
     require_float(op)
+    require(not op.output.encoding, "once its total saturates, the HTP gets all later sums wrong")
     source, (axis,) = _below_top_rank(out, out.read(op.input), [op.dim % max(op.input.rank, 1)])
     result = computed(op.output).shaped(source.shape)
     forwards = {"exclusive": False, "reverse": False}
-    out.finish_op(op, _in_16_bits(out, "CumulativeSum", source, result, axis=axis, **forwards))
+    out.finish_op(op, out.add("CumulativeSum", [source], result, axis=axis, **forwards))
 
 
 def _below_top_rank(out: Builder, source: Tensor, axes: Sequence[int]) -> tuple[Tensor, list[int]]:

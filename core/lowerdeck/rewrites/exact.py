@@ -4,10 +4,15 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.tracer import emit
+
+# Each sum takes this many products, and as many weights if there is only one row.
+_LONGEST_CUMSUM = 256
 
 
 def truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
@@ -25,6 +30,14 @@ def integer_remainder(op: Any, a: Tensor, b: Tensor) -> Tensor:
 def remainder_by_fmod(a: Tensor, b: Tensor) -> Tensor:
     left = a.fmod(b)
     return torch.where(left.sign() * b < 0, left + b, left)
+
+
+def cumsum_as_linear(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """For quantized values. Ones are exact as weights, so each sum is rounded once."""
+    require(x.is_floating_point() and dtype in (None, x.dtype) and x.ndim, "it does not add floats")
+    require(x.shape[dim] <= _LONGEST_CUMSUM, "the host adds up so long an axis sooner")
+    triangle = torch.ones(x.shape[dim], x.shape[dim], dtype=x.dtype).tril()
+    return F.linear(x.movedim(dim, -1), triangle).movedim(-1, dim)
 
 
 def group_norm_as_layer_norm(
