@@ -254,6 +254,13 @@ cadence("matmul_with_equal_batches", torch.matmul, (2, 1, 4, 5), (3, 5, 2))
 cadence("matmul_as_bmm", torch.matmul, (2, 3, 4, 5), (2, 3, 5, 2))
 cadence("expand_as_where", lambda x: x.expand(3, 4, 5), (4, 1))
 cadence("gather_as_embedding", lambda x, i: x.index_select(2, i), IMAGE, integers(0, 7, 3))
+cadence(
+    "put_as_choice_of_rows",
+    lambda x, i, rows: x.index_put([i], rows),
+    (7, 2, 3),
+    lambda: torch.tensor([5, -1, 0, 5]),
+    (4, 1, 3),
+)
 cadence("amax_as_pooling", calls(torch.amax, ((0, 2),)), IMAGE)
 cadence("position_as_pooling", [*calls(torch.argmax, (2,)), *calls(torch.argmin, (1,))], IMAGE)
 cadence("any_or_all_as_mean", [*calls(torch.any, (1,)), *calls(torch.all, (1,))], booleans(20, 2))

@@ -30,7 +30,6 @@ _REFUSED = {
         *_wheel("index_put", _PUTS),
         *_wheel("index_put", _PUTS, "_in_place"),
     ],
-    "HiFi has no copy_, with which a program writes to a buffer": ["model/mutable_buffer"],
 }
 
 FLOWS = [

@@ -63,6 +63,19 @@ def gather_as_embedding(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return picked.reshape(len(index), *rows.shape[1:]).movedim(0, dim)
 
 
+@_own.add(aten.index_put.default)
+def put_as_choice_of_rows(x: Tensor, indices: list[Any], values: Tensor, add: bool) -> Tensor:
+    """HiFi cannot scatter, so each row looks for the last index that names it."""
+    index, *others = indices
+    is_by_rows = not others and index.ndim == 1 and index.dtype == torch.int64
+    require(is_by_rows and not add, "it does more than replace whole rows")
+    require(0 < len(index) * len(x) <= 2**20, "its table of rows and indices would be too large")
+    names = torch.arange(len(x))[:, None] == torch.where(index < 0, index + len(x), index)
+    last = (names.float() * torch.arange(1.0, len(index) + 1)).amax(1)
+    rows = values.expand(len(index), *x.shape[1:]).index_select(0, (last - 1).relu().long())
+    return torch.where((last > 0).reshape(-1, *[1] * (x.ndim - 1)), rows, x)
+
+
 def _pooled(x: Tensor, dim: int) -> list[Tensor]:
     """The largest values along one dimension, and the position of the first of each."""
     require(x.numel(), "it has no elements")

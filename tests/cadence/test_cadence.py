@@ -50,10 +50,9 @@ def test_program_keeps_to_its_cores_kernels(core, case):
     assert {k for k in lowered.report.kernels if not is_built_in(k)} <= kernels_of(core)
 
 
-@pytest.mark.parametrize(("case", "op"), [("op/sin", "sin"), ("model/mutable_buffer", "add")])
-def test_op_without_a_kernel_on_the_dsp_is_refused_with_its_line(case, op):
-    with pytest.raises(UnsupportedError, match=rf"aten.{op}.*\.py:\d+"):
-        lowered_case(case, CADENCE)
+def test_op_without_a_kernel_on_the_dsp_is_refused_with_its_line():
+    with pytest.raises(UnsupportedError, match=r"aten.sin.*\.py:\d+"):
+        lowered_case("op/sin", CADENCE)
 
 
 @pytest.mark.parametrize(

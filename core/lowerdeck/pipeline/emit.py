@@ -110,11 +110,13 @@ class Emitter:
         program = with_graph(
             source.program, graph, specs, source.program.graph_signature.output_specs
         )
-        for copy, spec in zip(copies, specs, strict=True):
+        for (node, _), copy, spec in zip(kept, copies, specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
                 # Without this mark, the runtime starts a mutable buffer as garbage.
                 copy.meta["et_init_buffer"] = True
                 data = _row_major(deepcopy(constants.stored_tensor(source.program, spec)))
+                if node in boundary.held:
+                    data = boundary.held[node].quantize(data)
                 constants.store_of(program, spec)[spec.target] = data
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
@@ -127,8 +129,7 @@ class Emitter:
         if isinstance(value, torch.Tensor):
             stored = any(user.target is ops.AS_STORED for user in node.users)
             strides = value.stride() if stored and is_channels_last(value) else None
-            grids = [encoding_of(user) for user in node.users if user in self._boundary.skipped]
-            dtype = grids[0].dtype if grids and grids[0] else value.dtype
+            dtype = self._boundary.held.get(node, value).dtype
             copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, dtype, strides)
         return copy
 

@@ -20,6 +20,7 @@ from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.legalize import Exclusions, Legalizer
 from lowerdeck.pipeline.partition import Step, schedule
 from lowerdeck.pipeline.sequence import canonicalizing, placing
+from lowerdeck.pte import exir, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.pt2e import came_quantized
@@ -109,13 +110,16 @@ class Pipeline:
             delegates = {
                 i: compile_partition(editor, targets, p, prove) for i, p in partitions.items()
             }
-        boundary = integer_boundary(editor.program) if targets.main.integer_io else Boundary()
+        boundary = integer_boundary(editor) if targets.main.integer_io else Boundary()
         return Plan(editor, steps, delegates, boundary)
 
     def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:
-        return Emitter(plan.editor, plan.boundary, self._lower_body).build(
+        program = Emitter(plan.editor, plan.boundary, self._lower_body).build(
             plan.steps, plan.delegates, describe
         )
+        program.graph_module.meta[exir.LACKS_COPY] = "aten::copy_" not in self._host
+        program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
+        return program
 
     def _lower_body(self, body: GraphModule) -> ExportedProgram:
         """The body of a control-flow op runs wholly on the host."""

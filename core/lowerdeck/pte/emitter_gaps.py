@@ -54,6 +54,20 @@ def emitting_loops() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def writing_by_clone(wanted: bool) -> Iterator[None]:
+    """A runtime without `copy_` can still write a buffer, as the `out` of a `clone`."""
+    emit_other = _Emitter._emit_operator
+
+    def emit(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        if wanted and target is torch.ops.aten.copy_.default:
+            return emit_other(self, torch.ops.aten.clone.out, (args[1],), {"out": args[0]})
+        return emit_other(self, target, args, kwargs)
+
+    with mock.patch.object(_Emitter, "_emit_operator", emit):
+        yield
+
+
 def _emit_loop(emitter: Any, test: GraphModule, body: GraphModule, first: Any, rest: Any) -> Any:
     """The loop's results hold the carried values, which each round copies its own into."""
     carried = [emitter._emit_spec(spec) for spec in emitter.node.meta["spec"]]

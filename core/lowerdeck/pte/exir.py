@@ -39,7 +39,7 @@ from torch.fx import Graph, GraphModule
 from lowerdeck.ir.nodes import is_tensor, leaves
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.pte import notes
-from lowerdeck.pte.emitter_gaps import Planning, drop_text, emitting_loops
+from lowerdeck.pte.emitter_gaps import Planning, drop_text, emitting_loops, writing_by_clone
 from lowerdeck.pte.memory import ArenaPlanner
 from lowerdeck.pte.width import SettledSignature
 
@@ -52,6 +52,8 @@ importlib.import_module("executorch.kernels.quantized")
 
 TO_DIM_ORDER = torch.ops.dim_order_ops._to_dim_order_copy.default
 DATA_ALIGNMENT = 16
+# In a graph module's `meta`: whether its runtime has no `copy_` to write its buffers with.
+LACKS_COPY = "lowerdeck.lacks_copy"
 
 
 class ShapeStub:
@@ -130,6 +132,9 @@ def edge_manager(programs: Mapping[str, ExportedProgram]) -> Any:
     names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
     if several := {method: each for method, each in names.items() if len(each) > 1}:
         notes.add(manager._named_data_store, notes.INPUT_NAMES, several)
+    grids = {k: p.graph_module.meta.get(notes.INTEGER_IO) for k, p in programs.items()}
+    if integer := {method: each for method, each in grids.items() if each}:
+        notes.add(manager._named_data_store, notes.INTEGER_IO, integer)
     return manager
 
 
@@ -156,7 +161,8 @@ def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] 
     for program in programs.values():
         drop_text(program)
         program._graph_signature = SettledSignature.of(program.graph_signature)
-    with warnings.catch_warnings(), emitting_loops():
+    lacks_copy = any(program.graph_module.meta.get(LACKS_COPY) for program in programs.values())
+    with warnings.catch_warnings(), emitting_loops(), writing_by_clone(lacks_copy):
         # It is about buffers that start as garbage, and ours are marked to be initialized.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
         return edge_manager(programs).to_executorch(config)

@@ -10,6 +10,8 @@ from lowerdeck.errors import InputError
 
 # By method, the names of its tensor inputs, where it has more than one.
 INPUT_NAMES = "lowerdeck.input_names"
+# By method, the scale and zero point of each of its tensor inputs and outputs, or null.
+INTEGER_IO = "lowerdeck.integer_io"
 # The keys that the delegates look for in a .ptd file.
 EXTERNAL_KEYS = "lowerdeck.external_keys"
 

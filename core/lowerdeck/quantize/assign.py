@@ -16,12 +16,15 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_float, sole_user
 from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.quantize import state
 from lowerdeck.quantize.calibration import Calibration, Range, Statistics
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.masks import MARGIN, softmax_feeders
 
 # One value may be wanted in two integer types.
 _Slot = tuple[Node, Activations]
+# How many times wider than the other one end of a carried state may be calibrated.
+_STATE_SPREAD = 8
 
 
 def quantized_operands(editor: Editor, node: Node) -> list[Node]:
@@ -62,6 +65,33 @@ class Assignment:
     def operand(self, node: Node, source: Node) -> Encoding:
         shared = self.output(node) if self._shares_scale(node) else None
         return shared or self._encodings[self._groups[source, _activations(node)]]
+
+    def keep_state_on_one_scale(self, calibration: Calibration) -> None:
+        """For integer inputs and outputs, which leave no float to carry state between calls."""
+        editor = self._editor
+        for store in state.stores(editor, state.buffers(editor).values()):
+            slots = self._slots_of(store)
+            for slot in slots:
+                self._join(slots[0], slot)
+        self._encodings = self._fixed | dict(self._calibrated(calibration))
+        for link in state.passed_back(editor):
+            slots = self._slots_of(next(s for s in state.stores(editor, [link]) if link[0] in s))
+            if self._have_like_ranges(slots):
+                for slot in slots:
+                    self._join(slots[0], slot)
+                self._encodings = self._fixed | dict(self._calibrated(calibration))
+
+    def _slots_of(self, values: Container[Node]) -> list[_Slot]:
+        slots = [slot for slot in self._groups if slot[0] in values]
+        return slots if len({kind for _, kind in slots}) == 1 else []
+
+    def _have_like_ranges(self, slots: Sequence[_Slot]) -> bool:
+        """Far apart, they are not state, unless calibration saw only its first value of zero."""
+        roots = {self._groups[slot] for slot in slots}
+        grids = [(self._encodings[root], Encoding.for_range(0, 0, root[1])) for root in roots]
+        scales = [grid.scale for grid, of_zeros in grids if grid != of_zeros]
+        is_near = max(scales, default=0) <= _STATE_SPREAD * min(scales, default=0)
+        return is_near and roots.isdisjoint(self._fixed)
 
     def _shares_scale(self, node: Node) -> bool:
         return is_float(node) and (node.target in MOVEMENT or self._rule(node).shares_scale)

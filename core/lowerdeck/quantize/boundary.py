@@ -1,4 +1,4 @@
-"""Integer inputs and outputs, for firmware that has no float."""
+"""Integer inputs, outputs and buffers, for firmware that has no float."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck.errors import LoweringError
+from lowerdeck.errors import LoweringError, Refusal, require
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import arg, is_float
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import arg, is_float, is_tensor
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
+from lowerdeck.quantize import state
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Boundary:
 
     inputs: dict[int, Encoding] = field(default_factory=dict)
     outputs: dict[int, Encoding] = field(default_factory=dict)
+    # Those of the inputs again, and of the buffers that hold integers.
+    held: dict[Node, Encoding] = field(default_factory=dict)
     # The conversions that the program therefore leaves out.
     skipped: set[Node] = field(default_factory=set)
 
@@ -32,42 +36,65 @@ class Boundary:
         grids = self.outputs
         return [grids[i].dequantize(x) if i in grids else x for i, x in enumerate(outputs)]
 
+    def note(self, program: ExportedProgram) -> dict[str, list[Any]]:
+        """The scale and zero point, or None, of each tensor that the runtime takes and returns."""
+        if not (self.inputs or self.outputs):
+            return {}
 
-def integer_boundary(program: ExportedProgram) -> Boundary:
-    boundary = Boundary()
-    for position, node in enumerate(user_inputs(program)):
-        if is_float(node) and position in written_inputs(program):
-            raise LoweringError(
-                f"input {node.name} is written to, so it has to be float", "quantize"
-            )
-        if is_float(node) and node.users:
-            for user in node.users:
-                _require_conversion(user, ops.FAKE_QUANTIZE, f"input {node.name}")
-            grid, *others = dict.fromkeys(map(encoding_of, node.users))
-            if grid is None or others:
-                raise LoweringError(
-                    f"input {node.name} is needed in two encodings, so it has to be float",
-                    "quantize",
-                )
-            boundary.inputs[position] = grid
-            boundary.skipped.update(node.users)
-    for position, node in enumerate(user_outputs(program, results(program.graph))):
-        if is_float(node):
-            _require_conversion(node, ops.DEQUANTIZE, f"output {position}")
-            for reader in (user for user in node.users if user.op != "output"):
-                _require_conversion(reader, None, f"output {position}")
-            grid = encoding_of(arg(node))
-            assert grid is not None
-            boundary.outputs[position] = grid
-            boundary.skipped.add(node)
+        def listed(values: list[Any], grids: dict[int, Encoding]) -> list[Any]:
+            found = (grids.get(at) for at, value in enumerate(values) if is_tensor(value))
+            return [grid and [grid.scale, grid.zero_point] for grid in found]
+
+        outputs = listed(user_outputs(program, results(program.graph)), self.outputs)
+        return {
+            "inputs": listed(user_inputs(program), self.inputs),
+            "outputs": [None] * len(written_inputs(program)) + outputs,
+        }
+
+
+def integer_boundary(editor: Editor) -> Boundary:
+    """An input or an output that has to be float is an error. Such a buffer just stays float."""
+    program, boundary = editor.program, Boundary()
+    inputs, outputs = user_inputs(program), user_outputs(program, results(editor.graph))
+    if written := [inputs[at] for at in written_inputs(program) if is_float(inputs[at])]:
+        raise LoweringError(
+            f"input {written[0].name} is written to, so it has to be float", "quantize"
+        )
+    names = {node: f"input {node.name}" for node in inputs if is_float(node) and node.users}
+    names = {node: f"output {at}" for at, node in enumerate(outputs) if is_float(node)} | names
+    grids: dict[Node, Encoding] = {}
+    for store in state.stores(editor, [*state.buffers(editor).values(), *((n, n) for n in names)]):
+        try:
+            conversions = _conversions_around(editor, store)
+        except Refusal as refusal:
+            if name := next((names[node] for node in store if node in names), None):
+                message = f"{name} cannot be an integer tensor: {refusal}"
+                raise LoweringError(message, "quantize") from None
+            continue
+        boundary.skipped.update(conversions)
+        grids |= dict.fromkeys(store, _grid_of(conversions[0]))
+    boundary.held = {node: grid for node, grid in grids.items() if node.op == "placeholder"}
+    for side, values in ((boundary.inputs, inputs), (boundary.outputs, outputs)):
+        side.update({at: grids[n] for at, n in enumerate(values) if is_float(n) and n in grids})
     return boundary
 
 
-def _require_conversion(node: Node, op: Any, what: str) -> None:
-    if node.target is not op or placement.on_target(node):
-        cause = (
-            f"{origin_of(node)} needs it in float"
-            if node.op == "call_function"
-            else "no op of the target's touches it"
-        )
-        raise LoweringError(f"{what} cannot be an integer tensor: {cause}", "quantize")
+def _conversions_around(editor: Editor, store: list[Node]) -> list[Node]:
+    """What writes and reads these values, if the host only converts them to or from one grid."""
+    writers = [node for node in store if not state.only_holds(editor, node)]
+    users = (user for node in store for user in node.users if user.op != "output")
+    readers = [user for user in users if user not in store]
+    for nodes, op in ((writers, ops.DEQUANTIZE), (readers, ops.FAKE_QUANTIZE)):
+        for node in nodes:
+            require(node.op == "call_function", "a float constant is a part of it")
+            if node.target is not op or placement.on_target(node):
+                raise Refusal(f"{origin_of(node)} needs it in float")
+    require(writers or readers, "no op of the target's touches it")
+    require(len(set(map(_grid_of, writers + readers))) == 1, "it is needed in two encodings")
+    return writers + readers
+
+
+def _grid_of(conversion: Node) -> Encoding:
+    grid = encoding_of(arg(conversion) if conversion.target is ops.DEQUANTIZE else conversion)
+    assert grid is not None
+    return grid

@@ -40,6 +40,8 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
         is_widened, apart = mixed.widen(placer, assignment.seen), mixed.kept_apart(assignment.seen)
         if is_widened or apart:
             assignment = Assignment(editor, placer.targets, calibration, apart=apart)
+    if placer.targets.main.integer_io:
+        assignment.keep_state_on_one_scale(calibration)
     _Inserter(placer, assignment).run()
 
 
