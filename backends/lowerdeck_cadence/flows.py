@@ -8,27 +8,19 @@ _MEDIANS = {
     **{"basic": 1, "dtype": 1, "scalar": 2, "shapes": 5, "dim": 8, "with_indices": 8},
     **{"keepdim": 4, "keepdim_with_indices": 4},
 }
-_PUTS = {
-    "accumulate": 2,
-    "broadcasting": 5,
-    "dtype": 1,
-    "indices": 3,
-    "shapes": 4,
-    "two_indices": 5,
-}
+_PUTS = ("accumulate/1", "broadcasting/4", "indices/2", "two_indices/2")
 
 
-def _wheel(op: str, tests: dict[str, int], variant: str = "") -> list[str]:
-    return [f"wheel/{op}/{op}{variant}_{t}/{i}" for t, count in tests.items() for i in range(count)]
+def _wheel(op: str, tests: dict[str, int]) -> list[str]:
+    return [f"wheel/{op}/{op}_{t}/{i}" for t, count in tests.items() for i in range(count)]
 
 
 _REFUSED = {
     "HiFi has no kernel for this function": ["op/cos", "op/sin", "op/erf"],
     "HiFi has no kernel that sorts": ["op/median", "op/topk", *_wheel("median", _MEDIANS)],
-    "HiFi indexes only whole rows, and only to read them": [
+    "HiFi indexes only whole rows, and cannot add to them": [
         "op/gather",
-        *_wheel("index_put", _PUTS),
-        *_wheel("index_put", _PUTS, "_in_place"),
+        *(f"wheel/index_put/index_put{how}_{t}" for how in ("", "_in_place") for t in _PUTS),
     ],
 }
 

@@ -16,6 +16,7 @@ from lowerdeck_cadence.host import HOST_REWRITES
 _own = shared.Rewrites()
 # From here on, every float32 is a whole number.
 _WHOLE = 2.0**23
+_MOST_PUT = 256  # each index costs three calls
 
 
 def _require_float(x: Tensor) -> None:
@@ -69,11 +70,13 @@ def put_as_choice_of_rows(x: Tensor, indices: list[Any], values: Tensor, add: bo
     index, *others = indices
     is_by_rows = not others and index.ndim == 1 and index.dtype == torch.int64
     require(is_by_rows and not add, "it does more than replace whole rows")
-    require(0 < len(index) * len(x) <= 2**20, "its table of rows and indices would be too large")
-    names = torch.arange(len(x))[:, None] == torch.where(index < 0, index + len(x), index)
-    last = (names.float() * torch.arange(1.0, len(index) + 1)).amax(1)
-    rows = values.expand(len(index), *x.shape[1:]).index_select(0, (last - 1).relu().long())
-    return torch.where((last > 0).reshape(-1, *[1] * (x.ndim - 1)), rows, x)
+    require(0 < len(index) <= _MOST_PUT, f"it does not have 1 to {_MOST_PUT} indices")
+    index, last = torch.where(index < 0, index + len(x), index), torch.full([len(x)], -1)
+    for position in range(len(index)):
+        last = torch.where(torch.arange(len(x)) == index[position], position, last)
+    rows = values.expand(len(index), *x.shape[1:])
+    rows = rows.index_select(0, last.clamp(min=0)) if len(index) > 1 else rows
+    return torch.where((last >= 0).reshape(-1, *[1] * (x.ndim - 1)), rows, x)
 
 
 def _pooled(x: Tensor, dim: int) -> list[Tensor]:
