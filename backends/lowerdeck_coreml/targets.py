@@ -95,7 +95,7 @@ class CoreMLTarget(Target):
             return (FP32,)
         takes = {
             INT8: node.target in _QUANTIZABLE and is_float(node),
-            INT8_WEIGHTS: node.target in passes.LAYERS,
+            INT8_WEIGHTS: node.target in (*passes.LAYERS, aten.embedding.default),
         }
         return [scheme for scheme in self.schemes if takes.get(scheme, True)]
 

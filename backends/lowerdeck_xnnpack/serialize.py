@@ -13,7 +13,8 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 )
 
 from lowerdeck.errors import require
-from lowerdeck.formats.encodings import Encoding, RowEncoding
+from lowerdeck.formats.encodings import Encoding, RowEncoding, WeightEncoding
+from lowerdeck.formats.weights import packed_nibbles
 from lowerdeck.ir.shapes import example_size
 from lowerdeck.target import Delegate
 
@@ -125,19 +126,19 @@ def _value(
         quantization = schema.PerTensorQuant(encoding.scale, encoding.zero_point)
     elif isinstance(encoding, RowEncoding):
         kind, quantization = _Type.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(1)
-    elif encoding.bits == 4:
+    elif encoding.bits == 4 and encoding.scale.shape[1] > 1:
         assert data is not None
         kind, scales = _Type.xnn_datatype_qbint4, encoding.scale
         block, stored = data.shape[1] // scales.shape[1], constants.add(scales.bfloat16())
         quantization = schema.PerChannelGroupQuant([], 0, block, None, stored, scales.numel())
-        nibbles = (data + 8).to(torch.uint8)
-        data = nibbles[:, ::2] | (nibbles[:, 1::2] << 4)
     else:
-        kind = _Type.xnn_datatype_qcint8 if encoding.bits == 8 else _Type.xnn_datatype_qcint32
+        kind = getattr(_Type, f"xnn_datatype_qcint{encoding.bits}")
         axis = encoding.scale.shape.index(encoding.scale.numel())
         quantization = schema.PerChannelQuant(
             [], axis, constants.add(encoding.scale), encoding.scale.numel()
         )
+    if data is not None and isinstance(encoding, WeightEncoding) and encoding.bits == 4:
+        data = packed_nibbles(data)
     dims = [example_size(size) for size in tensor.shape]
     stored = 0 if data is None else constants.add(data, packing)
     value = schema.XNNTensorValue(

@@ -11,6 +11,7 @@ from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import NORMS, RECURRENT
+from lowerdeck.ir.origin import GivenWeights
 from lowerdeck.passes.lone_movement import lone_reshape, reshape_beside_host
 from lowerdeck.target import Target
 from lowerdeck_xnnpack import BACKEND
@@ -25,6 +26,10 @@ DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=Tru
 _BLOCK_MULTIPLE = 32
 # Rounding the operand of one of these to fp16 can move its result by a whole step.
 _ABRUPT = (aten.threshold.default, aten.round.default, aten.round.decimals, aten.div.Tensor_mode)
+
+
+def _in_blocks(size: int) -> Scheme:
+    return Scheme("8da4w", weights=Weights(4, "block", size, torch.bfloat16), dynamic=True)
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,12 @@ class XnnpackTarget(Target):
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
-        blocks = Weights(4, "block", self.block_size, torch.bfloat16)
         return {
             "xnnpack-fp32": (FP32,),
             "xnnpack-fp16": (FP16, FP32),
             "xnnpack-int8": (INT8, FP32),
             "xnnpack-dynamic-int8": (DYNAMIC_INT8, FP32),
-            "xnnpack-8da4w": (Scheme("8da4w", weights=blocks, dynamic=True), DYNAMIC_INT8, FP32),
+            "xnnpack-8da4w": (_in_blocks(self.block_size), DYNAMIC_INT8, FP32),
         }[self.name]
 
     @property
@@ -69,6 +73,18 @@ class XnnpackTarget(Target):
         if self.schemes[0].dynamic and node.target not in (aten.linear.default, *RECURRENT):
             return (FP32,)
         return self.schemes
+
+    def schemes_keeping(self, given: GivenWeights) -> Sequence[Scheme]:
+        dynamic, block = given.dynamic or self.schemes[0].dynamic, given.block_size
+        if block is None and not dynamic and self.schemes[0] is INT8 and given.bits <= 8:
+            return ()
+        if block is None and given.bits <= 8:
+            name = DYNAMIC_INT8.name if given.bits == 8 else "8da4w"
+            name = name if dynamic else f"int{given.bits}-weights"
+            return Scheme(name, weights=Weights(given.bits, "channel"), dynamic=dynamic), FP32
+        if block and dynamic and given.bits == 4 and not block % _BLOCK_MULTIPLE:
+            return _in_blocks(block), FP32
+        return (FP32,)
 
     def prepare(self, editor: Editor) -> None:
         mark_ordinary_operands(editor)

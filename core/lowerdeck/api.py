@@ -1,41 +1,43 @@
 """`lowerdeck.lower`."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, get_args
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from lowerdeck import registry
-from lowerdeck.errors import ExecutionError, InputError, LoweringError, UnsupportedError
+from lowerdeck.errors import InputError
 from lowerdeck.ir.eager import Snapshot
-from lowerdeck.ir.evaluate import Evaluator, private_copy
+from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.ir.guards import Guards
-from lowerdeck.ir.nodes import dtype_of, is_tensor
 from lowerdeck.ir.signature import example_inputs as stored_example
-from lowerdeck.ir.signature import flatten_inputs, split_arguments
+from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
+from lowerdeck.ir.state import Slots
 from lowerdeck.lowered import Lowered
 from lowerdeck.passes.manager import Pass
 from lowerdeck.pipeline import frontend
+from lowerdeck.pipeline.cautions import cautions
 from lowerdeck.pipeline.choices import Choices
 from lowerdeck.pipeline.driver import Driver
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.preparation import working_copy
-from lowerdeck.pipeline.summary import costs_of
+from lowerdeck.pipeline.state import hold_state, shared_slots
 from lowerdeck.pipeline.target_choice import targets_by_method
-from lowerdeck.pte import Pte, is_built_in
 from lowerdeck.quantize.calibration import Calibration, Method
+from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
 from lowerdeck.util.stopwatch import Stopwatch
-from lowerdeck.verify import trial_run
+from lowerdeck.verify import proving
 from lowerdeck.verify.export_check import require_state_in_buffers
-from lowerdeck.verify.repair import Repairer
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -57,6 +59,7 @@ def lower(
     external_weights: bool = False,
     repair: bool = False,
     fallback: str | Target | Mapping[str, str | Target] | None = None,
+    constant_methods: Mapping[str, Any] | None = None,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
@@ -68,12 +71,16 @@ def lower(
     `fallback` is a second target, for what the first refuses and what `keep_on_host` names. Either
     may be a dict by method name.
     With `repair`, the compiled partitions are run here, and a miscompiled op is worked around.
+    Methods share the mutable buffers that their modules share. Their `calibration` may be one
+    sequence of calls, each a method's name and its inputs. `constant_methods` maps the names of
+    more methods to the values that they return.
     """
     if calibration_method not in get_args(Method):
         raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
-    options = (example_inputs, example_kwargs, dynamic_shapes, calibration)
+    calls = _sequence_of(calibration, model)
+    options = (example_inputs, example_kwargs, dynamic_shapes, None if calls else calibration)
     models, (inputs, keywords, shapes, batches) = _by_method(model, options)
-
+    _check_constants(constant_methods or {}, models)
     targets = targets_by_method(list(models), target, fallback)
 
     stopwatch = Stopwatch()
@@ -93,6 +100,7 @@ def lower(
 
     def prepare(name: str, driver: Driver) -> ExportedProgram:
         program = working_copy(sources[name], own_passes, driver)
+        hold_state(program, slots[name])
         choices.apply([program], strict=False)
         return program
 
@@ -104,45 +112,79 @@ def lower(
             frontend.restore_size_facts(source)
     programs = {name: working_copy(each, own_passes, driver) for name, each in sources.items()}
     with stage("canonicalize"):
-        frontend.check_separate_state(programs)
+        slots = shared_slots(programs)
+        for name, program in programs.items():
+            hold_state(program, slots[name])
         choices.apply(list(programs.values()), strict=True)
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
     main = next(iter(targets.values())).main
     kernels = main.host_kernels(runner.kernels() if runner else None)
     host, methods = Host(kernels, main.check_on_host), {}
+    told, modules = {}, {}
     for name, program in programs.items():
-        module, example = frontend.module_of(sources[name]), examples[name]
-        source = sources[name] = frontend.with_first_state(sources[name], program)
-        told = _check_export(source, module, example)
+        modules[name] = frontend.module_of(sources[name])
+        sources[name] = frontend.with_first_state(sources[name], program)
+        told[name] = _check_export(sources[name], modules[name], examples[name])
+    sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
+    for name, program in programs.items():
+        source, example = sources[name], examples[name]
         data = Calibration(source, example, batches.get(name), calibration_method)
+        if calls is not None or slots[name]:
+            data = SequenceCalibration(name, sequence, calibration_method)
         pipeline = Pipeline(name, program, targets[name], host, data, driver)
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(
-            source, example, pipeline, pipeline.plan(), again, module, told
+            source,
+            example,
+            pipeline,
+            pipeline.plan(),
+            again,
+            modules[name],
+            told[name],
+            slots[name],
         )
-    lowered = _proven(methods, stopwatch)
-    if runner:
-        runner.check_delegates(Pte(lowered.buffer))
-    repairers = [Repairer(method, stopwatch) for method in methods.values() if repair]
-    for repairer in repairers:
-        while repairer.mend(lowered._load):
-            lowered = _proven(methods, stopwatch)
-    for kernel in lowered.report.kernels:
-        # Every op has been placed, so this is a write to a buffer or a conversion at an edge.
-        if kernel not in host and not is_built_in(kernel):
-            ops = (op for method in methods.values() if (op := method.op_that_needs(kernel)))
-            raise UnsupportedError(
-                f"{next(ops, 'the program')} needs {kernel}, which {main.name}'s host lacks"
-            )
+    emit = functools.partial(Lowered, methods, stopwatch, constant_methods=constant_methods)
+    lowered, late = proving.finish(methods, stopwatch, lambda: emit(False), runner, repair)
+    proving.require_kernels(methods, lowered.report.kernels, host)
     if external_weights:
         # Split only now: a trial run from a .ptd would hold one more copy of the weights.
         del lowered
         with stage("emit"):
-            lowered = Lowered(methods, stopwatch, external_weights=True)
-    for warning in filter(None, (repairer.warning for repairer in repairers)):
+            lowered = emit(True)
+    for warning in (*late, *(each for method in methods.values() for each in cautions(method))):
         lowered.report.warnings.append(warning)
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
     return lowered
+
+
+def _sequence_of(calibration: Any, model: Any) -> list[tuple[str, Any]] | None:
+    """For several methods, calibration that is not given by method is a sequence of calls."""
+    if calibration is None or isinstance(calibration, Mapping) or not isinstance(model, Mapping):
+        return None
+    calls = list(map(named_call, calibration))
+    if not calls or not all(name in model for name, _ in calls):
+        raise InputError(
+            f"with several methods, calibration must be a dict keyed by method name "
+            f"({', '.join(model)}), or a sequence of pairs of such a name and inputs"
+        )
+    return [(str(name), batch) for name, batch in calls]
+
+
+def _taking_turns(batches: Mapping[str, Any], slots: Mapping[str, Slots]) -> list[tuple[str, Any]]:
+    """One batch of each method that shares state, and then the next of each."""
+    own = [[(name, each) for each in batches.get(name) or ()] for name in slots if slots[name]]
+    return [call for turn in itertools.zip_longest(*own) for call in turn if call]
+
+
+def _check_constants(constant_methods: Mapping[str, Any], methods: Collection[str]) -> None:
+    for name, value in constant_methods.items():
+        if not isinstance(name, str) or name in methods:
+            raise InputError(f"constant_methods: {name!r} is not a name that is still free")
+        leaves = pytree.tree_leaves(value)
+        if not leaves or not all(isinstance(x, torch.Tensor | int | float | str) for x in leaves):
+            raise InputError(
+                f"constant_methods: {name} must be a number, a string, a tensor or a list of those"
+            )
 
 
 def _by_method(model: Any, options: tuple[Any, ...]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -179,50 +221,3 @@ def _check_export(source: ExportedProgram, module: Snapshot | None, example: Any
     for warning in told:
         warnings.warn(warning, stacklevel=4)
     return told
-
-
-def _proven(methods: dict[str, LoweredMethod], stopwatch: Stopwatch) -> Lowered:
-    """One run of the whole program is cheap. Only if it fails is each part tried by itself."""
-
-    def emitted() -> Lowered:
-        with stopwatch.stage("compile"):
-            target.link([list(method.plan.delegates.values()) for method in methods.values()])
-        with stopwatch.stage("emit"):
-            return Lowered(methods, stopwatch, external_weights=False)
-
-    for target, cost in costs_of(methods):
-        target.accept(cost)
-    lowered = emitted()
-    is_cheap = all(each.trial_run for m in methods.values() for each in m.pipeline.targets)
-    # Which of the host's kernels take complex values is known only by trying.
-    steps = (step for method in methods.values() for step in method.plan.steps)
-    is_doubtful = any(is_tensor(step) and dtype_of(step).is_complex for step in steps)  # type: ignore[arg-type]
-    if not (is_cheap or is_doubtful) or _trial_failure(lowered, methods, stopwatch) is None:
-        return lowered
-    for method in methods.values():
-        prove = functools.partial(trial_run.prove_delegate, method.plan.editor)
-        method.plan = method.pipeline.plan(prove)
-    lowered = emitted()
-    if failure := _trial_failure(lowered, methods, stopwatch):
-        method, error = failure
-        with stopwatch.stage("trial"):
-            trial_run.blame_host_op(method.pipeline, method.plan, method.trial_inputs)
-        raise LoweringError(f"the runtime rejects the emitted program: {error}", "trial")
-    return lowered
-
-
-def _trial_failure(
-    lowered: Lowered, methods: dict[str, LoweredMethod], stopwatch: Stopwatch
-) -> tuple[LoweredMethod, ExecutionError] | None:
-    with stopwatch.stage("trial"):
-        executor = lowered._load()
-        for name, method in methods.items():
-            try:
-                executor.run(name, method.as_stored(method.trial_inputs))
-            except ExecutionError as error:
-                try:
-                    Evaluator(method.source)(method.trial_inputs)
-                except Exception:
-                    continue  # PyTorch refuses these inputs too, so they prove nothing.
-                return method, error
-    return None

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.execute import loading
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.guards import dynamic_sizes
-from lowerdeck.ir.signature import flatten_inputs
+from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pipeline.summary import summarize
@@ -25,7 +26,7 @@ from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.blame import find_cause
 from lowerdeck.verify.export_check import first_difference
 from lowerdeck.verify.figures import warnings_of
-from lowerdeck.verify.verifier import Verifier
+from lowerdeck.verify.verifier import Request, Verifier
 
 
 class Lowered:
@@ -36,8 +37,9 @@ class Lowered:
         methods: dict[str, LoweredMethod],
         stopwatch: Stopwatch,
         external_weights: bool,
+        constant_methods: Mapping[str, Any] | None = None,
     ) -> None:
-        self._methods = methods
+        self._methods, self._constant_methods = methods, constant_methods or {}
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
         self._tried_at_one: set[Any] = set()
         emitted = self._emit()
@@ -46,7 +48,7 @@ class Lowered:
         self.buffer, self.weights = (
             weights_file.split(exir.file_of(emitted))
             if external_weights
-            else (emitted.buffer, None)
+            else (exir.bytes_of(emitted), None)
         )
         self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
         needs = [delegate.backend_id for delegate in self._delegates]
@@ -73,8 +75,9 @@ class Lowered:
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
         """Run the emitted program. Like the model, it keeps its state and may write to inputs."""
-        chosen = self._methods[choose_method(list(self._methods), method)]
-        flat = flatten_inputs(chosen.source, inputs, keyword_inputs)
+        if method and method in self._constant_methods:
+            return self._executor.run(method, inputs)
+        chosen, flat = self._request(method, (inputs, keyword_inputs))
         chosen.guards.require(flat)
         self._require_same_at_size_one(chosen, flat)
         outputs, written = chosen.run(self._executor, flat)
@@ -96,28 +99,57 @@ class Lowered:
                 )
             self._tried_at_one.add((method.pipeline.method, ones))
 
+    def reset(self) -> None:
+        """Set the mutable state that `run` keeps back to its first values."""
+        vars(self).pop("_executor", None)
+
     def verify(
         self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any
     ) -> list[Check]:
-        """Check the program against PyTorch: on these inputs, or on examples and their like."""
-        start, given = time.perf_counter(), bool(inputs or keyword_inputs)
-        names = [choose_method(list(self._methods), method)] if given or method else self._methods
-        executor, checks = self._load(), []
-        for name in names:
-            each = self._methods[name]
-            flat = flatten_inputs(each.source, inputs, keyword_inputs) if given else each.example
-            if flat is None:
-                raise InputError(
-                    "the exported program holds no example inputs, so verify needs some"
-                )
-            each.guards.require(flat)
+        """Check the program against PyTorch: on these inputs, or on examples and their like.
+
+        With `calls=`, on just those calls, in order, from the first state. Each is a tuple of
+        inputs, or a pair of a method's name and that.
+        """
+        start, executor, checks = time.perf_counter(), self._load(), []
+        is_sequence = self._is_sequence(inputs, keyword_inputs)
+        given = bool(inputs or keyword_inputs)
+        if is_sequence:
+            groups = [[self._request(*_parsed(c, method)) for c in keyword_inputs["calls"]]]
+        elif given:
+            groups = [[self._request(method, (inputs, keyword_inputs))]]
+        else:
+            groups = [list(map(_with_example, group)) for group in self._groups(method)]
+        if not groups[0]:
+            raise InputError("calls is empty, so there is nothing to verify")
+        for requests in groups:
+            for each, flat in requests:
+                each.guards.require(flat)
             with TORCH:
-                checks.append(_check(each, executor, flat, vary=not given))
+                checks += _check(requests, executor, vary=not given, repeat=not is_sequence)
         self.report.verification = checks
         self.report.seconds["verify"] = time.perf_counter() - start
         for check in checks:
             self._conclude(check)
         return checks
+
+    def _is_sequence(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """A model may have an input of that name."""
+        names = {node.name for m in self._methods.values() for node in user_inputs(m.source)}
+        return not inputs and list(keywords) == ["calls"] and "calls" not in names
+
+    def _request(self, name: str | None, arguments: tuple[Any, Any]) -> Request:
+        chosen = self._methods[choose_method(list(self._methods), name)]
+        return chosen, flatten_inputs(chosen.source, *arguments)
+
+    def _groups(self, only: str | None) -> list[list[LoweredMethod]]:
+        """The methods that share state are verified together, and each other one alone."""
+        if only:
+            return [[self._methods[choose_method(list(self._methods), only)]]]
+        groups: dict[str | None, list[LoweredMethod]] = {}
+        for name, each in self._methods.items():
+            groups.setdefault(None if each.slots else name, []).append(each)
+        return list(groups.values())
 
     def _conclude(self, check: Check) -> None:
         for output in check.outputs:
@@ -134,7 +166,7 @@ class Lowered:
         with TORCH:
             programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
             banks = (m.pipeline.targets.main.memory_banks() for m in self._methods.values())
-            return exir.to_executorch(programs, next(banks))
+            return exir.to_executorch(programs, next(banks), self._constant_methods)
 
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""
@@ -155,12 +187,28 @@ class Lowered:
                 name: m.pipeline.emit(m.plan, functools.partial(real_subgraph, m.plan.editor))
                 for name, m in self._methods.items()
             }
-            return exir.edge_manager(programs)
+            return exir.edge_manager(programs, self._constant_methods)
 
 
-def _check(method: LoweredMethod, executor: Executor, inputs: list[Any], vary: bool) -> Check:
-    verifier = Verifier(method, functools.partial(method.results, executor))
-    check = verifier.check(inputs, vary)
-    if verifier.failing_calls:
-        check.cause = find_cause(method, [call.inputs for call in verifier.failing_calls])
-    return check
+def _parsed(call: Any, default: str | None) -> tuple[str | None, tuple[Any, Any]]:
+    name, inputs = named_call(call)
+    return name or default, split_arguments(inputs)
+
+
+def _with_example(method: LoweredMethod) -> Request:
+    if method.example is None:
+        raise InputError("the exported program holds no example inputs, so verify needs some")
+    return method, method.example
+
+
+def _check(requests: list[Request], executor: Executor, vary: bool, repeat: bool) -> list[Check]:
+    methods = list({method.name: method for method, _ in requests}.values())
+    verifier = Verifier(methods, lambda method, inputs: method.results(executor, inputs))
+    checks = verifier.check(verifier.calls(requests, vary, repeat))
+    if failing := verifier.failing_calls:
+        subject = failing[-1].subject
+        (check,) = (each for each in checks if each.method == subject.method.name)
+        check.cause = find_cause(
+            subject.method, [c.inputs for c in failing if c.subject is subject]
+        )
+    return checks

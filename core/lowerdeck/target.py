@@ -12,6 +12,7 @@ from lowerdeck.errors import LoweringError
 from lowerdeck.execute import stock
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.origin import GivenWeights
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
@@ -98,6 +99,10 @@ class Target(ABC):
 
     def schemes_for(self, node: Node) -> Sequence[Scheme]:
         return self.schemes
+
+    def schemes_keeping(self, given: GivenWeights) -> Sequence[Scheme]:
+        """For a linear layer that came quantized, if the usual schemes would round it again."""
+        return ()
 
     @abstractmethod
     def builder(self) -> Builder: ...

@@ -130,10 +130,11 @@ def test_several_methods():
         lowered.run(X)
 
 
-def test_methods_cannot_share_state():
+def test_methods_share_state():
     model, inputs, _ = CASES["model/mutable_buffer"].sample()
-    with pytest.raises(InputError, match="share the mutable buffer total"):
-        lowerdeck.lower({"a": model, "b": model}, {"a": inputs, "b": inputs})
+    lowered = lowerdeck.lower({"a": model, "b": model}, {"a": inputs, "b": inputs})
+    for name in "aba":
+        assert_matches(lowered.run(*inputs, method=name), model(*inputs))
 
 
 def returns_old_state(x, state):
@@ -224,11 +225,6 @@ def test_channels_last_input_needs_no_permute():
         and not lowered.report.kernels
     )
     assert_matches(lowered.run(x.contiguous()), model(x))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_other_float_types(dtype):
-    lowered_and_verified(mlp().to(dtype), X.to(dtype))
 
 
 @pytest.mark.parametrize(

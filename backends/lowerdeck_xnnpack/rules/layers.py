@@ -50,6 +50,9 @@ def _weights(
     """The filter, with its output channels on `axis` once arranged, and the bias."""
     require(op.weight.data is not None, "XNNPACK needs constant weights")
     data, encoding = arrange(op.weight.data), op.weight.encoding
+    require(
+        not encoding or encoding.bits > 4 or not data.shape[1] % 2, "4-bit weights come in pairs"
+    )
     if encoding and encoding.bits == 8:
         scale = encoding.scale.reshape([-1 if dim == axis else 1 for dim in range(data.ndim)])
         encoding = dataclasses.replace(encoding, scale=scale)
@@ -120,6 +123,13 @@ def convolution(op: Op, out: Builder) -> None:
 @rules.add(aten.linear.default, fuses_clamp=True)
 def linear(op: Op, out: Builder) -> None:
     source, weights = out.read(op, op.input), _weights(op, out, lambda w: w)
+    if op.bias and op.weight.encoding and not op.input.encoding:
+        # With a float input, XNNPACK would multiply the bias by the weights' scales too.
+        bias, product = weights["bias_id"], out.write(op, op.output.shape)
+        weights["bias_id"] = None
+        out.add("FullyConnected", None, input1_id=source, output_id=product, **weights)
+        out.add("Add", clamp_of(op), input1_id=product, input2_id=bias, output_id=out.write(op))
+        return
     out.add("FullyConnected", clamp_of(op), input1_id=source, output_id=out.write(op), **weights)
 
 

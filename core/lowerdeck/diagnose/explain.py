@@ -13,7 +13,6 @@ from torch.fx import Node
 from lowerdeck.diagnose.advice import advice_for
 from lowerdeck.diagnose.layer_errors import layer_errors
 from lowerdeck.diagnose.request import Request
-from lowerdeck.diagnose.work import work_shares
 from lowerdeck.errors import InputError, LowerdeckError
 from lowerdeck.formats import placement
 from lowerdeck.ir.nodes import is_size
@@ -22,6 +21,7 @@ from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Plan
 from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.pipeline.summary import host_reasons
+from lowerdeck.pipeline.work import work_shares
 from lowerdeck.target import Partition
 
 VERSION = 1

@@ -21,6 +21,7 @@ from lowerdeck.pte.exir import schema
 
 _VIEW = "executorch_prim::et_view.default"
 _ALIGNMENT = 64
+_STATE_ARENA = 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class HybridExecutor:
             raise ExecutionError(f"{others[0]} cannot run beside {', '.join(backends)}", "load")
         self._pte, self._backends = pte, backends
         self._segments: list[Any] = []
+        self._in_arena = {name: _in_state_arena(pte, plan) for name, plan in pte.plans.items()}
+        self._arena: dict[int, torch.Tensor] = {}  # by offset
         self._stages = {name: self._split(copy.deepcopy(plan)) for name, plan in pte.plans.items()}
         self._values: dict[str, dict[int, Any]] = {}
         used = {d.processed.index for plan in self._segments for d in plan.delegates}
@@ -78,17 +81,23 @@ class HybridExecutor:
         program = dataclasses.replace(
             pte.file.program, execution_plan=self._segments, backend_delegate_data=blobs
         )
-        self._host = StockExecutor(exir.reserialize(dataclasses.replace(pte.file, program=program)))
+        data = exir.reserialize(dataclasses.replace(pte.file, program=program))
+        self._host = StockExecutor(data, stateless=True)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         plan, (setup, *stages) = self._pte.plans[method], self._stages[method]
         if method not in self._values:
             self._values[method] = dict(zip(setup.writes, setup.run([]), strict=True))
-        values = self._values[method]
+        values, shared = self._values[method], self._in_arena[method]
+        for offset, index in shared.items():
+            own = values[index]
+            first = own if plan.values[index].val.data_buffer_idx else torch.zeros_like(own)
+            values[index] = self._arena.get(offset, first).reshape(own.shape)
         values.update(zip(plan.inputs, inputs, strict=True))
         for stage in stages:
             results = stage.run([values[index] for index in stage.reads])
             values.update(zip(stage.writes, results, strict=True))
+        self._arena.update((offset, values[index]) for offset, index in shared.items())
         return [values[index] for index in plan.outputs]
 
     def _split(self, plan: Any) -> list[_Stage]:
@@ -100,9 +109,8 @@ class HybridExecutor:
             if isinstance(c, schema.DelegateCall)
             and plan.delegates[c.delegate_index].id in self._backends
         }
-        state = sorted(
-            {c.args[0] for c in calls if _name(plan, c).endswith("_")} - set(plan.inputs)
-        )
+        written = {c.args[0] for c in calls if _name(plan, c).endswith("_")} - set(plan.inputs)
+        state = sorted({*written, *self._in_arena[plan.name].values()})
         calls = _with_explicit_views(plan, calls, servers, state)
         _separate_memory(plan)
         touched = [_tensors(plan, _arguments(call)) for call in calls]
@@ -157,6 +165,16 @@ class HybridExecutor:
     def _server(self, plan: Any, call: Any) -> Server:
         site = DelegateSite.of(self._pte, plan, call)
         return self._backends[site.backend_id](site)
+
+
+def _in_state_arena(pte: Pte, plan: Any) -> dict[int, int]:
+    """The buffer at each offset of the arena that methods share. Views of it come later."""
+    found: dict[int, int] = {}
+    for index, entry in enumerate(plan.values if len(pte.plans) > 1 else ()):
+        place = getattr(entry.val, "allocation_info", None)
+        if place and place.memory_id == _STATE_ARENA:
+            found.setdefault(place.memory_offset, index)
+    return found
 
 
 def _contiguous(server: Server) -> Callable[[list[Any]], list[Any]]:

@@ -32,13 +32,18 @@ class Executor(Protocol):
 
 
 class StockExecutor:
-    def __init__(self, pte: bytes, weights: bytes | None = None) -> None:
+    def __init__(self, pte: bytes, weights: bytes | None = None, stateless: bool = False) -> None:
         # The runtime reads a .ptd only from a file, which it keeps open.
         with tempfile.NamedTemporaryFile(suffix=".ptd") as file, native_errors("load"):
             file.write(weights_file.empty() if weights is None else weights)
             file.flush()
             # The methods point into the program, so it has to outlive them.
             self._program = python_runtime().load_program(pte, data_path=file.name)
+        # Loading a method sets its buffers to their first values, also those that others share.
+        names = () if stateless else self._program.method_names
+        for name in names if len(names) > 1 else ():
+            with contextlib.suppress(ExecutionError), native_errors("load"):  # `run` reports it.
+                self._program.load_method(name)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         try:

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import copy
+import operator
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +14,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.ir.state import Sharing
 from lowerdeck.util.lock import TORCH
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, collections.deque)
+_DEEPEST_HOLDER = 3
 
 
 class Snapshot:
@@ -88,13 +92,19 @@ class Eager:
 
     def __init__(self, snapshot: Snapshot, program: ExportedProgram) -> None:
         self._state, self._spec = snapshot.twin(), program.call_spec.in_spec
+        self.sharing = Sharing()
         self.inputs_after: list[Any] = []
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         self.inputs_after = [private_copy(value) for value in inputs]
         args, kwargs = pytree.tree_unflatten(self.inputs_after, self._spec)
         with self._state.in_place() as module, torch.no_grad(), _without_fused_attention():
-            return [private_copy(value) for value in pytree.tree_leaves(module(*args, **kwargs))]
+            for name, data in self.sharing.written().items():
+                operator.attrgetter(name)(module).copy_(data)
+            outputs = [private_copy(x) for x in pytree.tree_leaves(module(*args, **kwargs))]
+            for name, slot in self.sharing.slots.items():
+                self.sharing.values[slot] = operator.attrgetter(name)(module)
+            return outputs
 
     def plain_attributes(self) -> dict[str, list[Any]]:
         with self._state.in_place():
@@ -115,14 +125,27 @@ def _without_fused_attention() -> Iterator[None]:
 def _holders(root: nn.Module) -> list[tuple[str, Any]]:
     """The modules, and the objects of theirs that hold tensors, such as a cache."""
     found: dict[int, tuple[str, Any]] = {id(m): (path, m) for path, m in root.named_modules()}
+
+    def visit(path: str, holder: Any, depth: int) -> bool:
+        """Whether the object holds a tensor, or objects that do, as a cache holds its layers."""
+        holds = False
+        for name, held in vars(holder).items():
+            for value in pytree.tree_leaves(held) if name not in _BOOKKEEPING else ():
+                is_new = id(value) not in found and depth < _DEEPEST_HOLDER and _is_plain(value)
+                if is_new and visit(f"{path}.{name}", value, depth + 1):
+                    found[id(value)] = f"{path}.{name}", value
+                holds = holds or isinstance(value, Tensor) or (is_new and id(value) in found)
+        return holds
+
     for path, module in list(found.values()):
-        for name, value in vars(module).items():
-            if type(getattr(value, "__dict__", None)) is not dict or name in _BOOKKEEPING:
-                continue
-            is_plain = not (callable(value) or isinstance(value, Tensor | torch.fx.Graph))
-            if is_plain and any(isinstance(x, Tensor) for x in pytree.tree_leaves(vars(value))):
-                found.setdefault(id(value), (f"{path}.{name}", value))
+        visit(path, module, 0)
     return list(found.values())
+
+
+def _is_plain(value: Any) -> bool:
+    has_attributes = type(getattr(value, "__dict__", None)) is dict
+    is_foreign = isinstance(value, Tensor | torch.fx.Graph | types.ModuleType)
+    return has_attributes and not (callable(value) or is_foreign)
 
 
 def _copied(value: Any, tensor: Callable[[Tensor], Tensor]) -> Any:

@@ -11,6 +11,7 @@ from torch.fx import Interpreter, Node
 from lowerdeck.constants import stored_tensor
 from lowerdeck.ir.nodes import leaves, map_nested
 from lowerdeck.ir.program import user_outputs
+from lowerdeck.ir.state import Sharing
 
 Visitor = Callable[[Node, Any], None]
 
@@ -28,13 +29,19 @@ class Evaluator(Interpreter):
             for spec in self._specs
             if spec.kind != InputKind.USER_INPUT
         }
+        self.sharing = Sharing()
         self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
-        if any(_writes_in_place(node) for node in program.graph.nodes):
+        self._in_place = any(map(_writes_in_place, program.graph.nodes))
+        if self._in_place:
             self._state = map_nested(private_copy, self._state)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         self.inputs_after = [private_copy(value) for value in inputs]
         given = iter(self.inputs_after)
+        for name, data in self.sharing.written().items():
+            # Lowering may have given the buffer another type or shape, or dropped it.
+            if (own := self._state.get(name)) is not None:
+                self._state[name] = data.to(own.dtype, copy=self._in_place).reshape(own.shape)
         flat = [
             next(given) if s.kind == InputKind.USER_INPUT else self._state[s.target]
             for s in self._specs
@@ -47,6 +54,10 @@ class Evaluator(Interpreter):
             elif spec.kind == OutputKind.USER_INPUT_MUTATION:
                 names = [s.arg.name for s in self._specs if s.kind == InputKind.USER_INPUT]
                 self.inputs_after[names.index(str(spec.target))] = private_copy(value)
+        slots = self.sharing.slots.items()
+        self.sharing.values.update(
+            {s: self._state[name] for name, s in slots if name in self._state}
+        )
         return map_nested(private_copy, user_outputs(self._program, values))
 
     def run_node(self, node: Node) -> Any:

@@ -16,6 +16,20 @@ LIBRARIES = (
 )
 
 
+@dataclass(frozen=True)
+class GivenWeights:
+    """How torchao quantized a layer or a table, before it came to be lowered."""
+
+    bits: int  # that hold its integers, once the zero points are taken off
+    block_size: int | None  # None if each output channel has one scale
+    dynamic: bool  # its input is quantized at run time
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit weights" + f" in blocks of {self.block_size}" * bool(
+            self.block_size
+        )
+
+
 @dataclass(eq=False)
 class Origin:
     """One op of the exported model. Every node that replaces it shares this object."""
@@ -29,6 +43,7 @@ class Origin:
     fallback_reason: str | None = None  # why the main target passed it on
     precision: str | None = None
     weight_scale: torch.Tensor | None = None  # from a model that was already quantized
+    given_weights: GivenWeights | None = None
     passed_over: dict[str, str] = field(default_factory=dict)  # why each better scheme was not used
 
     @property

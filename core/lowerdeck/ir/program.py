@@ -145,6 +145,19 @@ def written_inputs(program: ExportedProgram) -> list[int]:
     return [names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION]
 
 
+def unchanged_buffers(program: ExportedProgram) -> set[int]:
+    """The positions of the results that give a buffer back as it came, and so need no write."""
+    buffers = {spec.target: node for node, spec in inputs_with_specs(program)}
+    pairs = enumerate(
+        zip(results(program.graph), program.graph_signature.output_specs, strict=True)
+    )
+    return {
+        position
+        for position, (result, spec) in pairs
+        if spec.kind == OutputKind.BUFFER_MUTATION and result is buffers[spec.target]
+    }
+
+
 def is_text(value: Any) -> bool:
     """Export fixes a string argument or result, and the runtime passes none. A .pte omits it."""
     return isinstance(value, str)

@@ -13,6 +13,12 @@ from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_size, settled
 
 
+def named_call(call: Any) -> tuple[str | None, Any]:
+    """A call in a sequence is its inputs, or a pair of a method's name and those."""
+    is_named = isinstance(call, tuple | list) and len(call) == 2 and isinstance(call[0], str)
+    return (call[0], call[1]) if is_named else (None, call)
+
+
 def split_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple or list is positional, a mapping is by keyword, and anything else is one input."""
     if isinstance(inputs, Mapping):

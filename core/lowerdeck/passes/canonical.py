@@ -16,7 +16,7 @@ from lowerdeck.forms import FIRST_OUTPUT_FORMS, FORMS, KEPT
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, find_op, is_composite, only_first_output_used, spell_out
 from lowerdeck.ir.opsets import MOVEMENT
-from lowerdeck.ir.program import results
+from lowerdeck.ir.program import results, unchanged_buffers
 from lowerdeck.ir.tracer import Function, Tracer, from_pytorch
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.dialects import keeps_dialect
@@ -103,7 +103,10 @@ def _detach_outputs_from_state(editor: Editor) -> None:
     if all(spec.kind == OutputKind.USER_OUTPUT for spec in specs):
         return
     output, returned = editor.graph.output_node(), results(editor.graph)
+    unchanged = unchanged_buffers(editor.program)
     for index, result in enumerate(returned):
+        if index in unchanged:
+            continue
         root = result
         while isinstance(root, Node) and root.target in MOVEMENT:
             root = arg(root)

@@ -63,6 +63,9 @@ class Numerics:
         # A second call shows a wrong write to a buffer.
         has_buffers = isinstance(program, ExportedProgram) and program.graph_signature.buffers
         self._calls = 2 if has_buffers else 1
+        self.remember(program)
+
+    def remember(self, program: Program) -> None:
         self._expected, self._moments = self._run(program)
 
     def difference(self, program: Program) -> Difference | None:

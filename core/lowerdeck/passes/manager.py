@@ -33,8 +33,11 @@ class OwnPass:
     So the manager need not look at the graph before and after, which would cost more than the pass.
     """
 
-    def __init__(self, name: str, edit: Callable[[Any], object]) -> None:
-        self.__name__, self._edit = name, edit
+    def __init__(
+        self, name: str, edit: Callable[[Any], object], keeps_results: bool = True
+    ) -> None:
+        """Unless it `keeps_results`, later passes are held to what this one leaves."""
+        self.__name__, self._edit, self.keeps_results = name, edit, keeps_results
 
     def __call__(self, subject: Program | Editor) -> None:
         try:
@@ -183,7 +186,9 @@ class PassManager:
             self._dump(program, len(done) + 1, name)
             if self.check_structure:
                 check_structure(program)
-        if difference := numerics and numerics.difference(program):
+        if numerics and isinstance(each, OwnPass) and not each.keeps_results:
+            numerics.remember(program)
+        elif difference := numerics and numerics.difference(program):
             raise ResultChanged(name, earlier, difference)
         if self.check_structure:
             self._check(program, [*earlier, name])

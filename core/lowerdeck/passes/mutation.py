@@ -2,15 +2,19 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
-from lowerdeck.ir.nodes import aten, dtype_of, functional_twin, is_composite, is_tensor
-from lowerdeck.ir.program import adopt, copy_program, sync_signature
+from lowerdeck import constants
+from lowerdeck.ir.nodes import arg, aten, dtype_of, functional_twin, is_composite, is_tensor
+from lowerdeck.ir.program import adopt, copy_program, inputs_with_specs, results, sync_signature
+from lowerdeck.passes.blocks import inline_idle_blocks
 
 # Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
 _ALWAYS_FRESH = (
@@ -20,15 +24,41 @@ _ALWAYS_FRESH = (
 
 
 def remove_mutation(program: ExportedProgram) -> None:
-    swaps = _unobserved_writes(program.graph)
+    casts_by_itself = inline_idle_blocks(program.graph_module)
+    written = constants.mutated_targets(program)
+    buffers = {
+        node: str(spec.target)
+        for node, spec in inputs_with_specs(program)
+        if spec.kind == InputKind.BUFFER and spec.target not in written
+    }
+    swaps = _unobserved_writes(program.graph, set(buffers))
     bodies = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)][1:]
-    if swaps is None or any(_writes(node) for body in bodies for node in body.graph.nodes):
+    writes_within = any(_writes(node) for body in bodies for node in body.graph.nodes)
+    if swaps is None or writes_within or casts_by_itself:
+        sync_signature(program)
         with warnings.catch_warnings(action="ignore"):
             adopt(program, _with_own_sources(copy_program(program)).run_decompositions({}))
         return
+    latest: dict[str, Node] = {}
     for node, functional in swaps:
         node.target = functional
+        if arg(node) in buffers and functional is not aten.detach.default:
+            buffers[node] = buffers[arg(node)]
+            latest[buffers[node]] = node
+    write_back(program, latest)
     sync_signature(program)
+
+
+def write_back(program: ExportedProgram, values: Mapping[str, Node]) -> None:
+    """Make each value the one that the buffer of that name holds after a call."""
+    if values:
+        specs = [
+            OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(node.name), name)
+            for name, node in values.items()
+        ]
+        program.graph_signature.output_specs[:0] = specs
+        program.graph.output_node().args = ((*values.values(), *results(program.graph)),)
+        program.graph_module.recompile()
 
 
 def _with_own_sources(program: ExportedProgram) -> ExportedProgram:
@@ -49,8 +79,11 @@ def _writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _unobserved_writes(graph: Graph) -> list[tuple[Node, OpOverload]] | None:
-    """Each in-place op with its functional twin, or None if some write shows elsewhere."""
+def _unobserved_writes(graph: Graph, state: set[Node]) -> list[tuple[Node, OpOverload]] | None:
+    """Each in-place op with its functional twin, or None if some write shows elsewhere.
+
+    `state` holds the buffers, which may be written as a whole, though not through a view.
+    """
     if not any(map(_writes, graph.nodes)):
         return []
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -68,9 +101,11 @@ def _unobserved_writes(graph: Graph) -> list[tuple[Node, OpOverload]] | None:
             # Export marks a tensor literal by detaching its private copy in place.
             if node.target is aten.detach_.default:
                 shared |= storages[target]
-            elif any(
-                s.op == "placeholder" or last_read[s] > position[node] for s in storages[target]
-            ):
+            elif any(last_read[s] > position[node] for s in storages[target]):
+                return None
+            elif target in state:
+                state.add(node)
+            elif any(s.op == "placeholder" or s in state for s in storages[target]):
                 return None
             swaps.append((node, functional))
         elif _may_alias(node.target):

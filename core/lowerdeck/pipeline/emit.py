@@ -28,11 +28,14 @@ from lowerdeck.ir.program import (
     is_channels_last,
     placeholders,
     results,
+    unchanged_buffers,
     with_graph,
 )
 from lowerdeck.ir.shapes import TensorType, make_fake, type_of
+from lowerdeck.ir.state import SHARED_STATE, is_shared
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
 from lowerdeck.pipeline import host
+from lowerdeck.pipeline.host_tables import look_up
 from lowerdeck.pipeline.partition import Step
 from lowerdeck.pte import exir
 from lowerdeck.quantize.boundary import Boundary
@@ -112,11 +115,12 @@ class Emitter:
         )
         for (node, _), copy, spec in zip(kept, copies, specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
-                # Without this mark, the runtime starts a mutable buffer as garbage.
-                copy.meta["et_init_buffer"] = True
                 data = _row_major(deepcopy(constants.stored_tensor(source.program, spec)))
                 if node in boundary.held:
                     data = boundary.held[node].quantize(data)
+                # Without this mark, a buffer starts as whatever its arena holds. With it, loading
+                # a method sets the buffer back, which must not befall one that others have filled.
+                copy.meta["et_init_buffer"] = not is_shared(copy) or bool(data.any())
                 constants.store_of(program, spec)[spec.target] = data
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
@@ -126,6 +130,8 @@ class Emitter:
     def _copy_input(self, graph: Graph, node: Node) -> Node:
         copy = graph.placeholder(node.name)
         value = copy.meta["val"] = node.meta.get("val")
+        if is_shared(node):
+            copy.meta[SHARED_STATE] = node.meta[SHARED_STATE]
         if isinstance(value, torch.Tensor):
             stored = any(user.target is ops.AS_STORED for user in node.users)
             strides = value.stride() if stored and is_channels_last(value) else None
@@ -145,8 +151,12 @@ class Emitter:
                     with self._tracer.recording(step), _named(step):
                         self._values[step] = self._call_host(step, describe is not shape_stub)
             returned: list[Any] = []
-            for result in results(self._source.graph):
-                returned.append(self._result(result, returned))
+            unchanged = unchanged_buffers(self._source.program)
+            for position, result in enumerate(results(self._source.graph)):
+                is_kept = position in unchanged
+                returned.append(
+                    self._values[result].node if is_kept else self._result(result, returned)
+                )
         self._output.args = (tuple(returned),)
         for node in self._editor.graph.nodes:
             if "origin" in node.meta:
@@ -179,6 +189,8 @@ class Emitter:
         return self._values[value]
 
     def _call_host(self, node: Node, for_stock_passes: bool) -> Any:
+        if node.target is aten.embedding.default and arg(node).target is ops.DEQUANTIZE_CONSTANT:
+            return look_up(*map_nested(self._read, (*arg(node).args, arg(node, 1))))
         args, kwargs = map_nested(self._read, (node.args, node.kwargs))
         if node in self._boundary.skipped:
             return args[0]

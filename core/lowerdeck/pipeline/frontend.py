@@ -8,7 +8,7 @@ import re
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -27,6 +27,7 @@ from lowerdeck.ir.origin import LIBRARIES, origin_of
 from lowerdeck.ir.program import inputs_with_specs, placeholders, user_inputs
 from lowerdeck.ir.shapes import example_size, fake_mode_of, settled
 from lowerdeck.ir.signature import size_range, split_arguments
+from lowerdeck.pipeline.checkpoints import use_affine_weights, with_plain_tensors
 from lowerdeck.util import limits
 
 TRAINING_ADVICE = "call model.eval() before lowering or exporting it"
@@ -40,7 +41,10 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("dynamic_shapes applies to a module; this program is already exported")
-        return model
+        program = with_plain_tensors(model)
+        if model in _modules:
+            _modules[program] = _modules[model]
+        return program
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
@@ -57,10 +61,12 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     with _watched(snapshot), warnings.catch_warnings():
         # Whether such an attribute matters is found out by calling the model.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        use_affine_weights(model)
         try:
             program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
         except Exception as error:
             raise InputError(f"the model does not export: {_explanation(error)}") from error
+    program = with_plain_tensors(program)
     _modules[program] = snapshot
     return program
 
@@ -174,28 +180,6 @@ def check_lowerable(program: ExportedProgram, static_target: str | None) -> None
             )
         if spec.kind != InputKind.USER_INPUT and not constants.stored_tensor(program, spec).is_cpu:
             raise InputError(f"{spec.target} is not on the CPU: call model.cpu() first")
-
-
-def check_separate_state(programs: Mapping[str, ExportedProgram]) -> None:
-    """The runtime gives each method its own buffers, so one cannot see another's writes."""
-    users: dict[int, list[tuple[str, str, bool]]] = {}
-    for method, program in programs.items():
-        written = constants.mutated_targets(program)
-        for spec in program.graph_signature.input_specs:
-            if (
-                spec.kind == InputKind.BUFFER
-                and (data := constants.stored_tensor(program, spec)).numel()
-            ):
-                users.setdefault(data.data_ptr(), []).append(
-                    (method, str(spec.target), spec.target in written)
-                )
-    for uses in users.values():
-        methods = sorted({method for method, _, _ in uses})
-        if len(methods) > 1 and any(writes for _, _, writes in uses):
-            raise InputError(
-                f"the methods {' and '.join(methods)} share the mutable buffer {uses[0][1]}, but "
-                "each method of a .pte has its own copy: pass that state as an input and an output"
-            )
 
 
 def _is_written(node: torch.fx.Node) -> bool:

@@ -93,6 +93,8 @@ class Legalizer:
             return chosen + [scheme for scheme in schemes if scheme.is_float]
         if origin.precision and not side and self.targets.fallback:
             return []  # It is one of the fallback's formats.
+        if origin.given_weights and node.target is torch.ops.aten.linear.default:
+            schemes = on_side(target.schemes_keeping(origin.given_weights), side) or schemes
         if schemes and any(isinstance(key, tuple) for key in self.excluded.get(origin.name, ())):
             # A piece was miscompiled, so any wider format is better than the host.
             wider = [each for each in named if each.width > schemes[0].width]

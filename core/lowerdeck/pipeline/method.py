@@ -12,15 +12,29 @@ from torch.export.graph_signature import OutputKind
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir import ops
 from lowerdeck.ir.eager import Eager, Snapshot
+from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.guards import Guards
 from lowerdeck.ir.origin import Origin
-from lowerdeck.ir.program import is_text, results, user_inputs, user_outputs, written_inputs
+from lowerdeck.ir.program import (
+    copy_program,
+    is_text,
+    results,
+    user_inputs,
+    user_outputs,
+    written_inputs,
+)
 from lowerdeck.ir.signature import zero_inputs
+from lowerdeck.ir.state import Slots
 from lowerdeck.passes.checks import Numerics
+from lowerdeck.passes.float_types import HALVES, compute_in_fp32, has_other_floats
+from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.pipeline.driver import Driver
 from lowerdeck.pipeline.planning import Pipeline, Plan
+from lowerdeck.pipeline.sequence import foreign_floats
+from lowerdeck.pipeline.state import hold_state
 from lowerdeck.pte import exir
+from lowerdeck.quantize.pt2e import without_rounding
 
 
 @dataclass
@@ -32,6 +46,11 @@ class LoweredMethod:
     prepare: Callable[[Driver], ExportedProgram]  # makes its working copy again
     module: Snapshot | None = None  # that `source` was exported from, if it is at hand
     warnings: list[str] = field(default_factory=list)
+    slots: Slots = field(default_factory=dict)  # of the buffers that it shares with other methods
+
+    @property
+    def name(self) -> str:
+        return self.pipeline.method
 
     @functools.cached_property
     def guards(self) -> Guards:
@@ -40,6 +59,25 @@ class LoweredMethod:
     def pytorch(self) -> Eager | Evaluator:
         """What the program is held to, in its first state: the user's module, if there is one."""
         return Eager(self.module, self.source) if self.module else Evaluator(self.source)
+
+    @functools.cached_property
+    def was_widened(self) -> bool:
+        """Whether it computes in fp32 what the model does in 16 bits."""
+        types = set(HALVES).intersection(foreign_floats(self.pipeline.targets.main))
+        return has_other_floats(self.source, types)
+
+    def without_own_rounding(self, saturating: bool = True) -> ExportedProgram:
+        """The model's graph in fp32, without the quantizes that it came with."""
+        program = self.source
+        if self.was_widened or self.slots:
+            program = copy_program(program)
+            remove_mutation(program)
+            hold_state(program, self.slots)
+        if self.was_widened:
+            editor = Editor(program)
+            compute_in_fp32(editor, HALVES)
+            editor.finish()
+        return without_rounding(program, saturating)
 
     def replay(self, numerics: Numerics) -> None:
         """Run the same passes again, and raise `ResultChanged` for the first wrong one."""

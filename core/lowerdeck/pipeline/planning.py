@@ -23,7 +23,6 @@ from lowerdeck.pipeline.sequence import canonicalizing, placing
 from lowerdeck.pte import exir, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
-from lowerdeck.quantize.pt2e import came_quantized
 from lowerdeck.report import Repair
 from lowerdeck.target import Delegate, Partition, Rejected
 
@@ -70,7 +69,7 @@ class Pipeline:
         self.method, self.targets, self.calibration = method, targets, calibration
         self._host, self._driver = host, driver
         self.excluded: Exclusions = {}
-        passes, editor = canonicalizing(targets, host, came_quantized(program)), Editor(program)
+        passes, editor = canonicalizing(program, targets, host), Editor(program)
         driver.run("canonicalize", passes, editor)
         self.canonical = editor.finish()
 

@@ -1,10 +1,14 @@
 """The pipeline's passes, in order. Partitioning, compiling and emitting follow them."""
 
+import torch
+from torch.export import ExportedProgram
+
 from lowerdeck.formats.targets import Targets
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.complex_numbers import split_complex_values
+from lowerdeck.passes.float_types import compute_in_fp32, has_other_floats
 from lowerdeck.passes.manager import OwnPass
 from lowerdeck.passes.permutes import cancel_across_reshapes
 from lowerdeck.passes.splitting import split_sliced_layers
@@ -17,11 +21,14 @@ from lowerdeck.quantize.insert import quantize
 from lowerdeck.target import Target
 
 
-def canonicalizing(targets: Targets, host: Host, came_quantized: bool) -> list[OwnPass]:
+def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> list[OwnPass]:
     """These run once, and give the canonical graph."""
     target, quantizes = targets.main, any(not each.schemes[0].is_float for each in targets)
     mixes = quantizes and any(scheme.is_float for scheme in targets.named_schemes)
+    came_quantized, types = pt2e.came_quantized(program), foreign_floats(target)
     passes = [
+        has_other_floats(program, types)
+        and OwnPass("compute_in_fp32", lambda e: compute_in_fp32(e, types), keeps_results=False),
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
         OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
@@ -50,6 +57,12 @@ def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[Ow
         ],
         "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration))],
     }
+
+
+def foreign_floats(target: Target) -> list[torch.dtype]:
+    """An fp16 target takes an fp16 model as it is."""
+    is_fp16 = target.schemes[0].half and target.schemes[0].is_float
+    return [torch.bfloat16, torch.float64, *[torch.float16] * (not is_fp16)]
 
 
 def _widest(target: Target) -> str | None:

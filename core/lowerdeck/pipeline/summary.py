@@ -35,7 +35,8 @@ def summarize(
     executors = dict.fromkeys(target.executor for target, _ in costs)
     plans = {name: method.plan for name, method in methods.items()}
     told = [w for m in methods.values() for w in (m.pipeline.calibration.warning, *m.warnings)]
-    arenas = [plan.non_const_buffer_sizes[1:] for plan in emitted.execution_plan]
+    computing = [plan for plan in emitted.execution_plan if plan.name in methods]
+    arenas = [plan.non_const_buffer_sizes[1:] for plan in computing]
     return Report(
         target=", ".join(dict.fromkeys(target.name for target in mains)),
         options={key: v for target, _ in reversed(costs) for key, v in target.options().items()},
@@ -51,7 +52,7 @@ def summarize(
         pass_seconds=stopwatch.pass_seconds,
         cost={key: value for _, cost in reversed(costs) for key, value in cost.items()},
         on_fallback=[f for name, plan in plans.items() for f in _on_fallback(name, plan)],
-        methods=[_interface(methods[plan.name], plan) for plan in emitted.execution_plan],
+        methods=[_interface(methods[plan.name], plan) for plan in computing],
         warnings=list(dict.fromkeys(filter(None, told))),
         repairs=[repair for plan in plans.values() for repair in plan.repairs],
     )

@@ -21,7 +21,6 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import (
     PTEFile,
     deserialize_pte_binary,
-    serialize_pte_binary,
 )
 from executorch.exir._serialize.data_serializer import DataPayload
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -38,9 +37,10 @@ from torch.fx import Graph, GraphModule
 
 from lowerdeck.ir.nodes import is_tensor, leaves
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.pte import notes
+from lowerdeck.pte import notes, shared_bytes
 from lowerdeck.pte.emitter_gaps import Planning, drop_text, emitting_loops, writing_by_clone
 from lowerdeck.pte.memory import ArenaPlanner
+from lowerdeck.pte.state_arena import state_arenas
 from lowerdeck.pte.width import SettledSignature
 
 __all__ = ["CALL_DELEGATE", "TensorLayout", "get_scalar_type", "schema"]
@@ -118,7 +118,9 @@ def lowered_module(
     return module
 
 
-def edge_manager(programs: Mapping[str, ExportedProgram]) -> Any:
+def edge_manager(
+    programs: Mapping[str, ExportedProgram], constant_methods: Mapping[str, Any] | None = None
+) -> Any:
     """An `EdgeProgramManager` for programs that already consist of kernel and delegate calls."""
     # Every tensor is contiguous and every op has a kernel, so neither needs checking again.
     config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
@@ -128,7 +130,7 @@ def edge_manager(programs: Mapping[str, ExportedProgram]) -> Any:
             for node in module.graph.nodes if isinstance(module, GraphModule) else ():
                 if node.op == "call_function" and should_lower_to_edge(node.target):
                     node.target = aten_to_edge(node.target)
-    manager = EdgeProgramManager(dict(programs), compile_config=config)
+    manager = EdgeProgramManager(dict(programs), dict(constant_methods or {}) or None, config)
     names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
     if several := {method: each for method, each in names.items() if len(each) > 1}:
         notes.add(manager._named_data_store, notes.INPUT_NAMES, several)
@@ -152,10 +154,17 @@ class _ContiguousOutVariants(ToOutVarPass):
         return super().call(module)
 
 
-def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] = ()) -> Any:
+def to_executorch(
+    programs: Mapping[str, ExportedProgram],
+    banks: Sequence[int] = (),
+    constant_methods: Mapping[str, Any] | None = None,
+) -> Any:
     """An `ExecutorchProgramManager`, whose `buffer` is the .pte."""
     config = ExecutorchBackendConfig(
-        memory_planning_pass=Planning(ArenaPlanner(banks)),
+        memory_planning_pass={
+            name: Planning(ArenaPlanner(banks, state))
+            for name, state in state_arenas(programs).items()
+        },
         to_out_var_pass=_ContiguousOutVariants(),
     )
     for program in programs.values():
@@ -165,7 +174,7 @@ def to_executorch(programs: Mapping[str, ExportedProgram], banks: Sequence[int] 
     with warnings.catch_warnings(), emitting_loops(), writing_by_clone(lacks_copy):
         # It is about buffers that start as garbage, and ours are marked to be initialized.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
-        return edge_manager(programs).to_executorch(config)
+        return edge_manager(programs, constant_methods).to_executorch(config)
 
 
 def file_of(manager: Any) -> Any:
@@ -216,7 +225,13 @@ def deserialize(pte: bytes) -> Any:
 
 def reserialize(file: Any) -> bytes:
     """The inverse of `deserialize`."""
-    return bytes(serialize_pte_binary(file))
+    return shared_bytes.serialize(file)
+
+
+def bytes_of(manager: Any) -> bytes:
+    """The manager's .pte, in which nothing is stored twice."""
+    file = file_of(manager)
+    return shared_bytes.serialize(file) if shared_bytes.shared_buffers(file) else manager.buffer
 
 
 def kernel_name(op: Any) -> str | None:

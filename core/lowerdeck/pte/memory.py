@@ -4,10 +4,11 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowerdeck.errors import LoweringError
+from lowerdeck.pte.state_arena import StateArena
 
 _Block = tuple[int, int]  # 2**level steps, as (level, first step >> level)
 
@@ -20,6 +21,7 @@ class ArenaPlanner:
     """
 
     banks: Sequence[int] = ()  # their sizes in bytes; by default there is one of any size
+    state: StateArena = field(default_factory=StateArena)  # it comes after the banks
 
     def __call__(
         self, alignment: int, specs: Sequence[Any], module: Any, signature: Any, padding: int
@@ -30,7 +32,13 @@ class ArenaPlanner:
         used = reserved[: len(limits)]
         for spec in specs:
             spec.realign(alignment)
-        owners = [spec for spec in specs if spec.storage_base is None]
+        kept = set()
+        for node in module.graph.find_nodes(op="placeholder") if signature else ():
+            offset = self.state.offsets.get(signature.inputs_to_buffers.get(node.target))
+            if offset is not None:
+                node.meta["spec"].mem_id, node.meta["spec"].mem_offset = len(limits) + 1, offset
+                kept.add(id(node.meta["spec"]))
+        owners = [spec for spec in specs if spec.storage_base is None and id(spec) not in kept]
         longest = max((spec.lifetime[1] - spec.lifetime[0] + 1 for spec in owners), default=0)
         taken = [_Occupancy(longest) for _ in limits]
         for spec in sorted(owners, key=lambda spec: -spec.allocated_memory):
@@ -50,7 +58,7 @@ class ArenaPlanner:
             taken[bank].add(steps, offset, offset + size)
         for spec in (spec for spec in specs if spec.storage_base is not None):
             spec.mem_id, spec.mem_offset = _place_within_base(spec)
-        return [0, *(size + padding for size in used)]
+        return [0, *(size + padding for size in [*used, *filter(None, [self.state.size])])]
 
 
 class _Spans:

@@ -68,7 +68,11 @@ class Pte:
         return {key: bytes(store.buffers[entry.buffer_index]) for key, entry in entries}
 
     def method_named(self, name: str | None) -> str:
-        return choose_method(list(self.plans), name)
+        """With no name, a constant method does not count among those to choose from."""
+        computing = [key for key, plan in self.plans.items() if plan.inputs or plan.operators]
+        return choose_method(
+            list(self.plans), name or (computing[0] if len(computing) == 1 else None)
+        )
 
     def inputs(self, method: str) -> list[Any]:
         """A `TensorInfo` for each tensor input, and the value that any other was exported with."""

@@ -18,6 +18,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.state import Sharing
 from lowerdeck.quantize.masks import MASKED_BELOW, without_mask
 from lowerdeck.util import progress
 
@@ -109,6 +110,7 @@ class Calibration:
         self._statistics: dict[str, Statistics] = {}
         self.kept: list[list[Any]] = []
         self.count = 0
+        self.sharing = Sharing()
         self.warning: str | None = None
 
     def statistics(
@@ -130,6 +132,7 @@ class Calibration:
             run = Evaluator(
                 editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
             )
+            run.sharing = self.sharing
             for inputs in self._stream():
                 run(inputs)
         return found
@@ -143,7 +146,7 @@ class Calibration:
             yield from self.kept
             return
         self.count, self.kept = 0, []
-        for batch in progress.track(self._batches, "calibrating"):
+        for batch in progress.track(self._in_turn(), "calibrating"):
             self.count += 1
             label = getattr(batch, "label", f"batch {self.count}")
             for inputs in checked_calls(self._program, batch, label):
@@ -152,6 +155,10 @@ class Calibration:
                 yield inputs
         if not self.count:
             raise InputError("the calibration data is empty")
+
+    def _in_turn(self) -> Iterable[Any]:
+        assert self._batches is not None
+        return self._batches
 
     def _example(self) -> list[Any]:
         example = self._example_inputs

@@ -21,6 +21,7 @@ from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
 from lowerdeck.quantize.mixed_ranges import MixedRanges
 from lowerdeck.quantize.placer import Placer
+from lowerdeck.quantize.tables import quantize_tables
 from lowerdeck.quantize.weights import quantize_layer, quantized_constant
 
 _PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
@@ -28,9 +29,12 @@ _PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
 
 def quantize(placer: Placer, calibration: Calibration) -> None:
     editor = placer.editor
+    weights: dict[object, tuple[Tensor, Node]] = {}
     came_quantized = bool(editor.graph.find_nodes(op="call_function", target=ops.FAKE_QUANTIZE))
     if not came_quantized:
-        if all(scheme.is_float for scheme in placer.targets.named_schemes):
+        placed = map(placement.scheme_of, filter(placement.on_target, editor.graph.nodes))
+        if all(scheme.is_float for scheme in (*placer.targets.named_schemes, *placed)):
+            quantize_tables(placer, weights)
             return
         if any(target.keeps_cheap_ops_float for target in placer.targets):
             keep_cheap_ops_float(placer)
@@ -42,15 +46,18 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
             assignment = Assignment(editor, placer.targets, calibration, apart=apart)
     if placer.targets.main.integer_io:
         assignment.keep_state_on_one_scale(calibration)
-    _Inserter(placer, assignment).run()
+    _Inserter(placer, assignment, weights).run()
+    quantize_tables(placer, weights)
 
 
 class _Inserter:
-    def __init__(self, placer: Placer, assignment: Assignment) -> None:
+    def __init__(
+        self, placer: Placer, assignment: Assignment, weights: dict[object, tuple[Tensor, Node]]
+    ) -> None:
         self._placer, self._editor, self._assignment = placer, placer.editor, assignment
         self._grids = {placement.last_fused(n): assignment.output(n) for n in assignment.ops}
         self._converted: dict[tuple[Node, Encoding | None], Node] = {}
-        self._weights: dict[object, tuple[Tensor, Node]] = {}
+        self._weights = weights
 
     def run(self) -> None:
         graph = self._editor.graph

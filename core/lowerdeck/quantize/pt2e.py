@@ -1,9 +1,11 @@
-"""Takes over the scales of a model that PT2E has already quantized."""
+"""Takes over the scales of a model that PT2E or torchao's `quantize_` has already quantized."""
 
+import dataclasses
 import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -12,7 +14,7 @@ from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, map_nested, sole_user, spell_out
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.origin import GivenWeights, Origin, origin_of
 from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.shapes import type_of
 from lowerdeck.passes.mutation import remove_mutation
@@ -40,6 +42,7 @@ def came_quantized(program: ExportedProgram) -> bool:
 
 def import_scales(editor: Editor, keep_dynamic: bool) -> None:
     """Weights become floats that remember their scale, and each Q/DQ pair one fake quantize."""
+    dynamic: set[Origin] = set()
     for node in list(editor.graph.nodes):
         if not (_is(node, "quantize") or _is(node, "dequantize")):
             continue
@@ -48,8 +51,12 @@ def import_scales(editor: Editor, keep_dynamic: bool) -> None:
             _fold_constant(editor, node)
         elif pair := _static_pair(editor, node):
             _replace_pair(editor, node, *pair)
-        elif not keep_dynamic and _is_dynamic_pair(node):
+        elif _is_dynamic_pair(node) and not (keep_dynamic and _is(node, "dequantize_per")):
+            dynamic.update(map(origin_of, node.users))
             editor.replace(node, arg(arg(node)))
+    for origin in dynamic:
+        if origin.given_weights:
+            origin.given_weights = dataclasses.replace(origin.given_weights, dynamic=True)
     editor.remove_dead_code()
 
 
@@ -72,7 +79,22 @@ def _fold_constant(editor: Editor, node: Node) -> None:
                     and origin_of(layer).weight_scale is None
                 ):
                     origin_of(layer).weight_scale = torch.as_tensor(scale).float().reshape(-1)
+    if _is(node, "dequantize_affine") and args[0].ndim == 2:
+        given = _given_weights(*args[:4])
+        for user in node.users:
+            origin_of(user).given_weights = given
     editor.replace(node, editor.constant(node.target(*args, **kwargs)))  # type: ignore[operator]
+
+
+def _given_weights(data: Tensor, block: list[int], scale: Tensor, zero: Any) -> GivenWeights:
+    counts = [size // each for size, each in zip(data.shape, block, strict=True)]
+    if zero is not None and zero.any():
+        blocks, per_block = ops.in_blocks(data, counts)
+        data = blocks.float() - zero.reshape(per_block)
+    low, high = (bound.item() for bound in data.aminmax())
+    is_whole = (not data.is_floating_point() or data.equal(data.round())) and scale.min() > 0
+    fitting = (n for n in (4, 8) if is_whole and -(2 ** (n - 1)) <= low and high < 2 ** (n - 1))
+    return GivenWeights(next(fitting, 16), block[1] if counts[1] > 1 else None, dynamic=False)
 
 
 def _static_pair(editor: Editor, node: Node) -> tuple[Encoding, int, int] | None:
@@ -135,14 +157,17 @@ def respect_float_ops(editor: Editor) -> None:
         ):
             rounded.add(node)
     verdicts: dict[Any, bool] = {}
-    for node in editor.graph.nodes:
-        if node.op == "call_function" and is_float(node) and node.target is not ops.FAKE_QUANTIZE:
+    nodes = [node for node in editor.graph.nodes if node.op == "call_function"]
+    # `quantize_` chooses among the layers, and has nothing to say of the ops between them.
+    layers_only = not rounded and any(origin_of(node).given_weights for node in nodes)
+    for node in nodes:
+        if is_float(node) and node.target is not ops.FAKE_QUANTIZE:
             origin = origin_of(node)
             weighted = has_weights(editor, node)
             quantized = (
                 origin.weight_scale is not None
                 if weighted
-                else node in rounded or encoding_of(node) is not None
+                else layers_only or node in rounded or encoding_of(node) is not None
             )
             verdicts[origin] = verdicts.get(origin, False) or quantized
     for origin, quantized in verdicts.items():

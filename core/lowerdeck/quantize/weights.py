@@ -1,4 +1,4 @@
-"""Quantizes the weights and biases of convolutions and linear layers."""
+"""Quantizes the weights and biases of convolutions and linear layers, and embedding tables."""
 
 import torch
 from torch import Tensor
@@ -6,13 +6,15 @@ from torch.fx import Node
 
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.schemes import Weights
-from lowerdeck.formats.weights import BIAS, WEIGHT, scale_shape
+from lowerdeck.formats.weights import BIAS, WEIGHT, scale_shape, weight_position
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import TensorType
 
+# Marks a layer that came quantized, in a way that its scheme cannot hold.
+ROUNDED_AGAIN = "rounded_again"
 # Half of int32 is left for the sum of products.
 _LARGEST_BIAS = 2**30
 # Integer kernels cannot multiply by less. So small a weight adds nothing to the output anyway.
@@ -27,10 +29,13 @@ def quantize_layer(
     done: dict[object, tuple[Tensor, Node]],
 ) -> None:
     """`edges` are the input's and the output's encodings, for a layer that computes in integers."""
-    source, counts = arg(layer, WEIGHT), scale_shape(layer, weights)
-    data, bias = editor.constants[source], editor.constants.get(arg(layer, BIAS))
-    scale = _given_scale(layer, data, counts, weights)
-    scale = _fitted_scale(data, counts, weights) if scale is None else scale
+    position, counts = weight_position(layer), scale_shape(layer, weights)
+    source = arg(layer, position)
+    data = editor.constants[source]
+    bias = editor.constants.get(arg(layer, BIAS)) if position == WEIGHT else None
+    given = _given_scale(layer, data, counts, weights)
+    scale = _fitted_scale(data, counts, weights) if given is None else given
+    layer.meta[ROUNDED_AGAIN] = given is None and origin_of(layer).given_weights is not None
     integer_bias = edges is not None and weights.granularity != "block"
     if edges is not None and integer_bias:
         floor = torch.full(counts, _SMALLEST_RESCALE * edges[1].scale / edges[0].scale)
@@ -49,11 +54,14 @@ def quantize_layer(
     if key not in done or not torch.equal(done[key][0], scale):
         limit = 2 ** (weights.bits - 1)
         blocks, per_block = ops.in_blocks(data, counts)
-        # Some int8 kernels cannot take -128.
-        steps = (blocks / scale.reshape(per_block)).round_().clamp_(-min(limit, 127), limit - 1)
+        # Some kernels that compute wholly in int8 cannot take -128.
+        least = -limit if given is not None and edges is None else -min(limit, 127)
+        steps = (blocks / scale.reshape(per_block)).round_().clamp_(least, limit - 1)
         integers = steps.to(torch.int8).reshape(data.shape)
         done[key] = scale, quantized_constant(editor, layer, data, integers, scale, 0, weights.bits)
-    layer.update_arg(WEIGHT, done[key][1])
+    if done[key][1] > layer:
+        layer.prepend(done[key][1])  # A table comes before the output layer that it is tied to.
+    layer.update_arg(position, done[key][1])
     if edges is not None and integer_bias and bias is not None:
         bias_scale = scale.reshape(-1) * edges[0].scale
         integers = (bias.double() / bias_scale).round().to(torch.int32)

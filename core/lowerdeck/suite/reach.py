@@ -70,6 +70,9 @@ class _RoundedRun(Evaluator):
         value, name = self.env[source], op.overloadpacket.__name__
         if not _is_real(value):
             return value
+        if name == "embedding" and source not in self._computed:
+            # It may be stored as a weight, or as the values that come out of it.
+            return self._activation(self._weight(value))
         if name not in _WEIGHTED:
             return value if source in self._computed else self._activation(value)
         if source in self._computed:

@@ -32,7 +32,8 @@ from lowerdeck.util import compare
 from lowerdeck.verify.blame import vendor_fault
 from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
 from lowerdeck.verify.other_inputs import calibration_batches
-from lowerdeck.verify.verifier import Call, Verifier
+from lowerdeck.verify.references import Call
+from lowerdeck.verify.verifier import Verifier
 
 # A value inside the model has no bar of its own in `verify`, so only gross damage counts there.
 _GROSS_DB = 15.0
@@ -79,9 +80,9 @@ class Examiner:
         if not samples:
             self.unexplained = "there are no example inputs to run it on"
             return None
-        verifier = Verifier(self._method, functools.partial(self._method.results, executor))
+        verifier = Verifier([self._method], lambda method, x: method.results(executor, x))
         try:
-            calls = verifier.calls(samples[0], vary=True)
+            calls = verifier.calls([(self._method, samples[0])], vary=True)
         except InputError:
             return None  # PyTorch refuses these inputs too, so they prove nothing.
         if problem := _problem(verifier, calls):
@@ -94,7 +95,7 @@ class Examiner:
     def _in_outputs(self, calls: list[Call], problem: str) -> Miscompile | None:
         def probe(parts: Sequence[CompiledPart], after: Sequence[CompiledPart] = ()) -> str | None:
             run = _PartlyOnDevice(self._method, [*after, *parts])
-            return _problem(Verifier(self._method, run.results), calls)
+            return _problem(Verifier([self._method], lambda _, x: run.results(x)), calls)
 
         parts = list(self._parts.values())
         first = bisect.bisect(range(len(parts) + 1), 0, key=lambda n: bool(probe(parts[:n])))

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from lowerdeck.formats import placement
 from lowerdeck.ir.nodes import arg, aten, leaves, shape_of, tensor_inputs
+from lowerdeck.ir.ops import plain_op
 from lowerdeck.ir.opsets import RECURRENT
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import example_numel, example_size
@@ -18,15 +19,15 @@ def work_shares(canonical: ExportedProgram) -> dict[str, float]:
     """By the names of the model's ops, at the example's sizes. The shares add up to 1."""
     work = Counter[str]()
     for node in filter(placement.is_op, canonical.graph.nodes):
-        work[origin_of(node).name] += _operations(node)
+        work[origin_of(node).name] += operations(node)
     return {name: amount / (work.total() or 1) for name, amount in work.items()}
 
 
-def _operations(node: Node) -> int:
+def operations(node: Node) -> int:
     """Multiply-adds for a layer, and for anything else the elements of its largest tensor."""
     values = [value for value in leaves(node.meta.get("val")) if isinstance(value, Tensor)]
     written = sum(example_numel(value.shape) for value in values)
-    if node.target is aten.convolution.default:
+    if plain_op(node.target) is aten.convolution.default:
         positions = example_numel(shape_of(arg(node))) if arg(node, 6) else written
         return positions * example_numel(shape_of(arg(node, 1))[1:])
     if node.target in (aten.linear.default, aten.matmul.default):

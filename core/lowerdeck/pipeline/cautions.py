@@ -1,0 +1,40 @@
+"""Warns of a program that is right, but is not what lowering it was for."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from lowerdeck.formats import placement
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.pipeline.legalize import KEPT_REASON
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.work import operations
+from lowerdeck.quantize.weights import ROUNDED_AGAIN
+
+
+def cautions(method: LoweredMethod) -> Iterator[str]:
+    nodes = [node for node in method.plan.editor.graph.nodes if placement.is_op(node)]
+    if told := _left_on_host(method, [n for n in nodes if n.target not in placement.CONVERSIONS]):
+        yield told
+    if changed := [origin_of(node) for node in nodes if node.meta.get(ROUNDED_AGAIN)]:
+        yield (
+            f"{method.pipeline.targets} has no format for {changed[0].given_weights}, so the "
+            f"weights of {len(set(changed))} of {method.name}'s layers are rounded again"
+        )
+
+
+def _left_on_host(method: LoweredMethod, nodes: list[Node]) -> str | None:
+    """What the user keeps on the host is no news to them."""
+    reasons, work = dict[Origin, str](), Counter[Origin]()
+    for node in nodes:
+        if not placement.on_target(node) and node.meta.get("host_reason") != KEPT_REASON:
+            reasons.setdefault(origin_of(node), placement.host_reason(node))
+            work[origin_of(node)] += operations(node)
+    share = work.total() / (sum(map(operations, nodes)) or 1)
+    if not work or (method.plan.delegates and share <= 0.5):
+        return None
+    ((origin, _),), targets = work.most_common(1), method.pipeline.targets
+    how = f"{share:.0%} of the work of {method.name} is left on the host"
+    how = how if method.plan.delegates else f"nothing of {method.name} runs on {targets}"
+    return f"{how}; most is in {origin}: {reasons[origin]}"
