@@ -1,6 +1,6 @@
 """Keeps apart the neighbouring operators that Vela 5.2 merges into a wrong command stream.
 
-A fence is a copy that Vela cannot see through: a max pool over one pixel, or an OR with zero.
+A fence is a copy that Vela cannot see through: a max pool over one pixel, or an OR or a sum with zero.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor, scalar
 _MAX_STRIDE, _MAX_DILATION = 3, 2
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARGMAX")
+_BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
 Producers = Mapping[Tensor | tuple[int, ...], Call]
 
 
@@ -21,11 +22,12 @@ def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
     producers: Producers = {call.result: call for call in calls}
     reshapes = [call for call in calls if call.kind == "RESHAPE"]
     reshaped = {x for call in reshapes for x in (call.operands[0], call.result)}
+    confused = {found.result for call in calls if (found := _reads_twin(call, producers))}
     result: list[Call] = []
     for call in calls:
         operands = list(call.operands)
         misplaces_table = shares_table_ram and _joins_transpose(call, producers)
-        if misplaces_table or _misreads_slice(call, producers):
+        if misplaces_table or _misreads_slice(call, producers) or call.result in confused:
             result += _copy(_source(call))
             operands[0] = result[-1].result
         # Vela takes a selection's operands in whichever of their shapes it saw last.
@@ -33,8 +35,25 @@ def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
             if isinstance(operand, Tensor) and operand in reshaped:
                 result.append(_or_zero(operand))
                 operands[index] = result[-1].result
-        result.append(dataclasses.replace(call, operands=operands))
+        call = dataclasses.replace(call, operands=operands)
+        is_from_one_value = call.kind in _BINARY and _source(call).size == 1 < call.result.size
+        result += _at_rank_4(call) if is_from_one_value and call.result.rank > 4 else [call]
     return result
+
+
+def _at_rank_4(call: Call) -> list[Call]:
+    """At a higher rank, Vela gets it wrong when the first operand is a single value."""
+
+    def flat(x: Tensor) -> Tensor:
+        return Tensor((math.prod(x.shape[:-3]), *x.shape[-3:]), x.dtype, x.encoding)
+
+    pairs = [(x, flat(x)) for x in call.operands[:2] if isinstance(x, Tensor)]
+    operands, result = [*(y for _, y in pairs), *call.operands[2:]], flat(call.result)
+    return [
+        *(Call("RESHAPE", [x, y.shape], y) for x, y in pairs),
+        dataclasses.replace(call, operands=operands, result=result),
+        Call("RESHAPE", [result, call.result.shape], call.result),
+    ]
 
 
 def _source(call: Call) -> Tensor:
@@ -52,6 +71,8 @@ def _misreads_slice(call: Call, producers: Producers) -> bool:
         padding, strides, dilations, *_ = call.attributes
     elif call.kind == "MAX_POOL2D":
         (_, strides, padding, _), dilations = call.attributes, [1]
+    elif call.kind == "MATMUL":
+        return _source(call).shape[0] > 1
     else:
         return call.kind in _REDUCTIONS
     image = _source(call)
@@ -62,6 +83,24 @@ def _misreads_slice(call: Call, producers: Producers) -> bool:
     is_padded = padding[0] or padding[2] or (behind and behind.kind == "PAD")
     batch_matters = image.shape[0] > 1 and (is_padded or max(dilations) > 1)
     return bool(is_split or batch_matters)
+
+
+def _reads_twin(call: Call, producers: Producers) -> Call | None:
+    """For an operator on one tensor in two shapes, as in `x + x.T` of a row, Vela reads both in
+    one. This gives the call to fence: the operator, or the rescale that Vela merges into it."""
+    first, second = call.operands[:2] if call.kind in _BINARY else (None, None)
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return None
+    if first.shape == second.shape or _root(first, producers) is not _root(second, producers):
+        return None
+    source = _producer(call, producers, "RESHAPE")
+    return source if source and source.kind == "RESCALE" else call
+
+
+def _root(x: Tensor, producers: Producers) -> Tensor:
+    while x in producers and producers[x].kind in ("RESHAPE", "RESCALE"):
+        x = _source(producers[x])
+    return x
 
 
 def _joins_transpose(call: Call, producers: Producers) -> bool:
@@ -90,6 +129,8 @@ def _or_zero(x: Tensor) -> Call:
 def _copy(x: Tensor) -> list[Call]:
     if x.dtype == torch.bool:
         return [_or_zero(x)]
+    if x.dtype == torch.int32:
+        return [Call("ADD", [x, scalar(0, x.dtype, x.rank)], Tensor(x.shape, x.dtype, x.encoding))]
     *outer, width, depth = (1, 1, *x.shape)
     shape = x.shape if x.rank == 4 else (1, math.prod(outer), width, depth)
     image, pooled, copy = (Tensor(s, x.dtype, x.encoding) for s in (shape, shape, x.shape))

@@ -66,6 +66,29 @@ def test_selection_from_a_tensor_with_two_shapes():
     assert_exact(larger, (5,), U85)
 
 
+@pytest.mark.parametrize("op", [torch.sub, torch.mul, torch.maximum])
+def test_one_tensor_in_two_shapes(op):
+    def outer(x):
+        row = x.tanh()
+        return op(row, row.reshape(7, 1))
+
+    assert_exact(outer, (1, 7), U55)
+
+
+def test_integers_in_two_shapes():
+    x = torch.tensor([[1, 5, 9]], dtype=torch.int32)
+    assert not host_ops(lowered_and_verified(lambda x: x - x.reshape(3, 1), x, target=U55))
+
+
+def test_slice_before_a_batch_of_products():
+    assert_exact(lambda x: x[:, 4:] @ x[:, 4:].mT, (8, 8, 6), U55)
+
+
+@pytest.mark.parametrize("op", [torch.sub, torch.mul])
+def test_one_value_before_a_tensor_of_rank_5(op):
+    assert_exact(lambda x: op(x.mean() + 1, x), (3, 6, 4, 5, 2), U55)
+
+
 @pytest.mark.parametrize("bits", [8, 16])
 def test_minimum_beside_a_reshape(bits):
     def minima(x):
