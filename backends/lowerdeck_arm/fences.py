@@ -1,6 +1,6 @@
 """Keeps apart the neighbouring operators that Vela 5.2 merges into a wrong command stream.
 
-A fence is a copy that Vela cannot see through: a max pool over one pixel, or an OR or a sum with zero.
+A fence is a copy that Vela cannot see through: a max pool over one pixel, or an operator with zero.
 """
 
 import dataclasses

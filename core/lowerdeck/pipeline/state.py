@@ -16,7 +16,7 @@ from lowerdeck.passes.mutation import write_back
 def shared_slots(programs: Mapping[str, ExportedProgram]) -> dict[str, Slots]:
     """`programs` have no mutation, and still hold the model's own tensors."""
     if len(programs) == 1:
-        return dict.fromkeys(programs, dict[str, str]())
+        return {method: {} for method in programs}
     written = {method: constants.mutated_targets(each) for method, each in programs.items()}
     users: dict[int, list[tuple[str, str, Tensor]]] = {}
     for method, program in programs.items():
