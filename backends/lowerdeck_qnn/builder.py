@@ -1,5 +1,6 @@
 """Collects the tensors and ops of one QNN graph."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -142,7 +143,12 @@ class Builder:
     def graph(self, partition: Partition) -> Graph:
         inputs, outputs, last = [self.stored(value) for value in partition.inputs], [], -1
         for value in partition.outputs:
-            tensor = self.convert(self._tensors[value.node], _name(value.stored_dtype))
+            tensor = self._tensors[value.node]
+            if value.rank == MAX_RANK and value.dtype == torch.int64:
+                # The compiler crashes on int64 at this rank. The runtime binds only the memory.
+                tensor = self.convert(tensor, "int32")
+                tensor = self.reshape(tensor, [math.prod(tensor.shape[:2]), *tensor.shape[2:]])
+            tensor = self.convert(tensor, _name(value.stored_dtype))
             # The runtime binds outputs in the order in which the graph's ops write them.
             writers = (at for at, call in enumerate(self.calls) if tensor in call.outputs)
             written = next(writers, -1)
@@ -164,6 +170,15 @@ def computed(value: Value) -> Tensor:
     if isinstance(encoding, Encoding):
         return Tensor(shape, _name(encoding.dtype), Grid(encoding.scale, encoding.zero_point))
     return Tensor(shape, _COMPUTED_AS[_name(value.dtype)])
+
+
+def widened(tensor: Tensor, finest: float = 0) -> Tensor:
+    """A 16-bit type that spans an integer tensor's range, in steps of at least `finest`."""
+    if not isinstance(tensor.grid, Grid):
+        return tensor.shaped(tensor.shape)
+    scale = max(tensor.grid.scale / (256 if tensor.dtype == "uint8" else 1), finest)
+    zero_point = math.ceil(tensor.grid.zero_point * (tensor.grid.scale / scale))
+    return Tensor(tensor.shape, "uint16", Grid(scale, zero_point))
 
 
 def constant(data: torch.Tensor, grid: Any = None) -> Tensor:

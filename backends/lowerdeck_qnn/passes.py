@@ -8,7 +8,10 @@ from lowerdeck.ir.marks import CHOOSES, mark
 from lowerdeck.ir.nodes import aten, is_float
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.passes.ranks import lower_ranks
+from lowerdeck.passes.rms_norm import fuse_rms_norms
 from lowerdeck_qnn.ops import LARGEST_POSITIONS
+from lowerdeck_qnn.spans import mark_small_integers
+from lowerdeck_qnn.waves import tabulate_waves
 
 # Marks an op that no integer grid can serve.
 NEEDS_FLOAT = "qnn_needs_float"
@@ -19,8 +22,11 @@ _READ_INFINITIES = (aten.eq.Tensor, aten.ne.Tensor)
 
 
 def prepare(editor: Editor) -> None:
+    fuse_rms_norms(editor)
     lower_ranks(editor)
     make_masks_finite(editor)
+    tabulate_waves(editor)
+    mark_small_integers(editor)
 
 
 def optimize(editor: Editor) -> None:

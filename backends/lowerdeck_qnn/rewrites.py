@@ -65,8 +65,7 @@ def any_as_maximum(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) 
 @_own.add(aten.index_copy.default)
 def index_copy_as_put(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     require(x.ndim and source.ndim == x.ndim, "it copies a scalar")
-    rows = x.movedim(dim, 0).index_put([index.reshape(-1)], source.movedim(dim, 0))
-    return rows.movedim(0, dim)
+    return emit(aten.index_put.default, x, [*[None] * (dim % x.ndim), index.reshape(-1)], source)
 
 
 @_own.add(aten.scatter.value)

@@ -109,6 +109,24 @@ def test_cumsum_comes_back_from_beyond_its_range(target, length):
     torch.testing.assert_close(sums[-2:], torch.tensor([1.0, 0]), atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("size", [pytest.param(1e-3, marks=slow), 3000])
+def test_rms_norm_however_it_is_spelt(target, size):
+    def forward(x):
+        power, gain = lambda x: x.pow(2).mean(-1, keepdim=True) + 1e-6, torch.linspace(-1, 2, 96)
+        a, b, c, d = x
+        return (
+            gain * (a * power(a).rsqrt()),
+            b / power(b).sqrt(),
+            power(c) ** -0.5 * c,
+            F.rms_norm(d, [5, 96]),
+        )
+
+    lowered = lowered_and_verified(forward, torch.randn(4, 2, 3, 5, 96) * size, target=target)
+    assert not host_ops(lowered) and not lowered.report.substitutions
+    assert min(output.snr_db for output in lowered.report.verification[0].outputs) > 30
+
+
 def at_infinity(function):
     """The HTP saturates where an operand is infinite, and at a pole."""
     return lambda *inputs: inputs[0].isinf() | ((inputs[-1] == 0) & function(*inputs).isinf())

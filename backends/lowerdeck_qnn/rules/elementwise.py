@@ -7,12 +7,14 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.formats.half import HALF_MAX
 from lowerdeck.ir import ops
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import arg, aten, clamp_bounds
 from lowerdeck.rules import Op, Rules
 from lowerdeck_qnn.builder import Builder, computed, constant, nearest
 from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.rules.layers import require_float
 from lowerdeck_qnn.rules.movement import broadcast, is_position, require_narrow
+from lowerdeck_qnn.spans import SMALL_INTEGERS
 
 ELEMENTWISE_RULES = rules = Rules()
 
@@ -141,8 +143,10 @@ def clamp(op: Op, out: Builder) -> None:
 @rules.add(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, fuses_clamp=True)
 @rules.add(aten.div.Tensor, aten.maximum.default, aten.minimum.default)
 def binary(op: Op, out: Builder) -> None:
-    # The HTP's integers saturate where PyTorch's wrap, which a position plus an offset cannot do.
-    if op.target is not aten.add.Tensor or not _is_offset_position(op):
+    # The HTP's integers saturate where PyTorch's wrap, which small ones cannot do.
+    # Its validator takes or rejects a product of integers at random.
+    is_small = is_marked(op.node, SMALL_INTEGERS) or _is_offset_position(op)
+    if not is_small or op.target is aten.mul.Tensor:
         require_float(op)
     first, second = (
         # The HTP takes the other operand for a product's bias, even if it is the larger one.
@@ -164,7 +168,8 @@ def binary(op: Op, out: Builder) -> None:
 def _is_offset_position(op: Op) -> bool:
     offsets, source = op.other.data, op.input.node
     if (
-        op.input.dtype != torch.int32
+        op.target is not aten.add.Tensor
+        or op.input.dtype != torch.int32
         or offsets is None
         or source.target is not aten._to_copy.default
     ):
@@ -232,7 +237,7 @@ def power(op: Op, out: Builder) -> None:
 
 @rules.add(*_COMPARISONS)
 def compare(op: Op, out: Builder) -> None:
-    require_narrow(op.input, op.other)
+    require_narrow(op, op.input, op.other)
     if op.other.data is not None and op.other.data.eq(-math.inf).all() and op.other.rank == 0:
         # On the way in, an infinity saturates at the HTP's own limit, which is beyond fp16's.
         require(op.target in _FINDS_MASKED, "the HTP's fp16 has no infinity")
@@ -257,7 +262,7 @@ def negation(op: Op, out: Builder) -> None:
 @rules.add(aten.where.self, shares_scale=True)
 def where(op: Op, out: Builder) -> None:
     operands = [op.condition, op.self, op.other]
-    require_narrow(*operands)
+    require_narrow(op, *operands)
     out.emit(op, "ElementWiseSelect", [out.read(value) for value in operands])
 
 

@@ -1,5 +1,6 @@
 """QNN's rules for ops that read or write at positions which are computed at run time."""
 
+import itertools
 import math
 
 import numpy as np
@@ -48,13 +49,13 @@ def grid_sample(op: Op, out: Builder) -> None:
 
 @rules.add(aten.index_select.default, shares_scale=True)
 def index_select(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     out.emit(op, "Gather", [out.read(op.input), out.read(op.index)], axis=np.int32(op.dim))
 
 
 @rules.add(aten.embedding.default, shares_scale=True)
 def embedding(op: Op, out: Builder) -> None:
-    require_narrow(op.weight)
+    require_narrow(op, op.weight)
     table, indices, result = out.read(op.weight), out.read(op.indices), computed(op.output)
     indices = out.reshape(indices, [math.prod(indices.shape)])
     rows = result.shaped([*indices.shape, table.shape[1]])
@@ -63,7 +64,7 @@ def embedding(op: Op, out: Builder) -> None:
 
 @rules.add(aten.gather.default, shares_scale=True)
 def gather(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     source, indices = out.read(op.input), out.read(op.index)
     out.emit(op, "GatherElements", [source, indices], axis=op.dim % len(source.shape))
 
@@ -71,21 +72,29 @@ def gather(op: Op, out: Builder) -> None:
 @rules.add(aten.index_put.default, shares_scale=True)
 def put(op: Op, out: Builder) -> None:
     require(op.input.dtype.is_floating_point, "the HTP scatters floats only")
-    leading = all(i and i.dtype in (torch.int32, torch.int64) for i in op.indices)
-    require(leading, "the HTP scatters by integer indices into the leading dimensions only")
+    given = list(itertools.dropwhile(lambda index: index is None, op.indices))
+    adjacent = all(i and i.dtype in (torch.int32, torch.int64) for i in given)
+    require(adjacent, "the HTP scatters by integer indices into adjacent dimensions only")
     require(not (op.accumulate and op.output.encoding), "the HTP accumulates in fp16 only")
     source, depth = out.read(op.input), len(op.indices)
-    picked = tuple(torch.broadcast_shapes(*(index.shape for index in op.indices))) or (1,)
-    count, rest = math.prod(picked), source.shape[depth:]
+    whole, rest = source.shape[: depth - len(given)], source.shape[depth:]
+    picked = tuple(torch.broadcast_shapes(*(index.shape for index in given)))
+    written, times = (*whole, *picked, *rest) or (1,), math.prod(whole)
+    count = times * math.prod(picked)
+    # Listing the positions on the axes before the indexed ones spares turning the whole tensor.
     columns = [
-        out.reshape(broadcast(out, _from_start(out, out.read(index), size), picked), [count, 1])
-        for index, size in zip(op.indices, source.shape, strict=False)
+        constant(torch.from_numpy(at.reshape(-1, 1).repeat(count // times, 0)))
+        for at in np.indices(whole)
     ]
+    for index, size in zip(given, source.shape[len(whole) :], strict=False):
+        row = broadcast(out, _from_start(out, out.read(index), size), picked or (1,))
+        rows = broadcast(out, out.reshape(row, [count // times]), [times, count // times])
+        columns.append(out.reshape(rows, [count, 1]))
     indices = columns[0]
     if depth > 1:
         indices = out.add("Concat", columns, indices.shaped([count, depth]), axis=1)
-    require(op.values.rank <= len(picked + rest), "its values have too many dimensions")
-    values = out.reshape(broadcast(out, out.read(op.values), picked + rest), [count, *rest])
+    require(op.values.rank <= len(written), "its values have too many dimensions")
+    values = out.reshape(broadcast(out, out.read(op.values), written), [count, *rest])
     out.emit(op, "ScatterNd", [source, indices, values], reduction=int(op.accumulate))
 
 

@@ -12,7 +12,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import squarest
 from lowerdeck.rewrites.pooling import end_padding, weight_of_average
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import Builder, computed, constant
+from lowerdeck_qnn.builder import Builder, computed, constant, widened
 from lowerdeck_qnn.graph import ChannelGrids, Grid, Tensor
 
 LAYER_RULES = rules = Rules()
@@ -151,26 +151,37 @@ def layer_norm(op: Op, out: Builder) -> None:
     )
 
 
+@rules.add(aten.rms_norm.default)
+def rms_norm(op: Op, out: Builder) -> None:
+    """In 8 bits the HTP rounds its partial results, and at rank 4 it goes back to 8 bits."""
+    source, size = out.read(op.input), math.prod(op.normalized_shape)
+    source = out.reshape(source, [1, math.prod(source.shape) // size, size])
+    result = computed(op.output).shaped(source.shape)
+    source = out.quantize(source, widened(source))
+    (gain,) = _gain_and_bias(op, out, source)
+    eps = torch.finfo(torch.float32).eps if op.eps is None else float(op.eps)
+    inputs = [source, gain, _no_bias(gain)]
+    normal = out.add("RmsNorm", inputs, widened(result), epsilon=eps, axes=[2])
+    out.finish_op(op, out.quantize(normal, result))
+
+
 @rules.add(aten.group_norm.default, channels_last=True)
 def group_norm(op: Op, out: Builder) -> None:
     op.ignore("cudnn_enabled")
     source = out.read(op.input)
     gain, *bias = _gain_and_bias(op, out, source)
-    # The validator takes it without a bias, and the compiler does not.
-    zeros = Tensor(
-        gain.shape, gain.dtype, source.grid and Grid(1), np.zeros(gain.shape, gain.dtype)
-    )
-    out.emit(
-        op,
-        "GroupNorm",
-        [source, gain, *(bias or [zeros])],
-        epsilon=float(op.eps),
-        group=op.num_groups,
-    )
+    inputs = [source, gain, *(bias or [_no_bias(gain)])]
+    out.emit(op, "GroupNorm", inputs, epsilon=float(op.eps), group=op.num_groups)
+
+
+def _no_bias(gain: Tensor) -> Tensor:
+    """The validator takes a norm without a bias, and the compiler does not."""
+    return Tensor(gain.shape, gain.dtype, gain.grid and Grid(1), np.zeros(gain.shape, gain.dtype))
 
 
 def _gain_and_bias(op: Op, out: Builder, source: Tensor) -> list[Tensor]:
-    size, given = source.shape[-1], [value for value in (op.weight, op.bias) if value]
+    bias = getattr(op, "bias", None)
+    size, given = source.shape[-1], [value for value in (op.weight, bias) if value]
     require(all(v.data is not None for v in given), "the HTP needs a constant weight and bias")
     if op.weight:
         gain = out.reshape(out.read(op.weight), [size])
@@ -180,7 +191,7 @@ def _gain_and_bias(op: Op, out: Builder, source: Tensor) -> list[Tensor]:
         gain = Tensor((size,), source.dtype, source.grid and Grid(1 / steps), ones)
     if gain.dtype == "uint16":
         gain = _symmetric(out, gain)
-    return [gain, *([out.reshape(out.read(op.bias), [size])] if op.bias else [])]
+    return [gain, *([out.reshape(out.read(bias), [size])] if bias else [])]
 
 
 def _window(op: Op) -> dict[str, Sequence[object]]:

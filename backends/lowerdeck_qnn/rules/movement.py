@@ -10,12 +10,14 @@ from torch.fx import Node
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck.ir import ops
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import arg, aten, dtype_of
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_qnn.builder import Builder, computed, constant, limits
 from lowerdeck_qnn.graph import Grid, Tensor
 from lowerdeck_qnn.ops import LARGEST_POSITIONS
+from lowerdeck_qnn.spans import SMALL_INTEGERS
 
 MOVEMENT_RULES = rules = Rules()
 
@@ -24,15 +26,17 @@ _CONSTANT_PADDING = 0
 _CHANNELS_OUTERMOST = 1  # QNN calls this order CRD
 
 
-def require_narrow(*values: Value) -> None:
+def require_narrow(op: Op, *values: Value) -> None:
     """Indices aside, an int64 may hold more than the int32 that the HTP would make of it."""
-    for value in values:
+    for value in () if is_marked(op.node, SMALL_INTEGERS) else values:
         fits = value.dtype != torch.int64 or value.data is not None or _was_narrow(value.node)
         require(fits, "the HTP has int64 only for indices")
 
 
 def _was_narrow(node: Node) -> bool:
     node = _before_movement(node)
+    if is_marked(node, SMALL_INTEGERS):
+        return True
     if node.target is aten._to_copy.default:
         return dtype_of(arg(node)) in (torch.int32, torch.bool)
     return is_position(node)
@@ -52,7 +56,7 @@ def _before_movement(node: Node) -> Node:
 @rules.add(aten.reshape.default, ops.AS_STORED)
 def reshape(op: Op, out: Builder) -> None:
     op.ignore("shape")
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     source = out.read(op.input)
     if source.grid and len(source.shape) == 4 and source.shape[1] == 1:
         batch, _, height, width = source.shape
@@ -64,13 +68,13 @@ def reshape(op: Op, out: Builder) -> None:
 
 @rules.add(aten.permute.default)
 def permute(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     out.emit(op, "Transpose", [out.read(op.input)], perm=op.dims)
 
 
 @rules.add(aten.slice.Tensor)
 def slice_(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     source = out.read(op.input)
     computed(op.output)
     ranges = np.array([(0, size, 1) for size in source.shape], np.int32)
@@ -81,7 +85,7 @@ def slice_(op: Op, out: Builder) -> None:
 @rules.add(aten.expand.default)
 def expand(op: Op, out: Builder) -> None:
     op.ignore("size")
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     out.define(op, broadcast(out, out.read(op.input), computed(op.output).shape))
 
 
@@ -100,7 +104,7 @@ def broadcast(out: Builder, source: Tensor, shape: Sequence[int]) -> Tensor:
 
 @rules.add(aten.cat.default, shares_scale=True)
 def concatenate(op: Op, out: Builder) -> None:
-    require_narrow(*op.tensors)
+    require_narrow(op, *op.tensors)
     out.emit(op, "Concat", [out.read(part) for part in op.tensors], axis=op.dim)
 
 
@@ -131,7 +135,7 @@ def pad(op: Op, out: Builder) -> None:
     aten.pixel_shuffle.default, aten.pixel_unshuffle.default, channels_last=True, shares_scale=True
 )
 def shuffle(op: Op, out: Builder) -> None:
-    require_narrow(op.input)
+    require_narrow(op, op.input)
     grows = op.target is aten.pixel_shuffle.default
     factor = op.upscale_factor if grows else op.downscale_factor
     kind, source = "DepthToSpace" if grows else "SpaceToDepth", out.read(op.input)

@@ -1,6 +1,5 @@
 """QNN's rules for ops that work along axes: reductions, softmax and cumulative sums."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from lowerdeck.errors import require
 from lowerdeck.ir.axes import joined_for_reduction
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
-from lowerdeck_qnn.builder import MAX_RANK, Builder, computed
-from lowerdeck_qnn.graph import Grid, Tensor
+from lowerdeck_qnn.builder import MAX_RANK, Builder, computed, widened
+from lowerdeck_qnn.graph import Tensor
 from lowerdeck_qnn.rules.layers import require_float
 
 REDUCTION_RULES = rules = Rules()
@@ -56,11 +55,11 @@ def softmax(op: Op, out: Builder) -> None:
     require(op.dim == op.input.rank - 1, "the HTP takes softmax over the last dimension only")
     source, (axis,) = _below_top_rank(out, out.read(op.input), [op.dim])
     result = computed(op.output).shaped(source.shape)
-    source = out.quantize(source, _widened(source, _FINEST_SCORES))
+    source = out.quantize(source, widened(source, _FINEST_SCORES))
     if op.target is aten.softmax.int:
-        shares = out.add("Softmax", [source], _widened(result), axis=axis)
+        shares = out.add("Softmax", [source], widened(result), axis=axis)
     else:
-        shares = out.add("LogSoftmax", [source], _widened(result, _FINEST_LOGARITHMS), axis=axis)
+        shares = out.add("LogSoftmax", [source], widened(result, _FINEST_LOGARITHMS), axis=axis)
     out.finish_op(op, out.quantize(shares, result))
 
 
@@ -86,14 +85,5 @@ def _in_16_bits(
     out: Builder, kind: str, source: Tensor, result: Tensor, **parameters: Any
 ) -> Tensor:
     """In 8 bits, the HTP's sums round their partial results."""
-    source = out.quantize(source, _widened(source))
-    return out.quantize(out.add(kind, [source], _widened(result), **parameters), result)
-
-
-def _widened(tensor: Tensor, finest: float = 0) -> Tensor:
-    """A 16-bit type that spans an integer tensor's range, in steps of at least `finest`."""
-    if not isinstance(tensor.grid, Grid):
-        return tensor.shaped(tensor.shape)
-    scale = max(tensor.grid.scale / (256 if tensor.dtype == "uint8" else 1), finest)
-    zero_point = math.ceil(tensor.grid.zero_point * (tensor.grid.scale / scale))
-    return Tensor(tensor.shape, "uint16", Grid(scale, zero_point))
+    source = out.quantize(source, widened(source))
+    return out.quantize(out.add(kind, [source], widened(result), **parameters), result)
