@@ -134,6 +134,17 @@ def test_state_starts_as_it_was_in_the_model():
     assert_matches(run(edge, *inputs)[1], model(*inputs), 100)
 
 
+@pytest.mark.parametrize("case", ["model/classifier_channels_last", "model/text", "op/median"])
+def test_what_a_target_cannot_take_at_its_edge_is_left(case):
+    model, inputs, _ = CASES[case].sample()
+    ours = [partitioner("tosa-fp32")]
+    pte, outputs = run(
+        to_edge_transform_and_lower(export(model, *inputs), partitioner=ours), *inputs
+    )
+    assert_matches(outputs, model(*inputs))
+    assert case == "op/median" or len(calls(pte)) == 1
+
+
 def test_several_methods():
     models = {"a": mlp(), "b": mlp()}
     programs = {name: export(model, X) for name, model in models.items()}

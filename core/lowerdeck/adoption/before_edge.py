@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram, default_decompositions
+from torch.fx import Node
 
 from lowerdeck.errors import Refusal
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import aten, is_composite, spell_out
-from lowerdeck.ir.program import copy_program
+from lowerdeck.ir.nodes import aten, is_composite, is_tensor, spell_out
+from lowerdeck.ir.ops import AS_STORED
+from lowerdeck.ir.program import copy_program, is_channels_last, user_inputs
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.passes.canonical import apply_forms
 from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.rewrites import Rewrite
 from lowerdeck.target import Target
 
 # ExecuTorch guards its softmax with boolean ops, which few targets have.
@@ -26,7 +29,8 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
     """A copy, or the program itself if it has no such op."""
     present = {node.target for node in source.graph.nodes}
     stuck = {op for op in present if _has_no_edge_form(op) and target.rewrites.of(op)}
-    if not stuck and _ATTENTION not in present:
+    turns = target.rules.get(AS_STORED) is None and any(map(_is_turned, user_inputs(source)))
+    if not (stuck or turns or _ATTENTION in present):
         return source
     program = copy_program(source)
     remove_mutation(program)
@@ -38,11 +42,35 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
         node.args, node.kwargs = spell_out(node.target, node.args, node.kwargs)
         for rewrite in target.rewrites.of(node.target):
             with contextlib.suppress(Refusal):
-                editor.replace(node, tracer.expand(node, rewrite.bound_to(node.target))[0])
+                _rewrite(tracer, node, rewrite)
                 break
+    for node in filter(_is_turned, user_inputs(program) if turns else ()):
+        _make_row_major(editor, node)
     for node in editor.graph.nodes:
         node.meta.pop("origin", None)
     return editor.finish()
+
+
+def _rewrite(tracer: Tracer, node: Node, rewrite: Rewrite) -> None:
+    """A piece may be left to the host, which has no kernel for a backend's own op."""
+    mark = node.prev
+    result, pieces = tracer.expand(node, rewrite.bound_to(node.target))
+    if any(getattr(piece.target, "namespace", "aten") != "aten" for piece in pieces):
+        tracer.undo(mark, node)
+        raise Refusal("it has an op of the backend's own")
+    tracer.editor.replace(node, result)
+
+
+def _is_turned(node: Node) -> bool:
+    return is_tensor(node) and bool(node.users) and is_channels_last(node.meta["val"])
+
+
+def _make_row_major(editor: Editor, node: Node) -> None:
+    """Else every value after a channels-last input would be so, which the target cannot take."""
+    first, layout = min(node.users), {"memory_format": torch.contiguous_format}
+    with editor.graph.inserting_before(first):
+        copy = editor.call(aten.clone.default, (node,), layout, first)
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _has_no_edge_form(op: Any) -> bool:

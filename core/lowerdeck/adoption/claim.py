@@ -48,6 +48,7 @@ class _TheirHost(Host):
         super().__init__(())
 
     reads_channels_last = True
+    takes_new_ops = False
 
     def refusal(self, node: Node) -> None:
         return None
@@ -61,7 +62,7 @@ class Claim(GivenScales):
         read = dict.fromkeys(s for node in members for s in node.all_input_nodes if s not in inside)
         self.inputs = [node for node in read if node not in whole.constants]
         self.outputs = [node for node in members if not inside.issuperset(node.users)]
-        self._require_plain_edges()
+        self._require_plain_edges(target)
         editor = Editor(extract(whole, self.inputs, self.outputs), like=whole)
         for node, placeholder in zip(self.inputs, user_inputs(editor.program), strict=True):
             # Only the strides of an input of the whole program survive `extract`.
@@ -69,17 +70,13 @@ class Claim(GivenScales):
         self._integer_inputs = _with_float_edges(editor)
         super().__init__(editor.finish(), target, _TheirHost())
 
-    def _require_plain_edges(self) -> None:
+    def _require_plain_edges(self, target: Target) -> None:
         sizes = [node for node in (*self.inputs, *self.outputs) if not is_tensor(node)]
         self._leave(self._ends_of(sizes), "it shares a dynamic size with ops outside the delegate")
         strided = [node for node in self.outputs if not _is_laid_out(node, torch.contiguous_format)]
-        strided += [
-            node
-            for node in self.inputs
-            if not any(
-                _is_laid_out(node, f) for f in (torch.contiguous_format, torch.channels_last)
-            )
-        ]
+        layouts = [torch.contiguous_format]
+        layouts += [torch.channels_last] if target.rules.get(ops.AS_STORED) else []
+        strided += [n for n in self.inputs if not any(_is_laid_out(n, f) for f in layouts)]
         self._leave(
             self._ends_of(strided), "a delegate's tensors must be row-major, and its is not"
         )
@@ -143,6 +140,9 @@ class Claim(GivenScales):
     def compile(self) -> None:
         self._plan = self.plan(self._proof())
         (self._partition, self.delegate), *_ = self._plan.compiled()
+        if self.delegate.narrows_int64:
+            wide = [node for node in self.inputs if dtype_of(node) == torch.int64]
+            self._leave(self._ends_of(wide), "the target takes indices as int32, and its are int64")
 
     def _proof(self) -> Callable[[Partition, Delegate], None] | None:
         if not self.targets.main.trial_run:

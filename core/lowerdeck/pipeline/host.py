@@ -31,6 +31,9 @@ class Host:
     `check` raises `Refusal` for a node whose kernel is there, but cannot take its operands.
     """
 
+    # Whether lowering may give it work that the model does not have, such as a cast.
+    takes_new_ops = True
+
     def __init__(
         self, kernels: Container[str], check: Callable[[Node], None] = lambda node: None
     ) -> None:

@@ -27,7 +27,8 @@ def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> li
     mixes = quantizes and any(scheme.is_float for scheme in targets.named_schemes)
     came_quantized, types = pt2e.came_quantized(program), foreign_floats(target)
     passes = [
-        has_other_floats(program, types)
+        host.takes_new_ops
+        and has_other_floats(program, types)
         and OwnPass("compute_in_fp32", lambda e: compute_in_fp32(e, types), keeps_results=False),
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
