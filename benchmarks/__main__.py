@@ -68,18 +68,27 @@ def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
         out.text(f"geometric mean of {key}: {statistics.geometric_mean(values):.2f}")
 
 
+def _compare_llm(out: Output) -> None:
+    from benchmarks import llm  # Its imports are slow, and change the stock backends' state too.
+
+    llm.compare(out)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--target", action="append", help=f"default: {', '.join(_TARGETS)}")
-    parser.add_argument("--model", action="append", choices=list(MODELS), help="default: all five")
+    parser.add_argument("--model", action="append", choices=[*MODELS, "llm"], help="default: all")
     parser.add_argument("--repeat", type=int, default=1, help="lowerings to take the median of")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with session() as out, progress.hidden():
-        for target in options.target or _TARGETS:
+        names = [name for name in options.model or MODELS if name != "llm"]
+        for target in options.target or _TARGETS if names else ():
             # The stock backends change one another's global state, so each gets its own process.
-            in_fork(_compare, out, target, options.model or list(MODELS), options.repeat)
+            in_fork(_compare, out, target, names, options.repeat)
+        if "llm" in (options.model or ()) or not (options.model or options.target):
+            in_fork(_compare_llm, out)
 
 
 if __name__ == "__main__":

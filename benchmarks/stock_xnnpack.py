@@ -56,11 +56,11 @@ def race(target: str, stock: bytes, ours: bytes, work: Workload) -> list[dict[st
     portable_lib._unsafe_reset_threadpool(1)
     loaded = [Runtime.get().load_program(pte) for pte in (stock, ours)]
     runs = [functools.partial(p.load_method("forward").execute, work.example) for p in loaded]
-    theirs, mine = ({"latency, ms": ms} for ms in _medians(runs))
+    theirs, mine = ({"latency, ms": ms} for ms in medians(runs))
     if target != "xnnpack-fp32":
         return [theirs, mine, {}]
     with torch.no_grad():
-        others = _medians([_onnx_runtime(work), functools.partial(work.model, *work.example)])
+        others = medians([_onnx_runtime(work), functools.partial(work.model, *work.example)])
     return [theirs, mine, dict(zip(("ONNX Runtime, ms", "eager, ms"), others, strict=True))]
 
 
@@ -75,7 +75,7 @@ def _onnx_runtime(work: Workload) -> Callable[[], Any]:
     return functools.partial(session.run, None, feed)
 
 
-def _medians(runs: Sequence[Callable[[], Any]]) -> list[float]:
+def medians(runs: Sequence[Callable[[], Any]]) -> list[float]:
     """Milliseconds. The runs are interleaved, so that all see the same machine."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(_WARM_UP_ROUNDS + _ROUNDS):

@@ -368,3 +368,13 @@ xnnpack("round_by_overflow", torch.round, halves)
 xnnpack("rounded_division_as_floor", lambda x: (x // 0.1, x.div(2, rounding_mode="trunc")), halves)
 xnnpack("cat_in_fives", lambda x: torch.cat([x + step for step in range(27)], 1), ROWS)
 EXAMPLES.function("xnnpack/mean_as_linear", lambda x: x.mean((1, 3)), IMAGE, dynamic={0: 4})
+shared(
+    "attention_as_products",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        lambda x: F.scaled_dot_product_attention(
+            x, x[:, :2], x[:, 2:], x[..., :1] > 0, enable_gqa=True
+        ),
+    ],
+    IMAGE,
+)

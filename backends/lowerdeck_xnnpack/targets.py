@@ -40,6 +40,7 @@ class XnnpackTarget(Target):
     rules = RULES
     rewrites = REWRITES
     trial_run = True
+    shares_processor = True
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)

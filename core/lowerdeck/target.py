@@ -14,6 +14,7 @@ from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.origin import GivenWeights
 from lowerdeck.ir.tracer import Tracer
+from lowerdeck.pte.registered import CACHE_KERNELS
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
 
@@ -84,6 +85,8 @@ class Target(ABC):
     keeps_cheap_ops_float: ClassVar[bool] = True
     # Whether it can be in one program with another target's delegate.
     mixes: ClassVar[bool] = True
+    # Whether it runs on the host's own processor, so that a host op between its calls costs little.
+    shares_processor: ClassVar[bool] = False
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
 
@@ -145,7 +148,8 @@ class Target(ABC):
 
     def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
         """The kernels that the processor beside the target has, given the chosen runner's."""
-        return stock.stock_kernels() if of_runner is None else of_runner
+        # Those for a cache may be loaded here, but a plain runtime does not have them.
+        return stock.stock_kernels() - CACHE_KERNELS if of_runner is None else of_runner
 
     def check_on_host(self, node: Node) -> None:  # noqa: B027
         """Raise `Refusal` if the host has the op's kernel, but it cannot take these operands."""

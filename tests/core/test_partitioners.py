@@ -145,6 +145,13 @@ def test_what_a_target_cannot_take_at_its_edge_is_left(case):
     assert case == "op/median" or len(calls(pte)) == 1
 
 
+def test_a_rewrite_into_an_op_that_is_no_edge_op_either():
+    model, inputs, _ = CASES["op/median"].sample()
+    ours = [partitioner("qnn-fp16")]
+    edge = to_edge_transform_and_lower(export(model, *inputs), partitioner=ours)
+    assert_matches(run(edge, *inputs)[1], model(*inputs), 40)
+
+
 def test_several_methods():
     models = {"a": mlp(), "b": mlp()}
     programs = {name: export(model, X) for name, model in models.items()}

@@ -16,13 +16,10 @@ from lowerdeck.ir.nodes import aten, is_composite, is_tensor, spell_out
 from lowerdeck.ir.ops import AS_STORED
 from lowerdeck.ir.program import copy_program, is_channels_last, user_inputs
 from lowerdeck.ir.tracer import Tracer
+from lowerdeck.passes.attention import ATTENTION, take_attention_apart
 from lowerdeck.passes.canonical import apply_forms
 from lowerdeck.passes.mutation import remove_mutation
-from lowerdeck.rewrites import Rewrite
 from lowerdeck.target import Target
-
-# ExecuTorch guards its softmax with boolean ops, which few targets have.
-_ATTENTION = aten.scaled_dot_product_attention.default
 
 
 def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgram:
@@ -30,20 +27,18 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
     present = {node.target for node in source.graph.nodes}
     stuck = {op for op in present if _has_no_edge_form(op) and target.rewrites.of(op)}
     turns = target.rules.get(AS_STORED) is None and any(map(_is_turned, user_inputs(source)))
-    if not (stuck or turns or _ATTENTION in present):
+    if not (stuck or turns or ATTENTION in present):
         return source
     program = copy_program(source)
     remove_mutation(program)
     editor = Editor(program)
     # Our results have other strides than PyTorch's, which a later view may count on.
-    apply_forms(editor, only={*stuck, _ATTENTION, aten.view.default})
+    apply_forms(editor, only={*stuck, ATTENTION, aten.view.default})
+    # ExecuTorch guards its softmax with boolean ops, which few targets have.
+    take_attention_apart(editor)
     tracer = Tracer(editor, FORMS)
     for node in [node for node in editor.graph.nodes if node.target in stuck]:
-        node.args, node.kwargs = spell_out(node.target, node.args, node.kwargs)
-        for rewrite in target.rewrites.of(node.target):
-            with contextlib.suppress(Refusal):
-                _rewrite(tracer, node, rewrite)
-                break
+        _make_edge_ops(tracer, target, node)
     for node in filter(_is_turned, user_inputs(program) if turns else ()):
         _make_row_major(editor, node)
     for node in editor.graph.nodes:
@@ -51,14 +46,19 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
     return editor.finish()
 
 
-def _rewrite(tracer: Tracer, node: Node, rewrite: Rewrite) -> None:
-    """A piece may be left to the host, which has no kernel for a backend's own op."""
-    mark = node.prev
-    result, pieces = tracer.expand(node, rewrite.bound_to(node.target))
-    if any(getattr(piece.target, "namespace", "aten") != "aten" for piece in pieces):
-        tracer.undo(mark, node)
-        raise Refusal("it has an op of the backend's own")
-    tracer.editor.replace(node, result)
+def _make_edge_ops(tracer: Tracer, target: Target, node: Node, tried: Any = ()) -> None:
+    """A piece may be left to the host, so none may be an op of the backend's own."""
+    node.args, node.kwargs = spell_out(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+    for rewrite in (each for each in target.rewrites.of(node.target) if each not in tried):
+        mark = node.prev
+        with contextlib.suppress(Refusal):
+            result, pieces = tracer.expand(node, rewrite.bound_to(node.target))
+            if all(getattr(piece.target, "namespace", "aten") == "aten" for piece in pieces):
+                tracer.editor.replace(node, result)
+                for piece in (each for each in pieces if _has_no_edge_form(each.target)):
+                    _make_edge_ops(tracer, target, piece, (*tried, rewrite))
+                return
+            tracer.undo(mark, node)
 
 
 def _is_turned(node: Node) -> bool:

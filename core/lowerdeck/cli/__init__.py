@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from lowerdeck.cli import diagnose, inspect, lower, run, runner, suite
+from lowerdeck.cli import diagnose, inspect, llm, lower, run, runner, suite
 
 _TAKES_OPTIONS = {"ignore_unknown_options": True}
 
@@ -19,6 +19,8 @@ app.command(context_settings=_TAKES_OPTIONS)(lower.lower)
 app.command(context_settings=_TAKES_OPTIONS)(run.run)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.explain)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.reduce)
+app.command(context_settings=_TAKES_OPTIONS)(llm.llm)
+app.command()(llm.generate)
 app.command()(inspect.targets)
 app.command()(inspect.doctor)
 app.command()(inspect.kernels)

@@ -117,7 +117,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
             _calibration(flags.calibration, model) if quantizes else None,
             flags.calibration_method,
             flags.keep_on_host or (),
-            dict(map(_precision, flags.precision or ())),
+            dict(map(parse_precision, flags.precision or ())),
             runner,
             [each() if isinstance(each, type) else each for each in passes],
             repair=flags.repair,
@@ -157,7 +157,7 @@ def _calibration(paths: list[Path] | None, model: Any) -> Any:
     return CalibrationFiles(paths, model)
 
 
-def _precision(text: str) -> tuple[str, str]:
+def parse_precision(text: str) -> tuple[str, str]:
     selector, equals, name = text.rpartition("=")
     if not equals:
         raise InputError(f"--precision takes WHAT=PRECISION, such as head=float, not {text!r}")

@@ -27,8 +27,8 @@ class Output:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
-    def text(self, text: object) -> None:
-        print(text, file=self._stream, flush=True)
+    def text(self, text: object, end: str = "\n") -> None:
+        print(text, end=end, file=self._stream, flush=True)
 
     def json(self, value: Any) -> None:
         self.text(json.dumps(value, indent=2))

@@ -10,6 +10,7 @@ from lowerdeck import registry
 from lowerdeck.errors import ExecutionError
 from lowerdeck.execute import stock
 from lowerdeck.pte import Pte, weights_file
+from lowerdeck.pte.registered import load_llm_kernels
 from lowerdeck.util import files
 
 # Files that a backend needs beside the .pte to run it here, by their paths within one folder.
@@ -23,6 +24,9 @@ def load(
 
     `needs` is `Pte.needs`, which a caller that has just emitted the program knows without reading.
     """
+    if "llama" in needs:
+        load_llm_kernels()
+        needs = [name for name in needs if name != "llama"]
     for backend in registry.backends():
         for delegate in set(needs) & set(backend.loaders):
             if missing := backend.missing:

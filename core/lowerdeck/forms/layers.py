@@ -1,6 +1,5 @@
 """Convolution, matrix products, normalization, pooling, resizing and attention."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -306,36 +305,4 @@ for _op in RESIZES:
     _register_resize_overload(_op)
 
 
-@form(aten.scaled_dot_product_attention.default)
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if enable_gqa:
-        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    scores = (query * scale) @ key.transpose(-1, -2)
-    if causal:
-        rows, columns = (torch.arange(x.shape[-2]) for x in (query, key))
-        scores = scores + torch.where(rows[:, None] >= columns, 0.0, -math.inf).to(scores.dtype)
-    if mask is None:
-        return torch.dropout(scores.softmax(-1), dropout, True) @ value
-    # A row with nothing to attend to gives zeros, where a plain softmax would give NaN.
-    allowed = mask if mask.dtype == torch.bool else mask != -math.inf
-    live = allowed.any(-1, keepdim=True)
-    bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
-    scores = scores + torch.where(live, bias, 0.0).to(scores.dtype)
-    attended = torch.dropout(scores.softmax(-1), dropout, True) @ value
-    return attended if is_constant(live) and live.all() else attended * live.to(attended.dtype)
-
-
-def _repeat_heads(x: Tensor, heads: int) -> Tensor:
-    *batch, groups, length, width = x.shape
-    repeated = x.unsqueeze(-3).expand(*batch, groups, heads // groups, length, width)
-    return repeated.reshape(*batch, heads, length, width)
+keep(aten.scaled_dot_product_attention.default)

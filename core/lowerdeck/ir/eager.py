@@ -74,6 +74,16 @@ class Snapshot:
                 for name in store.keys() - contents.keys():
                     del store[name]
 
+    def buffer_aliases(self) -> list[tuple[Any, str, str]]:
+        """Each object that holds a buffer as an attribute, the attribute, and the buffer's path."""
+        paths = {id(data): path for path, data in self.module.named_buffers()}
+        return [
+            (holder, name, paths[id(value)])
+            for _, holder in self._holders
+            for name, value in vars(holder).items()
+            if id(value) in paths and not isinstance(holder, nn.Module)
+        ]
+
     def plain_attributes(self) -> dict[str, list[Any]]:
         """What the module now holds besides buffers and parameters, which export cannot keep."""
         return {

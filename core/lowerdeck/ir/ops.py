@@ -70,6 +70,40 @@ AS_STORED = _define(
 )
 
 
+def _write_cache(cache: Tensor, rows: Tensor, positions: Tensor, axis: int) -> Tensor:
+    if not positions.ndim:
+        positions = positions + torch.arange(rows.shape[axis])
+    return cache.index_copy(axis, positions, rows)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, start: Any, bias: Any, scale: float, axis: int
+) -> Tensor:
+    key, value = (
+        x.transpose(1, 2) if axis == 1 else x.flatten(0, 1)[:, None] for x in (key, value)
+    )
+    if start is not None:
+        bias = torch.arange(key.shape[2]) <= start + torch.arange(query.shape[1])[:, None]
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        query.transpose(1, 2), key, value, bias, scale=scale, enable_gqa=True
+    )
+    return attended.transpose(1, 2).contiguous()
+
+
+# A write in place, along the cache's `axis` of time. One position with no dimensions is the first.
+WRITE_CACHE = _define(
+    "write_cache(Tensor cache, Tensor rows, Tensor positions, int axis) -> Tensor", _write_cache
+)
+# Attention to caches as they lie. The query is [batch, time, heads, width], and where the caches
+# have their heads before their `axis` of time, those count as its batch. With `start`, the query's
+# first row is at that position, and no row sees a later one.
+ATTEND = _define(
+    "attend(Tensor query, Tensor key, Tensor value, Tensor? start, Tensor? bias, float scale, "
+    "int axis) -> Tensor",
+    _attend,
+)
+
+
 @functools.cache
 def channels_last_variant(op: OpOverload) -> OpOverload:
     """An op like `op` whose first operand and result are NHWC."""

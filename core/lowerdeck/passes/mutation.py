@@ -12,9 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.fx import Graph, GraphModule, Node
 
 from lowerdeck import constants
+from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, functional_twin, is_composite, is_tensor
 from lowerdeck.ir.program import adopt, copy_program, inputs_with_specs, results, sync_signature
+from lowerdeck.ir.state import is_shared
 from lowerdeck.passes.blocks import inline_idle_blocks
+from lowerdeck.passes.llama_ops import spell_out_llama_ops
 
 # Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
 _ALWAYS_FRESH = (
@@ -25,6 +28,7 @@ _ALWAYS_FRESH = (
 
 def remove_mutation(program: ExportedProgram) -> None:
     casts_by_itself = inline_idle_blocks(program.graph_module)
+    spell_out_llama_ops(program)
     written = constants.mutated_targets(program)
     buffers = {
         node: str(spec.target)
@@ -59,6 +63,26 @@ def write_back(program: ExportedProgram, values: Mapping[str, Node]) -> None:
         program.graph_signature.output_specs[:0] = specs
         program.graph.output_node().args = ((*values.values(), *results(program.graph)),)
         program.graph_module.recompile()
+
+
+def drop_unread_state(editor: Editor) -> None:
+    """A buffer that each call overwrites before it reads it holds nothing for the next."""
+    program, dropped = editor.program, set()
+    for node, spec in inputs_with_specs(program):
+        is_state = spec.kind == InputKind.BUFFER and node not in editor.constants
+        if is_state and not (node.users or is_shared(node)):
+            dropped.add(spec.target)
+            editor.constants[node] = constants.stored_tensor(program, spec)
+    if dropped:
+        specs = program.graph_signature.output_specs
+        kept = [
+            pair
+            for pair in zip(results(program.graph), specs, strict=True)
+            if pair[1].target not in dropped
+        ]
+        specs[:] = [spec for _, spec in kept]
+        program.graph.output_node().args = (tuple(node for node, _ in kept),)
+        editor.remove_dead_code()
 
 
 def _with_own_sources(program: ExportedProgram) -> ExportedProgram:

@@ -7,10 +7,13 @@ from torch.fx import Node
 
 from lowerdeck.formats import placement
 from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.passes.attention import KERNEL_REASON
 from lowerdeck.pipeline.legalize import KEPT_REASON
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.work import operations
 from lowerdeck.quantize.weights import ROUNDED_AGAIN
+
+_MEANT = (KEPT_REASON, KERNEL_REASON)
 
 
 def cautions(method: LoweredMethod) -> Iterator[str]:
@@ -28,7 +31,7 @@ def _left_on_host(method: LoweredMethod, nodes: list[Node]) -> str | None:
     """What the user keeps on the host is no news to them."""
     reasons, work = dict[Origin, str](), Counter[Origin]()
     for node in nodes:
-        if not placement.on_target(node) and node.meta.get("host_reason") != KEPT_REASON:
+        if not placement.on_target(node) and node.meta.get("host_reason") not in _MEANT:
             reasons.setdefault(origin_of(node), placement.host_reason(node))
             work[origin_of(node)] += operations(node)
     share = work.total() / (sum(map(operations, nodes)) or 1)

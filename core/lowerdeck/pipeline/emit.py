@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from lowerdeck import constants
@@ -28,13 +28,13 @@ from lowerdeck.ir.program import (
     is_channels_last,
     placeholders,
     results,
-    unchanged_buffers,
     with_graph,
 )
 from lowerdeck.ir.shapes import TensorType, make_fake, type_of
 from lowerdeck.ir.state import SHARED_STATE, is_shared
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
 from lowerdeck.pipeline import host
+from lowerdeck.pipeline.host_attention import CacheCalls, stored_shape, writes_to
 from lowerdeck.pipeline.host_tables import look_up
 from lowerdeck.pipeline.partition import Step
 from lowerdeck.pte import exir
@@ -120,10 +120,13 @@ class Emitter:
                     data = boundary.held[node].quantize(data)
                 # Without this mark, a buffer starts as whatever its arena holds. With it, loading
                 # a method sets the buffer back, which must not befall one that others have filled.
-                copy.meta["et_init_buffer"] = not is_shared(copy) or bool(data.any())
-                constants.store_of(program, spec)[spec.target] = data
+                # The kernels for a cache come with a runner that clears its arenas.
+                is_cleared = is_shared(copy) or any(writes_to(n, node) for n in node.users)
+                copy.meta["et_init_buffer"] = not is_cleared or bool(data.any())
+                constants.store_of(program, spec)[spec.target] = data.reshape(stored_shape(node))
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
+        self._cache_calls = CacheCalls(self._tracer)
         for (node, _), copy in zip(kept, copies, strict=True):
             self._values[node] = self._tracer.wrap(copy)
 
@@ -136,7 +139,7 @@ class Emitter:
             stored = any(user.target is ops.AS_STORED for user in node.users)
             strides = value.stride() if stored and is_channels_last(value) else None
             dtype = self._boundary.held.get(node, value).dtype
-            copy.meta["val"] = make_fake(self._source.fake_mode, value.shape, dtype, strides)
+            copy.meta["val"] = make_fake(self._source.fake_mode, stored_shape(node), dtype, strides)
         return copy
 
     def build(
@@ -151,12 +154,9 @@ class Emitter:
                     with self._tracer.recording(step), _named(step):
                         self._values[step] = self._call_host(step, describe is not shape_stub)
             returned: list[Any] = []
-            unchanged = unchanged_buffers(self._source.program)
+            in_place = self._buffers_in_place()
             for position, result in enumerate(results(self._source.graph)):
-                is_kept = position in unchanged
-                returned.append(
-                    self._values[result].node if is_kept else self._result(result, returned)
-                )
+                returned.append(in_place.get(position) or self._result(result, returned))
         self._output.args = (tuple(returned),)
         for node in self._editor.graph.nodes:
             if "origin" in node.meta:
@@ -164,6 +164,18 @@ class Emitter:
         stored = self._editor.program.constants
         stored.update({name: _row_major(data) for name, data in stored.items()})
         return self._editor.finish()
+
+    def _buffers_in_place(self) -> dict[int, Node]:
+        """By position among the results, the buffers that hold their new value already."""
+        program = self._source.program
+        buffers = {spec.target: node for node, spec in inputs_with_specs(program)}
+        pairs = zip(results(program.graph), program.graph_signature.output_specs, strict=True)
+        return {
+            position: self._values[buffer].node
+            for position, (result, spec) in enumerate(pairs)
+            if spec.kind == OutputKind.BUFFER_MUTATION
+            if result is (buffer := buffers[spec.target]) or writes_to(result, buffer)
+        }
 
     def _result(self, result: Any, earlier: list[Any]) -> Any:
         """Each output needs memory of its own: not an input's, a constant's or another output's."""
@@ -194,6 +206,10 @@ class Emitter:
         args, kwargs = map_nested(self._read, (node.args, node.kwargs))
         if node in self._boundary.skipped:
             return args[0]
+        if node.target is ops.WRITE_CACHE:
+            return self._cache_calls.write(*args)
+        if node.target is ops.ATTEND:
+            return self._cache_calls.attend(*args)
         if node.target in placement.CONVERSIONS:
             before, after = encoding_of(arg(node)), encoding_of(node)
             value = host.dequantize(args[0], before) if before else args[0]
@@ -203,6 +219,8 @@ class Emitter:
         if node.target is aten.linear.default and for_stock_passes:
             # They take a linear layer's weight for untransposed, and look for the permute after it.
             args = (args[0], unfolded(args[1]), args[2])
+        if node.target is aten._assert_scalar.default:
+            return self._tracer.record(node.target, args, kwargs, [])
         if node.target is aten.sym_size.int:
             return args[0].shape[args[1]]
         if not isinstance(node.target, OpOverload):

@@ -102,7 +102,14 @@ def _watched(snapshot: Snapshot) -> Iterator[None]:
             if old is None or len(old) != len(now) or any(map(operator.is_not, old, now)):
                 snapshot.assigned.append(name)
 
+    def follow_buffers(*_: Any) -> None:
+        """Export swaps the buffers for its own, and would take their other names for constants."""
+        for holder, name, path in aliases:
+            setattr(holder, name, module.get_buffer(path))
+
     with snapshot.twin(own_tensors=False).in_place() as module:
+        aliases = snapshot.buffer_aliases()
+        module.register_forward_pre_hook(follow_buffers)
         module.register_forward_pre_hook(lambda *_: before.update(snapshot.plain_attributes()))
         module.register_forward_hook(compare)
         yield

@@ -18,6 +18,7 @@ from lowerdeck.ir.shapes import TensorType, is_static, same_shape
 from lowerdeck.ir.tracer import Function, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.pte import exir
+from lowerdeck.pte.registered import CACHE_KERNELS
 
 CONTROL_FLOW = tuple(
     getattr(torch.ops.higher_order, name) for name in ("cond", "map_impl", "while_loop", "scan")
@@ -47,9 +48,15 @@ class Host:
         """Without this kernel, a program takes all of its inputs contiguous."""
         return exir.kernel_name(exir.TO_DIM_ORDER) in self._kernels
 
+    @property
+    def works_on_caches(self) -> bool:
+        return all(kernel in self._kernels for kernel in CACHE_KERNELS)
+
     def refusal(self, node: Node) -> str | None:
         op = node.target
         if op in CONTROL_FLOW or op in _ERASED_BY_EMITTER or op is ops.AS_STORED:
+            return None
+        if op in (ops.ATTEND, ops.WRITE_CACHE) and self.works_on_caches:
             return None
         needed = _NEEDS.get(op) or [copying(op)]
         names = [exir.kernel_name(kernel) for kernel in needed]

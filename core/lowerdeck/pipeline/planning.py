@@ -12,6 +12,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import leaves
 from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, flat_program
+from lowerdeck.passes.attention import take_attention_apart
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.pipeline.compiling import Prove, compile_partition
 from lowerdeck.pipeline.driver import Driver
@@ -131,6 +132,7 @@ class Pipeline:
                 node.meta["origin"].keep_on_host = True
         editor = Editor(program)
         to_canonical_form(editor)
+        take_attention_apart(editor)
         Legalizer(editor, Targets(self.targets.main), self._host, {}).run()
         editor.finish()
         emitter = Emitter(editor, Boundary(), self._lower_body, in_body=True)

@@ -4,12 +4,14 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.formats.targets import Targets
+from lowerdeck.passes.attention import ATTENTION, take_attention_apart, use_cache_kernels
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.complex_numbers import split_complex_values
 from lowerdeck.passes.float_types import compute_in_fp32, has_other_floats
 from lowerdeck.passes.manager import OwnPass
+from lowerdeck.passes.mutation import drop_unread_state
 from lowerdeck.passes.permutes import cancel_across_reshapes
 from lowerdeck.passes.splitting import split_sliced_layers
 from lowerdeck.pipeline.host import Host
@@ -32,6 +34,11 @@ def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> li
         and OwnPass("compute_in_fp32", lambda e: compute_in_fp32(e, types), keeps_results=False),
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
+        OwnPass("drop_unread_state", drop_unread_state),
+        target.shares_processor
+        and host.works_on_caches
+        and OwnPass("use_cache_kernels", use_cache_kernels),
+        not target.rules.get(ATTENTION) and OwnPass("take_attention_apart", take_attention_apart),
         OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
         OwnPass("fuse_batch_norm", fold_into_weights),
         came_quantized and mixes and OwnPass("respect_float_ops", pt2e.respect_float_ops),

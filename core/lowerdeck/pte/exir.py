@@ -128,7 +128,9 @@ def edge_manager(
         program._verifiers = [EXIREdgeDialectVerifier(config, class_only=True)]
         for module in program.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-                if node.op == "call_function" and should_lower_to_edge(node.target):
+                # As an edge op, one that only writes to a cache would be taken for dead code.
+                writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+                if node.op == "call_function" and should_lower_to_edge(node.target) and not writes:
                     node.target = aten_to_edge(node.target)
     manager = EdgeProgramManager(dict(programs), dict(constant_methods or {}) or None, config)
     names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}

@@ -1,9 +1,14 @@
 """The kernels and delegates that ExecuTorch's Python runtime has."""
 
 import functools
+import importlib
 from typing import Any
 
 from lowerdeck.pte import exir  # noqa: F401  (registers the quantized kernels)
+
+CACHE_KERNELS = frozenset(
+    f"llama::{name}.out" for name in ("custom_sdpa", "update_cache", "update_cache_with_indices")
+)
 
 
 @functools.cache
@@ -16,6 +21,11 @@ def python_runtime() -> Any:
 def stock_kernels() -> set[str]:
     """The kernels that the Python runtime has now, those of libraries that the user loaded too."""
     return python_runtime().operator_registry.operator_names
+
+
+def load_llm_kernels() -> None:
+    """Add the wheel's `llama::` kernels to the Python runtime, and their ops to PyTorch."""
+    importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
 
 
 def stock_delegates() -> list[str]:

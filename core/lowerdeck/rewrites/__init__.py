@@ -2,6 +2,7 @@
 
 from lowerdeck.rewrites import (  # noqa: F401
     arithmetic,
+    attention,
     complex_numbers,
     convolution,
     indexing,

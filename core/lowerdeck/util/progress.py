@@ -27,8 +27,12 @@ def hidden() -> contextlib.AbstractContextManager[None]:
 
 
 def announce(step: str) -> None:
+    note(f"{step}...")
+
+
+def note(text: str) -> None:
     if console := _console.get():
-        console.print(f"{step}...", style="dim", markup=False, highlight=False)
+        console.print(text, style="dim", markup=False, highlight=False, soft_wrap=True)
 
 
 def warn(text: str) -> None:

@@ -24,6 +24,7 @@ _SMALLEST_HALF = 2.0**-14
 
 _EXACT = {
     *(*MOVEMENT, *placement.CONVERSIONS, *placement.ATTACHED, ops.AS_STORED, operator.getitem),
+    ops.WRITE_CACHE,
     *(aten.cat.default, aten.clone.default, aten.flip.default, aten.constant_pad_nd.default),
     *(aten.index_select.default, aten.index.Tensor, aten.gather.default, aten.embedding.default),
     *(aten.index_put.default, aten.where.self, aten.clamp.default, aten._to_copy.default),

@@ -1,0 +1,138 @@
+"""`lowerdeck llm` and `lowerdeck generate`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowerdeck import registry
+from lowerdeck.cli import options
+from lowerdeck.cli import requests as shared
+from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.errors import InputError
+from lowerdeck.util import files, progress
+
+_TRANSFORMERS = registry.python_package("transformers", "llm")
+_PROMPT = "The lighthouse keeper climbed the stairs each evening at six, and wrote in the log:"
+
+
+def llm(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL [TARGET OPTIONS]",
+            help="A Hugging Face causal model: a name or a folder.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    target: Annotated[
+        str, typer.Option("--target", "-t", help="A target's name.")
+    ] = "xnnpack-fp32",
+    max_context: Annotated[int, typer.Option(help="Tokens that the cache holds.")] = 1024,
+    chunk: Annotated[
+        int | None, typer.Option(help="Tokens in one call: 128 on XNNPACK, and else 32.")
+    ] = None,
+    cache_kernels: Annotated[
+        bool, typer.Option(help="On XNNPACK, use the llama:: kernels of ExecuTorch's LLM runners.")
+    ] = True,
+    prompt: Annotated[str, typer.Option(help="The text to verify on.")] = _PROMPT,
+    calibration: Annotated[
+        Path | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
+    ] = None,
+    precision: shared.Precision = None,
+    verify: Annotated[bool, typer.Option(help="Check a prompt and a few steps.")] = True,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Lower a language model with a static cache, and save it with its tokenizer."""
+    with session(verbose) as out:
+        registry.backend_of(target)
+        _require_transformers()
+        passage = files.read_text(calibration) if calibration else prompt
+        files.require_writable(output)
+        progress.announce("load")
+        from lowerdeck.llm import hub
+        from lowerdeck.llm.lowering import LanguageModel
+
+        settings, rest = options.parse(registry.target_class(target), target, arguments)
+        name, made = options.only_argument(rest, "model"), registry.make_target(target, **settings)
+        job = LanguageModel(hub.load_model(name), made, max_context, chunk, cache_kernels)
+        tokenizer = hub.load_tokenizer(name)
+        if made.schemes[0].activations and not calibration:
+            progress.warn("ranges come from the prompt alone: give --calibration some real text")
+        chosen = dict(map(shared.parse_precision, precision or ()))
+        lowered = job.lower(tokenizer.encode(passage), precision=chosen)
+        if verify:
+            progress.announce("verify")
+            lowered.verify(calls=job.first_calls(tokenizer.encode(prompt)))
+        folder = _tokenizer_folder(output)
+        saved = {folder / path: data for path, data in hub.tokenizer_files(tokenizer).items()}
+        files.write_together(saved, within=folder)
+        lowered.save(output)
+        out.json(lowered.report.to_dict()) if as_json else out.text(lowered.report)
+
+
+def generate(
+    program: Annotated[Path, typer.Argument(help="A .pte from `lowerdeck llm`.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue, or to answer with --chat.")],
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(help="A folder, a tokenizer.json or a name. By default, the one beside it."),
+    ] = None,
+    chat: Annotated[bool, typer.Option(help="Put the prompt in the chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="At 0, the likeliest token.")] = 0.0,
+    seed: int = 0,
+    verbose: Verbose = False,
+) -> None:
+    """Stream a language model's text, and say how fast it came."""
+    with session(verbose) as out:
+        _require_transformers()
+        data, beside = files.read_bytes(program), _tokenizer_folder(program)
+        if not (tokenizer or beside.is_dir()):
+            raise InputError(f"there is no {beside}: give --tokenizer")
+        from tokenizers.decoders import DecodeStream
+
+        from lowerdeck.execute import loading
+        from lowerdeck.llm import hub
+        from lowerdeck.llm.generation import Generator
+        from lowerdeck.pte import Pte
+
+        pte, words = Pte(data, str(program)), hub.load_tokenizer(tokenizer or str(beside))
+        artifacts = loading.read_artifacts(loading.artifacts_folder(program))
+        generator = Generator(pte, loading.load(data, pte.needs, artifacts))
+        tokens, times = _encoded(words, prompt, chat), [time.perf_counter()]
+        stream = DecodeStream(tokens, skip_special_tokens=True)
+        for token in generator.after(tokens, max_tokens, temperature, seed):
+            times.append(time.perf_counter())
+            out.text(stream.step(words.backend_tokenizer, token) or "", end="")
+        out.text("")
+        progress.note(_speeds(len(tokens), times))
+
+
+def _require_transformers() -> None:
+    if not _TRANSFORMERS.is_present():
+        raise InputError(f"language models need transformers: {_TRANSFORMERS.install}")
+
+
+def _tokenizer_folder(program: Path) -> Path:
+    return program.with_suffix(".tokenizer")
+
+
+def _encoded(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    if not chat:
+        return tokenizer.encode(prompt)
+    if not tokenizer.chat_template:
+        raise InputError("--chat needs a tokenizer with a chat template, and this one has none")
+    turns = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+
+
+def _speeds(prompt: int, times: list[float]) -> str:
+    """`times` has the start, and then when each token came."""
+    told = [f"{prompt} tokens of prompt", f"{len(times) - 1} generated"]
+    for index, (count, span) in enumerate([(prompt, times[:2]), (len(times) - 2, times[1:])]):
+        if len(span) > 1:
+            told[index] += f", at {count / (span[-1] - span[0]):.1f} tokens per second"
+    return "; ".join(told)

@@ -1,0 +1,1 @@
+"""Lowers Hugging Face's causal language models, and generates text with the result."""

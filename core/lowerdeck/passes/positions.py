@@ -1,0 +1,131 @@
+"""Finds out whether a cache's positions count up, and whether a mask is the causal one for them.
+
+Models spell both in many ways. So the ops that make them are run, for each position of the cache.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import aten, dtype_of, is_float, is_random, is_tensor, shape_of
+from lowerdeck.ir.shapes import is_static, settled
+from lowerdeck.ir.signature import size_range
+
+_MOST_RUNS = 4096
+_MOST_OPS = 200
+_PICKING = (aten.slice.Tensor, aten.select.int)
+# Added to a score, this leaves it no weight in fp32.
+_SHUT_OUT = -1e4
+
+
+class _Unknown(Exception):
+    """The value depends on more than the position and the number of rows."""
+
+
+class Positions:
+    """The positions that one call writes to, in a cache with room for `capacity`."""
+
+    def __init__(self, editor: Editor, node: Node, capacity: int) -> None:
+        self._editor, self.node, self._capacity = editor, node, capacity
+        self._count = settled(shape_of(node)[0])
+        self._first: Node | None = None  # the one integer that they are made from
+        self._causal: dict[Node, bool] = {}
+
+    @functools.cached_property
+    def count_up(self) -> bool:
+        if isinstance(self._count, int) and self._count == 1:
+            return True
+        return self._holds(self.node, lambda value, wanted: value.equal(wanted))
+
+    def is_causal(self, mask: Node) -> bool:
+        """Whether each row sees all positions up to its own, and no others."""
+
+        def matches(value: Tensor, positions: Tensor) -> bool:
+            seen = torch.arange(self._capacity) <= positions[:, None]
+            if value.numel() != seen.numel() or value.shape[-1] != self._capacity:
+                return False
+            value = value.reshape(seen.shape)
+            if value.dtype == torch.bool:
+                return value.equal(seen)
+            return bool(torch.where(seen, value == 0, value <= _SHUT_OUT).all())
+
+        if mask not in self._causal:
+            is_own = self._holds(self.node, lambda value, wanted: value.equal(wanted))
+            self._causal[mask] = is_own and self._holds(mask, matches)
+        return self._causal[mask]
+
+    def _holds(self, node: Node, test: Any) -> bool:
+        try:
+            steps = self._steps(node)
+            return all(
+                test(self._run(steps, first, count), torch.arange(first, first + count))
+                for first, count in self._cases()
+            )
+        except (_Unknown, IndexError, RuntimeError):  # The model does not take every position.
+            return False
+
+    def _cases(self) -> Iterator[tuple[int, int]]:
+        """The longest calls that fill the cache, and the shortest at either end."""
+        ends = (self._count,) * 2 if isinstance(self._count, int) else size_range(self._count)
+        least, most = (min(max(int(count), 1), self._capacity) for count in ends)
+        step = max(most, self._capacity // _MOST_RUNS)
+        yield from ((self._capacity - most, most), (self._capacity - least, least), (0, least))
+        yield from ((first, most) for first in range(0, self._capacity - most, step))
+
+    def _steps(self, last: Node) -> list[Node]:
+        """What makes a value, in order, back to constants, sizes and the first position."""
+        found, stack = set[Node](), [last]
+        while stack:
+            node = stack.pop()
+            if node in found:
+                continue
+            found.add(node)
+            if node in self._editor.constants or node.target is aten.sym_size.int:
+                continue
+            if self._is_first_position(node) and self._first in (None, node):
+                self._first = node
+            elif node.op != "call_function" or is_random(node.target) or len(found) > _MOST_OPS:
+                raise _Unknown
+            else:
+                stack += node.all_input_nodes
+        return sorted(found)
+
+    def _is_first_position(self, node: Node) -> bool:
+        """One integer, that is an input or a buffer, or is picked from one."""
+        if not _is_one_integer(node):
+            return False
+        sources = node.all_input_nodes
+        is_picked = node.target in _PICKING and sources[0].op == "placeholder"
+        return node.op == "placeholder" or (is_picked and not _is_one_integer(sources[0]))
+
+    def _run(self, steps: list[Node], first: int, count: int) -> Any:
+        values: dict[Node, Any] = {}
+        for node in steps:
+            if node is self._first:
+                values[node] = torch.full(shape_of(node), first, dtype=dtype_of(node))
+            elif node in self._editor.constants:
+                values[node] = self._editor.constants[node]
+            elif node.target is aten.sym_size.int:
+                values[node] = self._size(node, count)
+            else:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return values[steps[-1]]
+
+    def _size(self, node: Node, count: int) -> int:
+        size = settled(node.meta["val"])
+        if isinstance(size, int):
+            return size
+        if isinstance(self._count, int) or size.node.expr != self._count.node.expr:
+            raise _Unknown
+        return count
+
+
+def _is_one_integer(node: Node) -> bool:
+    is_integer = is_tensor(node) and not is_float(node) and dtype_of(node) != torch.bool
+    return is_integer and is_static(shape_of(node)) and node.meta["val"].numel() == 1

@@ -1,0 +1,190 @@
+"""`lowerdeck llm` and `lowerdeck generate`, on tiny models of the library's own classes."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.export import Dim
+
+import lowerdeck
+from lowerdeck import registry
+from lowerdeck.errors import InputError
+from lowerdeck.pte import Pte
+from toolkit import assert_matches, target_or_skip
+
+transformers = pytest.importorskip("transformers")
+
+from lowerdeck.llm.generation import Generator  # noqa: E402
+from lowerdeck.llm.lowering import LanguageModel  # noqa: E402
+
+SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.3}
+FAMILIES = {
+    "llama": SIZES | {"tie_word_embeddings": True},
+    "mistral": SIZES | {"sliding_window": 6},
+    "qwen3": SIZES,
+    "gemma3_text": SIZES
+    | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
+}
+PROMPT = [5, 17, 40, 8, 61, 33, 90, 12, 7, 54, 21]
+
+
+def tiny(family="llama"):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def greedy(model, prompt, count):
+    """Without any cache."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def generator(model, target, **options):
+    job = LanguageModel(model, registry.make_target(target_or_skip(target)), 24, 4, **options)
+    lowered = job.lower(PROMPT)
+    lowered.verify(calls=job.first_calls(PROMPT))
+    return lowered, Generator(Pte(lowered.buffer), lowered._load())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_generates_pytorchs_tokens(family):
+    model = tiny(family)
+    model.generation_config.eos_token_id = None
+    lowered, made = generator(model, "xnnpack-fp32")
+    assert list(made.after(PROMPT, 99)) == greedy(model, PROMPT, 24 - len(PROMPT))
+    assert "llama::custom_sdpa.out" in lowered.report.kernels
+    # Only a window needs its mask to be computed.
+    assert ("aten::where.self_out" in lowered.report.kernels) == (
+        "sliding_window" in FAMILIES[family]
+    )
+    assert "aten::copy_" not in lowered.report.kernels and not lowered.report.warnings
+
+
+@pytest.mark.parametrize(
+    ("target", "methods"), [("xnnpack-fp32", ["forward"]), ("coreml-fp32", ["decode", "prefill"])]
+)
+def test_a_program_for_the_plain_runtime(target, methods):
+    model = tiny()
+    lowered, made = generator(model, target, cache_kernels=False)
+    assert [each.name for each in lowered.report.methods] == methods
+    assert not any(name.startswith("llama::") for name in lowered.report.kernels)
+    assert list(made.after(PROMPT, 5)) == greedy(model, PROMPT, 5)
+    with pytest.raises(InputError, match="the prompt has 24 tokens"):
+        next(made.after([3] * 24, 1))
+
+
+def test_generation_stops_at_an_end_token():
+    model = tiny()
+    expected = greedy(model, PROMPT, 6)
+    model.generation_config.eos_token_id = [95, expected[4]]
+    _, made = generator(model, "xnnpack-fp32")
+    assert list(made.after(PROMPT, 9)) == expected[: expected.index(expected[4])]
+
+
+@pytest.mark.parametrize("runner", [None, "llm"])
+def test_the_librarys_own_cache_wrapper(runner):
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    model, length = tiny(), Dim("length", min=1, max=12)
+    model.generation_config.cache_implementation = "static"
+    wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=24)
+    tokens = torch.tensor([PROMPT])
+    given = {"input_ids": tokens[:, :8], "cache_position": torch.arange(8)}
+    shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
+    lowered = lowerdeck.lower(wrapper, example_kwargs=given, dynamic_shapes=shapes, runner=runner)
+    lowered.verify()
+    lowered.run(**given)
+    step = lowered.run(input_ids=tokens[:, 8:9], cache_position=torch.tensor([8]))
+    assert_matches(step, model(tokens[:, :9], use_cache=False).logits[:, 8:], 80)
+    assert ("llama::update_cache.out" in lowered.report.kernels) == bool(runner)
+    assert not wrapper.key_cache_0.any()
+
+
+def test_what_cannot_be_lowered_is_named():
+    target = registry.make_target("xnnpack-fp32")
+    with pytest.raises(InputError, match="from 5 to 1,024 tokens"):
+        LanguageModel(tiny("gpt2"), target, 4096)
+    config = transformers.MambaConfig(vocab_size=96, hidden_size=16, num_hidden_layers=1)
+    with pytest.raises(InputError, match=r"MambaForCausalLM .*cache of keys and values"):
+        LanguageModel(transformers.MambaForCausalLM(config), target, 24).lower(PROMPT)
+
+
+def command(*words):
+    words = [sys.executable, "-m", "lowerdeck", *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+def text_runner(pte, prompt, count):
+    """The text from the wheel's own runner, in a process that has never seen Lowerdeck."""
+    paths = str(pte), str(pte.with_suffix(".tokenizer") / "tokenizer.json")
+    script = f"""
+import executorch.extension.pybindings.portable_lib, executorch.kernels.quantized
+import executorch.extension.llm.custom_ops.custom_ops
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+runner, pieces = TextLLMRunner(*{paths!r}), []
+config = GenerationConfig(echo=False, max_new_tokens={count}, temperature=0.0)
+runner.generate({prompt!r}, config, pieces.append)
+open({str(pte.with_suffix(".txt"))!r}, "w").write("".join(pieces))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    return pte.with_suffix(".txt").read_text()
+
+
+def test_from_a_folder_to_text(tmp_path):
+    import tokenizers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())[:94] + ["Ġ", "<end>"]  # noqa: RUF005
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(letters)}, []))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer, model = transformers.PreTrainedTokenizerFast(tokenizer_object=words), tiny()
+    model.generation_config.eos_token_id = 95
+    for each in (tokenizer, model):
+        each.save_pretrained(tmp_path / "model")
+    pte, prompt = tmp_path / "model.pte", "A short one"
+    done = command("llm", tmp_path / "model", "--max-context", 32, "-o", pte)
+    assert done.returncode == 0, done.stderr
+    expected = tokenizer.decode(greedy(model, tokenizer.encode(prompt), 8))
+    done = command("generate", pte, "--prompt", prompt, "--max-tokens", 8)
+    assert done.stdout == expected + "\n" and "tokens per second" in done.stderr
+    assert text_runner(pte, prompt, 8) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_pretrained_text_through_executorchs_runner(name, tmp_path):
+    pte, prompt = tmp_path / "model.pte", "The history of the bicycle begins in"
+    done = command("llm", name, "--max-context", 256, "-o", pte)
+    assert done.returncode == 0, done.stderr
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with torch.no_grad():
+        expected = tokenizer.decode(greedy(model, tokenizer.encode(prompt), 64))
+    assert text_runner(pte, prompt, 64) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_torchao", [False, True])
+def test_pretrained_in_bf16(by_torchao):
+    from torchao import quantization as ao
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    if by_torchao:
+        ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
+    text = transformers.AutoTokenizer.from_pretrained(name).encode("The bicycle was invented in")
+    given = {"input_ids": torch.tensor([text]), "use_cache": False}
+    lowered = lowerdeck.lower(model, target="xnnpack-8da4w", example_kwargs=given)
+    lowered.verify()
+    layers = sum(isinstance(each, torch.nn.Linear) for each in model.modules())
+    assert (
+        sum(each.ops.get("aten.linear.default", 0) for each in lowered.report.partitions) == layers
+    )
+    assert not lowered.report.substitutions and lowered.run(**given)[0].dtype == torch.bfloat16
