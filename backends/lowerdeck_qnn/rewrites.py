@@ -13,6 +13,7 @@ from lowerdeck.ir.tracer import emit, result_of
 from lowerdeck.rewrites import exact
 from lowerdeck.rewrites.arithmetic import round_to_decimals
 from lowerdeck.rewrites.pooling import adaptive_max_by_windows
+from lowerdeck.rewrites.selection import kth_value_by_top_k
 from lowerdeck_qnn.ops import LARGEST_POSITIONS
 
 _own = shared.Rewrites()
@@ -51,7 +52,7 @@ def median_of_numbers(op: Any, x: Tensor, dim: int = 0, keepdim: bool = False) -
     if op is aten.median.default:
         return median_of_numbers(aten.median.dim, x.reshape(-1))[0]
     require(x.ndim, "it has no dimensions")
-    return list(x.kthvalue((x.shape[dim] + 1) // 2, dim, keepdim))
+    return kth_value_by_top_k(x, (x.shape[dim] + 1) // 2, dim, keepdim)
 
 
 @_own.add(*_ANY, *_ALL, fragile=True)

@@ -9,7 +9,7 @@ from torch import nn
 
 from lowerdeck.suite.cases.tools import trained
 from sweeps import FUNCTIONS, Probe, float_faults, quantized_faults, run_together
-from toolkit import host_ops, lowered_and_verified
+from toolkit import assert_passes, host_ops, lowered_and_verified
 
 slow = pytest.mark.slow
 TARGETS = ["qnn-fp16", "qnn-8a8w", pytest.param("qnn-16a8w", marks=slow)]
@@ -168,6 +168,10 @@ def test_median_finer_than_a_step_survives():
     x = torch.linspace(-3, 3, 201) + 0.004
     (actual,) = lowered_and_verified(torch.median, x, target="qnn-8a8w").run(x)
     torch.testing.assert_close(actual, x.median(), rtol=2e-3, atol=0)
+
+
+def test_median_through_the_partitioner():
+    assert_passes("qnn-partitioner", "op/median")
 
 
 def test_sum_of_integers_wraps():
