@@ -4,19 +4,26 @@ coremltools' builder is slow, and rules mostly run only to be asked about an op.
 noted here, and replayed into it when a partition is finished.
 """
 
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, WeightEncoding
 from lowerdeck.formats.half import HALF_MAX, require_fits_half
+from lowerdeck.ir.program import results
+from lowerdeck.pipeline.linking import without_state
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_coreml import serialize
 from lowerdeck_coreml.limits import HALF_SMALLEST, MAX_RANK, Settings
-from lowerdeck_coreml.program import Tensor, build_program
+from lowerdeck_coreml.linking import Model
+from lowerdeck_coreml.program import Tensor, build_function
+from lowerdeck_coreml.state import buffers_within
 
 _FLOATS = {torch.float32: "fp32", torch.float16: "fp16"}
 # The runtime converts all of these to and from int32 at a model's edges.
@@ -95,10 +102,18 @@ class Builder:
         return x if high == math.inf else self.apply("minimum", x, high)
 
     def finish(self, partition: Partition) -> Delegate:
-        inputs = [self._stored[value.node] for value in partition.inputs]
-        outputs = [self._stored[value.node] for value in partition.outputs]
-        program = build_program(self._tensors, inputs, outputs, self.settings)
-        return serialize.to_delegate(program, partition.method, self.settings)
+        function = self._function(partition, {})
+        (plain,) = serialize.to_delegates({partition.method: function}, self.settings)
+        held = buffers_within(partition, lambda node: self._stored[node].dtype == "fp16")
+        build = functools.partial(self._function, partition, held)
+        return Model(**vars(plain), method=partition.method, build=build, holds=held)
+
+    def _function(self, partition: Partition, held: Mapping[Node, int]) -> Any:
+        stored, called = self._stored, without_state(partition, held)
+        inputs = [stored[value.node] for value in called.inputs]
+        outputs = [stored[value.node] for value in called.outputs]
+        states = {stored[node]: stored[results(node.graph)[at]] for node, at in held.items()}
+        return build_function(self._tensors, inputs, outputs, states, self.settings)
 
     def _view(self, value: Value, dtype: str) -> Tensor:
         encoding = value.encoding

@@ -14,18 +14,39 @@ from lowerdeck_coreml.kernels import KERNELS
 from lowerdeck_coreml.vendor import types
 
 
-def evaluate(function: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The function's outputs by name."""
+def new_state(function: Any) -> dict[Any, np.ndarray]:
+    """What a function holds between calls, as the runtime sets it up: fp16 zeros."""
+    state = {}
+    for var in function.inputs.values():
+        if types.is_state(var.sym_type):
+            if var.dtype is not types.fp16 or types.symbolic.any_symbolic(var.shape):
+                raise ExecutionError("Core ML's state is fp16, and of a fixed shape", "load")
+            state[var] = np.zeros(var.shape, np.float16)
+    return state
+
+
+def evaluate(
+    function: Any, inputs: Mapping[str, np.ndarray], state: dict[Any, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """The function's outputs by name. `state` comes from `new_state`, and is updated."""
+    state = new_state(function) if state is None else state
     last_reader = {var: op for op in function.operations for var in op.get_flattened_inputs()}
     last_reader.update(dict.fromkeys(function.outputs))
     with np.errstate(all="ignore"):
-        values = {var: _as_declared(var, inputs[name]) for name, var in function.inputs.items()}
+        given = {name: var for name, var in function.inputs.items() if var not in state}
+        values = {var: _as_declared(var, inputs[name]) for name, var in given.items()}
         for op in function.operations:
-            if op.op_type != "const":
+            if op.op_type == "read_state":
+                values[op.outputs[0]] = state[op.input]
+            elif op.op_type == "coreml_update_state":
+                # A copy, since the value may be the caller's own memory.
+                written = np.array(values.get(op.value, op.value.val), np.float16)
+                values[op.outputs[0]] = state[op.state] = written
+            elif op.op_type != "const":
                 values.update(zip(op.outputs, _run(op, values), strict=True))
-                for var in op.get_flattened_inputs():
-                    if last_reader[var] is op:
-                        values.pop(var, None)
+            for var in op.get_flattened_inputs():
+                if last_reader[var] is op:
+                    values.pop(var, None)
     return {var.name: np.asarray(values.get(var, var.val)) for var in function.outputs}
 
 

@@ -12,7 +12,7 @@ from lowerdeck.execute import stock
 from lowerdeck.execute.hybrid import DelegateSite, HybridExecutor, Server
 from lowerdeck.pte import Pte
 from lowerdeck_coreml import DELEGATE_ID, serialize
-from lowerdeck_coreml.evaluator import evaluate
+from lowerdeck_coreml.evaluator import evaluate, new_state
 
 
 def executor_name() -> str:
@@ -32,10 +32,12 @@ def _has_core_ml() -> bool:
 def _serve(site: DelegateSite) -> Server:
     """Like the runtime, it converts types at the edges and passes a scalar as a vector of one."""
     model = serialize.load_model(site.blob, site.named_data)
+    # Each delegate call has its own, even where methods share a model.
+    state = new_state(model.function)
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         arrays = {f.name: _admitted(f, x) for f, x in zip(model.inputs, inputs, strict=True)}
-        results = evaluate(model.function, arrays)
+        results = evaluate(model.function, arrays, state)
         outputs = []
         for name, info in zip(model.outputs, site.tensors[len(inputs) :], strict=True):
             output = torch.from_numpy(results[name].copy()).to(info.dtype)

@@ -30,7 +30,7 @@ _ALWAYS_FP32 = {aten.linalg_vector_norm, aten.log1p, aten.sinc, aten.var, aten.v
 # These bring a very large or very small operand back to an ordinary size.
 _TAMING = {
     *(aten.softmax, aten.log_softmax, aten.div, aten.log, aten.rsqrt, aten.sigmoid, aten.tanh),
-    *(aten.layer_norm, aten.group_norm),
+    *(aten.layer_norm, aten.group_norm, aten.sin, aten.cos),
 }
 # How many ops an extreme value is followed through. Without a limit it would take every residual.
 _REACH = 8

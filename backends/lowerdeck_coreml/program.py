@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,15 +52,17 @@ class Tensor:
         return [x for x in flat if isinstance(x, Tensor)]
 
 
-def build_program(
+def build_function(
     tensors: Sequence[Tensor],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
+    states: Mapping[Tensor, Tensor],
     settings: Settings,
 ) -> Any:
+    """`states` maps the inputs that Core ML is to hold between calls to their next values."""
     with quiet():
         mb.name_count.clear()
-        return _Replay(settings).program(tensors, inputs, outputs)
+        return _Replay(settings).function(tensors, inputs, outputs, states)
 
 
 class _Replay:
@@ -72,29 +74,43 @@ class _Replay:
         self._sizes: dict[sympy.Expr, Any] = {}
         self._shown: dict[sympy.Expr, tuple[Any, int]] = {}
 
-    def program(
-        self, tensors: Sequence[Tensor], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    def function(
+        self,
+        tensors: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        states: Mapping[Tensor, Tensor],
     ) -> Any:
         readers = Counter(operand for tensor in tensors for operand in tensor.operands())
         readers.update(outputs)
         halved = {t.fields["x"] for t in tensors if t.kind == "cast" and t.dtype == "fp16"}
+        # The runtime converts at the edges, so an input that is only cast needs no cast.
+        halved = {tensor for tensor in halved if tensor.dtype == "fp32" and readers[tensor] == 1}
         placeholders, declared = {}, []
         for index, tensor in enumerate(inputs):
-            # The runtime converts at the edges, so an input that is only cast needs no cast.
-            half = tensor.dtype == "fp32" and tensor in halved and readers[tensor] == 1
-            dtype = self._blaming(tensor, self._edge_type, "fp16" if half else tensor.dtype)
+            dtype = "fp16" if tensor in halved else tensor.dtype
+            dtype = self._blaming(tensor, self._edge_type, dtype)
             name, shape = f"input_{index}", tensor.shape or ()
             sizes = self._blaming(tensor, lambda shape: list(map(_declared_size, shape)), shape)
             builtin = types.string_to_builtin(dtype)
             placeholders[name] = mb.placeholder(tuple(map(self._dimension, shape)), builtin)
             declared.append(ct.TensorType(name, sizes, builtin))
+        for index, tensor in enumerate(states):
+            placeholders[f"state_{index}"] = mb.state_tensor_placeholder(tensor.shape, types.fp16)
         with mil.Function(placeholders, ct.target[f"iOS{self._ios}"]) as function:
-            for tensor, var in zip(inputs, function.inputs.values(), strict=True):
+            given = dict(zip((*inputs, *states), function.inputs.values(), strict=True))
+            for tensor in states:
+                var = mb.read_state(input=given[tensor])
+                self._bind(tensor, var if tensor in halved else _cast(var, tensor.dtype))
+            for tensor in inputs:
+                var = given[tensor]
                 is_float = tensor.dtype in ("fp32", "fp16")
                 self._bind(tensor, var if is_float else _cast(var, tensor.dtype))
             for tensor in tensors:
                 if tensor.kind != "input":
                     self._blaming(tensor, self._replay, tensor)
+            for tensor, value in states.items():
+                mb.coreml_update_state(state=given[tensor], value=self._vars[value])
             results: list[Any] = []
             for index, tensor in enumerate(outputs):
                 var = _cast(
@@ -106,9 +122,7 @@ class _Replay:
                 results.append(var)
             function.set_outputs(results)
         function.set_input_types(tuple(declared))
-        program = mil.Program()
-        program.add_function("main", function)
-        return program
+        return function
 
     def _blaming(self, tensor: Tensor, function: Any, argument: Any) -> Any:
         assert tensor.op is not None

@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from executorch.backends.apple.coreml import executorchcoreml
 
 from lowerdeck.errors import ExecutionError, Refusal, first_line, require
 from lowerdeck.target import Delegate
 from lowerdeck_coreml import DELEGATE_ID
 from lowerdeck_coreml.limits import Settings
-from lowerdeck_coreml.vendor import PASS_REGISTRY, ct, load_program, quiet, to_spec
+from lowerdeck_coreml.vendor import PASS_REGISTRY, ct, load_program, mil, quiet, to_spec
 
 _PACKAGE, _METADATA = "model.mlpackage", "metadata.json"
-# A stock program may keep its model among the named data, and only a reference in the blob.
+# A model that methods share is among the named data, and each blob is only a reference to it.
 _REFERENCE = b"CMJR"
 # Most of the default pipeline looks for patterns that a canonical graph no longer has. Some of it
 # is also unsafe: noop_elimination turns x // 1.0 into x, fuse_pow2_sqrt turns sqrt(x ** 2) into x,
@@ -33,6 +34,8 @@ _PASSES = (
     "common::add_conv_transpose_output_shape",
     "common::const_elimination",
     "common::const_deduplication",
+    "common::canonicalize_inplace_pattern",
+    "common::prefer_state_in_downstream",
     "common::dead_code_elimination",
     "common::dedup_op_and_var_names",
     "nn_backend::handle_unused_inputs",
@@ -48,7 +51,29 @@ class SavedModel:
     outputs: list[str]
 
 
-def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
+def to_delegates(functions: Mapping[str, Any], settings: Settings) -> list[Delegate]:
+    """One for each method's MIL function. Several go in one package, with each weight once."""
+    shares, program = len(functions) > 1, mil.Program()
+    for method, function in functions.items():
+        is_name = method.isidentifier() and method.isascii()
+        require(is_name or not shares, f"{method!r} is not a name for a Core ML function")
+        program.add_function(method if shares else "main", function)
+    program.default_function_name = next(iter(program.functions))
+    program.export_as_multifunction = shares
+    stem = "-".join(method if method.isidentifier() else "method" for method in functions)
+    contents, identifier, artifacts = _package(program, stem, settings)
+    specs = {"compute_units": settings.compute_units.encode()}
+    delegates = []
+    for name, function in program.functions.items():
+        reference = {"version": 1, "key": identifier, "functionName": name}
+        blob = _REFERENCE + json.dumps(reference).encode() if shares else contents
+        data, cost = {identifier: contents} if shares else {}, {"mil_ops": count_ops(function)}
+        delegates.append(Delegate(DELEGATE_ID, blob, specs, data, cost, artifacts))
+    return delegates
+
+
+def _package(program: Any, stem: str, settings: Settings) -> tuple[bytes, str, dict[str, bytes]]:
+    """The flattened folder, its identifier, and the files for Xcode if they are wanted."""
     with tempfile.TemporaryDirectory() as scratch:
         weights, folder = Path(scratch, "weights"), Path(scratch, "lowered_module")
         weights.mkdir()
@@ -61,26 +86,33 @@ def to_delegate(program: Any, method: str, settings: Settings) -> Delegate:
         digest = hashlib.sha256(spec.SerializeToString(deterministic=True))
         for path in sorted(weights.iterdir()):
             digest.update(path.read_bytes())
-        metadata = {
-            "inputNames": [feature.name for feature in spec.description.input],
-            "outputNames": [feature.name for feature in spec.description.output],
-            "identifier": f"executorch_{digest.hexdigest()[:32]}",
-        }
-        (folder / _METADATA).write_text(json.dumps(metadata))
-        name = f"{method if method.isidentifier() else 'method'}-{digest.hexdigest()[:12]}"
+        identifier = f"executorch_{digest.hexdigest()[:32]}"
+        methods = {each.name: _edge_names(each) for each in spec.description.functions}
+        metadata = {"methods": methods} if methods else _edge_names(spec.description)
+        (folder / _METADATA).write_text(json.dumps({**metadata, "identifier": identifier}))
+        name = f"{stem}-{digest.hexdigest()[:12]}"
         artifacts = {
             f"{name}.mlpackage/{path.relative_to(folder / _PACKAGE).as_posix()}": path.read_bytes()
             for path in (folder / _PACKAGE).rglob("*")
             if settings.mlpackages and path.is_file()
         }
-        blob = executorchcoreml.flatten_directory_contents(str(folder))
-    return Delegate(
-        DELEGATE_ID,
-        blob,
-        {"compute_units": settings.compute_units.encode()},
-        cost={"mil_ops": count_ops(program.functions["main"])},
-        artifacts=artifacts,
-    )
+        return executorchcoreml.flatten_directory_contents(str(folder)), identifier, artifacts
+
+
+def _edge_names(description: Any) -> dict[str, list[str]]:
+    return {
+        "inputNames": [feature.name for feature in description.input],
+        "outputNames": [feature.name for feature in description.output],
+    }
+
+
+def _name_weights_by_content(program: Any) -> None:
+    """coremltools writes constants of one `weight_id` once, for all functions."""
+    for function in program.functions.values():
+        for op in function.operations:
+            if op.op_type == "const" and isinstance(data := op.outputs[0].val, np.ndarray):
+                digest = hashlib.sha256(np.ascontiguousarray(data)).hexdigest()
+                op.weight_id = f"{data.dtype}{data.shape}{digest}"
 
 
 def _make_repeatable(package: Path, spec: Any) -> None:
@@ -102,6 +134,8 @@ def _optimized_spec(program: Any, weights: Path, settings: Settings) -> Any:
         with quiet():
             for name in _PASSES:
                 PASS_REGISTRY[name](program)
+            if program.export_as_multifunction:
+                _name_weights_by_content(program)
             program._check_early_error_out_for_invalid_program()
             version = ct.target[f"iOS{settings.ios}"].value
             spec = to_spec(
@@ -111,8 +145,9 @@ def _optimized_spec(program: Any, weights: Path, settings: Settings) -> Any:
         raise
     except Exception as error:
         raise Refusal(f"coremltools rejects it: {first_line(error)}") from error
-    names = [feature.name for feature in (*spec.description.input, *spec.description.output)]
-    require(len(set(names)) == len(names), "coremltools merges two of its inputs and outputs")
+    for each in spec.description.functions or [spec.description]:
+        names = [feature.name for feature in (*each.input, *each.output)]
+        require(len(set(names)) == len(names), "coremltools merges two of its inputs and outputs")
     return spec
 
 

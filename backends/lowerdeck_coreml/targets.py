@@ -16,8 +16,8 @@ from lowerdeck.ir.opsets import AVERAGE_POOLS, MAX_POOLS, MOVEMENT
 from lowerdeck.passes.lone_movement import reshape_beside_host
 from lowerdeck.passes.ranks import lower_ranks
 from lowerdeck.rules import Op
-from lowerdeck.target import Target
-from lowerdeck_coreml import BACKEND, passes
+from lowerdeck.target import Delegate, Target
+from lowerdeck_coreml import BACKEND, linking, passes, state
 from lowerdeck_coreml.builder import Builder
 from lowerdeck_coreml.executor import executor_name
 from lowerdeck_coreml.limits import Settings
@@ -27,6 +27,7 @@ from lowerdeck_coreml.rules import RULES
 DeploymentTarget = Literal["iOS15", "iOS16", "iOS17", "iOS18", "iOS26"]
 ComputeUnits = Literal["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"]
 
+_STATE_AND_SHARING = 18  # the first iOS with state, and with several functions in a model
 INT8_WEIGHTS = Scheme("int8-weights", weights=Weights(8, "channel"), half=True)
 # Unsigned, because the runtime passes no int8 tensor from one partition to the next.
 INT8 = Scheme("int8", Activations(torch.uint8), Weights(8, "channel"), half=True)
@@ -52,6 +53,9 @@ class CoreMLTarget(Target):
     mlpackages: bool = field(
         default=False, metadata={"help": "also save each partition as an .mlpackage, for Xcode"}
     )
+    share_weights: bool = field(
+        default=False, metadata={"help": "compile methods together, to store their weights once"}
+    )
 
     rules = RULES
     rewrites = REWRITES
@@ -73,6 +77,8 @@ class CoreMLTarget(Target):
             raise InputError(
                 f"int8 {what} need a minimum_deployment_target of iOS{needed} or later"
             )
+        if self.share_weights and self._ios < _STATE_AND_SHARING:
+            raise InputError("share_weights needs a minimum_deployment_target of iOS18 or later")
 
     @property
     def _ios(self) -> int:
@@ -99,8 +105,15 @@ class CoreMLTarget(Target):
         }
         return [scheme for scheme in self.schemes if takes.get(scheme, True)]
 
+    @property
+    def _settings(self) -> Settings:
+        return Settings(self._ios, self.compute_units, self.mlpackages)
+
     def builder(self) -> Builder:
-        return Builder(Settings(self._ios, self.compute_units, self.mlpackages))
+        return Builder(self._settings)
+
+    def link(self, methods: Sequence[Sequence[Delegate]]) -> None:
+        linking.link(methods, self._settings, self.share_weights)
 
     def check(self, op: Op) -> None:
         wide = is_marked(op.node, passes.NEEDS_INT64)
@@ -112,6 +125,8 @@ class CoreMLTarget(Target):
         passes.mark_int64(editor)
         if self.schemes[0].half:
             passes.mark_fp32(editor)
+        if self._ios >= _STATE_AND_SHARING:
+            state.mark_private_buffers(editor)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         return reshape_beside_host(ops)

@@ -15,6 +15,7 @@ from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
+from lowerdeck.pipeline.linking import as_linked
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pipeline.summary import summarize
@@ -164,7 +165,9 @@ class Lowered:
 
     def _emit(self) -> Any:
         with TORCH:
-            programs = {name: m.pipeline.emit(m.plan) for name, m in self._methods.items()}
+            programs = {
+                name: m.pipeline.emit(as_linked(m.plan)) for name, m in self._methods.items()
+            }
             banks = (m.pipeline.targets.main.memory_banks() for m in self._methods.values())
             return exir.to_executorch(programs, next(banks), self._constant_methods)
 

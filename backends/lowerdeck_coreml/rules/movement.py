@@ -173,16 +173,20 @@ def gather(op: Op, out: Builder) -> None:
 @rules.add(aten.index_put.default)
 def put_rows(op: Op, out: Builder) -> None:
     require_arithmetic(op.output)
-    index, *others = op.indices
-    by_rows = not others and index.rank == 1 and index.dtype in (torch.int32, torch.int64)
+    *skipped, index = op.indices
+    axis, shape = len(skipped), op.input.shape
+    is_vector = index and index.rank == 1 and index.dtype in (torch.int32, torch.int64)
+    by_rows = is_vector and not any(skipped)
     require(
-        by_rows and same_shape(op.values.shape, [*index.shape, *op.input.shape[1:]]),
-        "Core ML scatters whole rows, by one vector of indices",
+        by_rows and same_shape(op.values.shape, [*shape[:axis], *index.shape, *shape[axis + 1 :]]),
+        "Core ML scatters whole slices, by one vector of indices",
     )
-    require(isinstance(op.input.shape[0], int), "it scatters along a dynamic dimension")
+    require(isinstance(shape[axis], int), "it scatters along a dynamic dimension")
     rows = out.read(op, index)
     negative = out.apply("less", rows, 0, "bool")
-    rows = out.add("select", a=out.apply("add", rows, op.input.shape[0]), b=rows, cond=negative)
+    rows = out.add("select", a=out.apply("add", rows, shape[axis]), b=rows, cond=negative)
     data, updates = out.read(op, op.input), out.read(op, op.values)
     mode = "add" if op.accumulate else "update"
-    out.write(op, out.add("scatter", data=data, indices=rows, updates=updates, axis=0, mode=mode))
+    out.write(
+        op, out.add("scatter", data=data, indices=rows, updates=updates, axis=axis, mode=mode)
+    )
