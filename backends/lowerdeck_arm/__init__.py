@@ -16,6 +16,7 @@ BACKEND = Backend(
         "tosa-fp32": "TOSA 1.0, floating-point profile",
         "tosa-int8": "TOSA 1.0, integer profile, with calibrated int8 activations and weights",
         "ethos-u55": "Arm Ethos-U55 NPU, int8, compiled by Vela",
+        "ethos-u65": "Arm Ethos-U65 NPU, int8, compiled by Vela",
         "ethos-u85": "Arm Ethos-U85 NPU, int8, compiled by Vela",
     },
     target_class="lowerdeck_arm.targets:ArmTarget",

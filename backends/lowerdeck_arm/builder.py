@@ -35,7 +35,7 @@ class Profile:
 
     floats: bool = False
     npu: bool = False
-    u55: bool = False
+    u55: bool = False  # or a U65, which has the same operations
     # The smallest U55s keep their lookup tables in the RAM that holds their sums.
     shares_table_ram: bool = False
 

@@ -35,7 +35,7 @@ FLOWS: list[Flow] = [
     TargetFlow(name="tosa-int8", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
     *(
         NpuFlow(name=name, quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB)
-        for name in ("ethos-u55", "ethos-u85")
+        for name in ("ethos-u55", "ethos-u65", "ethos-u85")
     ),
     FirmwareFlow(
         name="corstone-300",

@@ -40,6 +40,7 @@ class _Npu:
 # The defaults are those of ExecuTorch's own flow.
 _NPUS = {
     "ethos-u55": _Npu((32, 64, 128, 256), 128, "Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "ethos-u65": _Npu((256, 512), 256, "Ethos_U65_High_End", "Dedicated_Sram_384KB"),
     "ethos-u85": _Npu((128, 256, 512, 1024, 2048), 256, "Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
 _NPU_OPTIONS = ("macs", "system_config", "memory_mode", "vela_config", "vela_flag", "max_sram")
@@ -53,7 +54,7 @@ def _option(default: Any, text: str) -> Any:
 @dataclass(frozen=True)
 class ArmTarget(Target):
     name: str = "ethos-u55"
-    macs: int | None = _option(None, "MACs per cycle (default: 128 on the U55, 256 on the U85)")
+    macs: int | None = _option(None, "MACs per cycle (default: 128 on the U55, otherwise 256)")
     system_config: str | None = _option(None, "a System_Config section of Vela's ini file")
     memory_mode: str | None = _option(None, "a Memory_Mode section of Vela's ini file")
     vela_config: Path | None = field(
@@ -105,7 +106,7 @@ class ArmTarget(Target):
 
     @functools.cached_property
     def _profile(self) -> Profile:
-        u55 = self.name == "ethos-u55"
+        u55 = self.name in ("ethos-u55", "ethos-u65")
         return Profile(self.name == "tosa-fp32", self.name in _NPUS, u55, self.macs in (32, 64))
 
     @property

@@ -27,6 +27,7 @@ from lowerdeck_arm.tosa import (
 I8, I16, I32 = torch.int8, torch.int16, torch.int32
 NPUS = [
     *(ArmTarget("ethos-u55", macs) for macs in (32, 64, 128, 256)),
+    *(ArmTarget("ethos-u65", macs) for macs in (256, 512)),
     *(ArmTarget("ethos-u85", macs) for macs in (128, 256, 512, 1024, 2048)),
 ]
 U55, U85 = ArmTarget("ethos-u55"), ArmTarget("ethos-u85")
@@ -112,6 +113,7 @@ def test_every_order_and_format_of_weights(target, dtype):
     graph = Graph()
     few, deep, pixel = (graph.input((1, *s), dtype) for s in ((9, 11, 5), (3, 4, 136), (1, 1, 256)))
     graph.conv(few, 19, (3, 3), stride=2)
+    graph.conv(few, 1, (3, 3))
     graph.conv(few, 8, (9, 10))
     graph.conv(few, 8, (5, 2), dilation=2)
     graph.conv(few, 5, (9, 4), stride=2, depthwise=True)
@@ -127,6 +129,7 @@ def test_every_order_and_format_of_weights(target, dtype):
     "target",
     [
         *(dataclasses.replace(U55, memory_mode=mode) for mode in ("Sram_Only", "Shared_Sram")),
+        ArmTarget("ethos-u65", 512, memory_mode="Dedicated_Sram"),
         *(dataclasses.replace(U85, memory_mode=m) for m in ("Shared_Sram", "Dedicated_Sram")),
     ],
     ids=label,
@@ -248,13 +251,13 @@ def test_wrong_command_is_named(convolution, old, new, message):
 
 def test_damaged_blob_is_named(convolution):
     blob, data = convolution
-    u65 = blob.commands[:8] + struct.pack("<I", 1 << 28 | 8) + blob.commands[12:]
+    unknown = blob.commands[:8] + struct.pack("<I", 3 << 28 | 8) + blob.commands[12:]
     for damage, message in (
         ({"weights": blob.weights[:-16]}, "reads bytes .* of the weights"),
         ({"scratch_size": 16}, "outside its scratch buffer"),
         ({"commands": blob.commands[:12]}, "truncated"),
         ({"commands": b"text"}, "no format of the driver's"),
-        ({"commands": u65}, "does not know NPU product 1"),
+        ({"commands": unknown}, "does not know NPU product 3"),
     ):
         with pytest.raises(ExecutionError, match=message):
             simulator.run(dataclasses.replace(blob, **damage), data)

@@ -1,4 +1,4 @@
-"""A functional simulator of the Ethos-U55 and U85: it executes the commands that Vela compiles.
+"""A functional simulator of the Ethos-U55, U65 and U85: it executes what Vela compiles.
 
 What each command means is read from Vela's source, not measured on silicon. Commands run one after
 another, so timing, and a missing wait between two of them, cannot be seen. Nothing here imports

@@ -8,9 +8,10 @@ from lowerdeck_arm.simulator.memory import Memory
 from lowerdeck_arm.simulator.npu import Npu
 from lowerdeck_arm.simulator.registers import Fault, choice
 from lowerdeck_arm.simulator.u55 import U55
+from lowerdeck_arm.simulator.u65 import U65
 from lowerdeck_arm.simulator.u85 import U85
 
-_PRODUCTS: dict[int, type[Npu]] = {0: U55, 2: U85}
+_PRODUCTS: dict[int, type[Npu]] = {0: U55, 1: U65, 2: U85}
 _DRIVER_ACTIONS = {1: "configuration", 2: "commands", 5: "nothing"}
 _HAS_PAYLOAD = 1 << 14
 

@@ -1,4 +1,4 @@
-"""What the two NPUs have in common: how they take commands, and the steps of an operation."""
+"""What the NPUs have in common: how they take commands, and the steps of an operation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -102,6 +102,15 @@ class Npu(ABC):
             raise Fault(f"{name}_BASE or {name}_LENGTH is no multiple of 16")
         return self.memory.span(self.registers[region], address, length).tobytes()
 
+    @property
+    def cores(self) -> int:
+        """They take the output channels in turn."""
+        return 1
+
+    def streams_by_core(self, name: str) -> tuple[bytes, ...]:
+        names = (name, f"{name}1")[: min(self.cores, self.shape[2])]
+        return tuple(self.stream(each, f"{name}_REGION") for each in names)
+
     def kernel(self, key: Hashable, decode: Callable[[], np.ndarray]) -> np.ndarray:
         """Each stripe of a layer reads the same weights, which are decoded only once."""
         if key not in self._kernels:
@@ -110,10 +119,12 @@ class Npu(ABC):
 
     def channel_scales(self, bias_bytes: int, shift_at: int) -> list[np.ndarray]:
         """The biases, multipliers and shifts, which lie in that order in each channel's record."""
-        data, channels = self.stream("SCALE", "SCALE_REGION"), self.shape[2]
-        if len(data) < channels * _CHANNEL_RECORD:
-            raise Fault(f"{len(data)} bytes of scales are too few for {channels} channels")
-        records = np.frombuffer(data, np.uint8, channels * _CHANNEL_RECORD).reshape(channels, -1)
+        records = np.empty((self.shape[2], _CHANNEL_RECORD), np.uint8)
+        for core, data in enumerate(self.streams_by_core("SCALE")):
+            own = records[core :: self.cores]
+            if len(data) < own.size:
+                raise Fault(f"{len(data)} bytes of scales are too few for {len(own)} channels")
+            own[:] = np.frombuffer(data, np.uint8, own.size).reshape(own.shape)
         biases, multipliers = (
             part.astype(np.int64) @ 256 ** np.arange(part.shape[1])
             for part in (records[:, :bias_bytes], records[:, bias_bytes:shift_at])

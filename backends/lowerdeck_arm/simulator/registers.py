@@ -127,6 +127,16 @@ U55_INTERFACE = Interface(
     address_bits=32,
 )
 
+U65_INTERFACE = Interface(
+    short={**U55_INTERFACE.short, 291: "PARALLEL_MODE"},
+    long={
+        **U55_INTERFACE.long,
+        **_from(144, "WEIGHT1_BASE WEIGHT1_LENGTH SCALE1_BASE SCALE1_LENGTH"),
+    },
+    fields=U55_INTERFACE.fields,
+    address_bits=40,
+)
+
 _STORAGE = {"storage": (14, 2)}
 _U85_SCALE = {"multiplier": (0, 31), "shift": (32, 6), "double_at": (38, 5), "rounding": (45, 3)}
 _STEP = {"whole": (32, 4), "remainder": (0, 11)}

@@ -43,14 +43,19 @@ class U55(Npu):
         return image.load(shape) - image.zero_point
 
     def _convolve(self, depthwise: bool) -> np.ndarray:
-        windows, stream = self.windows(), self.stream("WEIGHT", "WEIGHT_REGION")
+        windows, streams = self.windows(), self.streams_by_core("WEIGHT")
         layout = self.layout(windows, depthwise, microblock=4 if self.macs == 32 else 8)
 
         def decode() -> np.ndarray:
-            blocks = list(weights.u55_blocks(layout))
-            return weights.arranged(weights.decode_standard([stream], blocks), layout, blocks)
+            kernel = np.empty((*layout.kernel, layout.inputs, layout.outputs), np.int16)
+            for core, stream in enumerate(streams):
+                own = layout.of_core(core, self.cores)
+                blocks = list(weights.u55_blocks(own))
+                values = weights.decode_standard([stream], blocks)
+                kernel[..., core :: self.cores] = weights.arranged(values, own, blocks)
+            return kernel
 
-        return self._scaled(windows.convolved(self.kernel((layout, stream), decode), depthwise))
+        return self._scaled(windows.convolved(self.kernel((layout, streams), decode), depthwise))
 
     def _pool(self, mode: str) -> np.ndarray:
         windows, depth = self.windows(), self.shape[2]

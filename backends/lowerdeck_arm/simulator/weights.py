@@ -7,7 +7,7 @@ channels, and with zeros wherever a block is larger than what is left of the ker
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from ethosu import mlw_codec
@@ -34,6 +34,11 @@ class Layout:
     wide: bool  # the image has 16 bits
     output_block: int
     output_microblock: int
+
+    def of_core(self, core: int, cores: int) -> "Layout":
+        """The part of one among several cores that take the output channels in turn."""
+        outputs, block = (len(range(core, n, cores)) for n in (self.outputs, self.output_block))
+        return replace(self, outputs=outputs, output_block=block)
 
     def subkernels(self, axis: int) -> list[range]:
         size, step = self.kernel[axis], _SUBKERNEL // self.dilation[axis]
