@@ -16,7 +16,6 @@ from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, WeightEncoding
 from lowerdeck.formats.half import HALF_MAX, require_fits_half
 from lowerdeck.ir.program import results
-from lowerdeck.pipeline.linking import without_state
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_coreml import serialize
@@ -106,10 +105,10 @@ class Builder:
         (plain,) = serialize.to_delegates({partition.method: function}, self.settings)
         held = buffers_within(partition, lambda node: self._stored[node].dtype == "fp16")
         build = functools.partial(self._function, partition, held)
-        return Model(**vars(plain), method=partition.method, build=build, holds=held)
+        return Model(**vars(plain) | {"holds": held}, method=partition.method, build=build)
 
     def _function(self, partition: Partition, held: Mapping[Node, int]) -> Any:
-        stored, called = self._stored, without_state(partition, held)
+        stored, called = self._stored, partition.without_state(held)
         inputs = [stored[value.node] for value in called.inputs]
         outputs = [stored[value.node] for value in called.outputs]
         states = {stored[node]: stored[results(node.graph)[at]] for node, at in held.items()}

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowerdeck.errors import LoweringError, Refusal
-from lowerdeck.pipeline.linking import Linkable
 from lowerdeck.target import Delegate
 from lowerdeck_coreml import serialize
 from lowerdeck_coreml.limits import Settings
 
 
 @dataclass
-class Model(Linkable):
+class Model(Delegate):
     """A compiled partition, with the means to build its twin."""
 
     method: str = field(kw_only=True)

@@ -10,12 +10,10 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from lowerdeck import constants
-from lowerdeck.formats.placement import with_fused
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_float
 from lowerdeck.ir.program import inputs_with_specs, results
 from lowerdeck.ir.state import is_shared
-from lowerdeck.pipeline.linking import without_state
 from lowerdeck.target import Partition
 
 # In the metadata of a buffer's placeholder: the position of its new value among the results.
@@ -44,11 +42,10 @@ def buffers_within(partition: Partition, is_half: Callable[[Node], bool]) -> dic
     marked = [value.node for value in partition.inputs if _WRITTEN_AT in value.node.meta]
     if not marked:
         return {}
-    inside = {node for op in partition.ops for node in with_fused(op.node)}
-    returned, held = results(marked[0].graph), {}
+    inside, returned, held = partition.nodes, results(marked[0].graph), {}
     for buffer in marked:
         value = returned[buffer.meta[_WRITTEN_AT]]
         if inside.issuperset([*buffer.users, value]) and is_half(value):
             held[buffer] = buffer.meta[_WRITTEN_AT]
     # A Core ML model needs an output.
-    return held if without_state(partition, held).outputs else {}
+    return held if partition.without_state(held).outputs else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import torch
 from torch.fx import Node
@@ -60,6 +60,10 @@ class CoreMLTarget(Target):
     rules = RULES
     rewrites = REWRITES
     executor = executor_name()
+    options_to_share_weights: ClassVar = {
+        "share_weights": True,
+        "minimum_deployment_target": "iOS18",
+    }
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)
@@ -78,7 +82,10 @@ class CoreMLTarget(Target):
                 f"int8 {what} need a minimum_deployment_target of iOS{needed} or later"
             )
         if self.share_weights and self._ios < _STATE_AND_SHARING:
-            raise InputError("share_weights needs a minimum_deployment_target of iOS18 or later")
+            raise InputError(
+                "share_weights needs a minimum_deployment_target of iOS18 or later: "
+                "raise that, or turn it off"
+            )
 
     @property
     def _ios(self) -> int:

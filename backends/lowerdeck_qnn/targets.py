@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import ClassVar, get_args
 
 import torch
 from torch.fx import Node
@@ -56,6 +56,7 @@ class QnnTarget(Target):
     executor = "qnn-htp-x86-emulator"
     dynamic_shapes = False
     keeps_cheap_ops_float = False
+    options_to_share_weights: ClassVar = {"share_weights": True}
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)

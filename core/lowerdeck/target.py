@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -10,9 +10,11 @@ from torch.fx import Node
 
 from lowerdeck.errors import LoweringError
 from lowerdeck.execute import stock
+from lowerdeck.formats.placement import with_fused
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.origin import GivenWeights
+from lowerdeck.ir.program import results
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.pte.registered import CACHE_KERNELS
 from lowerdeck.rewrites import REWRITES, Rewrites
@@ -33,6 +35,26 @@ class Partition:
         """That of its first op, which is enough to tell a target's from its fallback's."""
         return self.ops[0].scheme
 
+    @property
+    def nodes(self) -> set[Node]:
+        return {node for op in self.ops for node in with_fused(op.node)}
+
+    def without_state(self, held: Mapping[Node, int]) -> "Partition":
+        """As a delegate is called that itself holds these buffers, which are as in `Delegate`."""
+        if not held:
+            return self
+        graph, inside = self.ops[0].node.graph, self.nodes
+        returned = [node for at, node in enumerate(results(graph)) if at not in held.values()]
+
+        def is_needed(node: Node) -> bool:
+            return node in returned or any(u.op != "output" and u not in inside for u in node.users)
+
+        return replace(
+            self,
+            inputs=[value for value in self.inputs if value.node not in held],
+            outputs=[value for value in self.outputs if is_needed(value.node)],
+        )
+
 
 @dataclass
 class Delegate:
@@ -50,6 +72,11 @@ class Delegate:
     kernel_calls: Callable[[Tracer, Sequence[Any]], Sequence[Any]] | None = None
     # Whether it takes its int64 inputs, which must then be indices, as int32.
     narrows_int64: bool = False
+    # What the program calls in its place, if `Target.link` has made one that shares weights or
+    # holds state. Checks that run one partition on given values still use this one.
+    twin: "Delegate | None" = None
+    # The buffers that the twin holds, each with the position of its new value among the results.
+    holds: Mapping[Node, int] = field(default_factory=dict)
 
 
 class Rejected(LoweringError):
@@ -89,6 +116,8 @@ class Target(ABC):
     shares_processor: ClassVar[bool] = False
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
+    # The options with which it stores once the weights that several methods have, if it needs any.
+    options_to_share_weights: ClassVar[Mapping[str, Any]] = {}
 
     @property
     @abstractmethod

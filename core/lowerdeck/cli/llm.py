@@ -55,7 +55,9 @@ def llm(
         from lowerdeck.llm import hub
         from lowerdeck.llm.lowering import LanguageModel
 
-        settings, rest = options.parse(registry.target_class(target), target, arguments)
+        kind = registry.target_class(target)
+        settings, rest = options.parse(kind, target, arguments)
+        settings = {**kind.options_to_share_weights, **settings}
         name, made = options.only_argument(rest, "model"), registry.make_target(target, **settings)
         job = LanguageModel(hub.load_model(name), made, max_context, chunk, cache_kernels)
         tokenizer = hub.load_tokenizer(name)

@@ -1,46 +1,15 @@
 """Delegates that the program calls in another form than they were first compiled in."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import replace
 
 from torch.fx import Node
 
-from lowerdeck.formats.placement import with_fused
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.program import copy_program, results
 from lowerdeck.pipeline.partition import Step
 from lowerdeck.pipeline.planning import Plan
-from lowerdeck.target import Delegate, Partition
-
-
-@dataclass
-class Linkable(Delegate):
-    """`Target.link` may give it a twin that shares weights, or that holds mutable buffers itself.
-
-    The program calls the twin. Checks that run one partition on given values use this one.
-    """
-
-    twin: Delegate | None = field(default=None, kw_only=True)
-    # The buffers that the twin holds, each with the position of its new value among the results.
-    holds: Mapping[Node, int] = field(default_factory=dict, kw_only=True)
-
-
-def without_state(partition: Partition, held: Mapping[Node, int]) -> Partition:
-    """The partition as a delegate that holds these buffers is called."""
-    if not held:
-        return partition
-    graph = partition.ops[0].node.graph
-    inside = {node for op in partition.ops for node in with_fused(op.node)}
-    returned = [node for at, node in enumerate(results(graph)) if at not in held.values()]
-
-    def is_needed(node: Node) -> bool:
-        return node in returned or any(u.op != "output" and u not in inside for u in node.users)
-
-    return replace(
-        partition,
-        inputs=[value for value in partition.inputs if value.node not in held],
-        outputs=[value for value in partition.outputs if is_needed(value.node)],
-    )
+from lowerdeck.target import Partition
 
 
 def as_linked(plan: Plan) -> Plan:
@@ -48,8 +17,8 @@ def as_linked(plan: Plan) -> Plan:
     steps, delegates, held = list(plan.steps), dict(plan.delegates), dict[Node, int]()
     for at, delegate in plan.delegates.items():
         step = steps[at]
-        if isinstance(delegate, Linkable) and delegate.twin and isinstance(step, Partition):
-            steps[at], delegates[at] = without_state(step, delegate.holds), delegate.twin
+        if delegate.twin and isinstance(step, Partition):
+            steps[at], delegates[at] = step.without_state(delegate.holds), delegate.twin
             held |= delegate.holds
     plan = replace(plan, steps=steps, delegates=delegates)
     return _without_writes(plan, held.values()) if held else plan
