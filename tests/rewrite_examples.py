@@ -12,6 +12,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision import ops as vision
 
 from lowerdeck.suite.cases.tools import Group, booleans, integers, positive
 from toolkit import Branches
@@ -53,6 +54,20 @@ def halves():
 
 def unusual():
     return torch.tensor([1, math.nan, -math.inf, 0, math.inf, -2])
+
+
+def ramp(*shape):
+    return torch.arange(math.prod(shape)).sin().reshape(shape)
+
+
+def boxes():
+    corners = torch.rand(30, 2) * 20
+    return torch.cat([corners, corners + torch.rand(30, 2) * 15], 1)
+
+
+def regions():
+    """Some reach far outside their image."""
+    return torch.cat([torch.randint(2, (30, 1)), boxes() * 1.5 - 8], 1)
 
 
 def with_nans():
@@ -204,22 +219,94 @@ shared(
     [nn.AdaptiveMaxPool3d((3, 4, 2), True), nn.AdaptiveMaxPool2d((3, 4), True)],
     IMAGE,
 )
-shared(
-    "recurrent_unrolled",
-    [
-        nn.LSTM(9, 5, 2, bidirectional=True, proj_size=3),
-        nn.GRU(9, 3, batch_first=True),
-        nn.RNN(9, 3, bias=False),
-        nn.RNN(9, 3, nonlinearity="relu"),
-    ],
-    (2, 3, 9),
-)
+RECURRENT = [
+    nn.LSTM(9, 5, 2, bidirectional=True, proj_size=3),
+    nn.GRU(9, 3, batch_first=True),
+    nn.RNN(9, 3, bias=False),
+    nn.RNN(9, 3, nonlinearity="relu"),
+]
+shared("recurrent_unrolled", RECURRENT, (2, 3, 9))
+shared("recurrent_as_loop", RECURRENT, (2, 3, 9))
 
 shared("complex_by_transform", torch.complex, ROWS, (9,))
 
 shared("kth_value_by_top_k", calls(torch.kthvalue, (3,), (2, 0, True)), ROWS)
 shared("median_by_top_k", calls(torch.median, (1,), (0, True)), with_nans)
 shared("whole_median_by_top_k", torch.median, ROWS)
+shared(
+    "stable_sort_by_top_k",
+    [
+        lambda x: x.sort(stable=True),
+        lambda x: x.sort(stable=True, dim=0, descending=True),
+        lambda x: (x > 0).long().argsort(stable=True),
+    ],
+    lambda: with_nans().round().repeat(9, 5),
+)
+shared(
+    "running_product_by_doubling",
+    [lambda x: x.cumprod(1), lambda x: (x > -1).cumprod(0), lambda x: x[:, :1].cumprod(-1)],
+    ROWS,
+)
+shared("running_log_sum_by_doubling", calls(torch.logcumsumexp, (0,), (-1,)), wide)
+shared(
+    "running_extreme_by_doubling",
+    [*calls(torch.cummax, (0,), (1,)), *calls(torch.cummin, (-1,))],
+    lambda: with_nans().round(),
+)
+shared(
+    "reducing_scatter_by_sorting",
+    [
+        lambda x, index, values, how=how, own=own: x.scatter_reduce(
+            1, index, values, how, include_self=own
+        )
+        for how in ("sum", "mean", "prod", "amax", "amin")
+        for own in (True, False)
+    ],
+    (4, 7),
+    integers(0, 5, 3, 8),
+    with_nans,
+)
+shared(
+    "index_reduce_as_scatter",
+    calls(
+        lambda x, index, values, how: x.index_reduce(0, index, values, how), ("mean",), ("amin",)
+    ),
+    (6, 9),
+    integers(0, 3, 4),
+    ROWS,
+)
+shared(
+    "suppression_as_loop",
+    calls(vision.nms, (0.3,), (0.0,)),
+    boxes,
+    lambda: (torch.rand(30) * 8).round(),
+)
+shared(
+    "roi_align_as_sampling",
+    calls(vision.roi_align, *(((3, 2), 0.3, n, a) for n in (2, -1) for a in (False, True))),
+    IMAGE,
+    regions,
+)
+shared(
+    "position_sensitive_as_roi_align",
+    calls(vision.ps_roi_align, (2, 0.3, 2), ((2, 1), 0.5, -1)),
+    IMAGE,
+    regions,
+)
+shared(
+    "deformable_as_sampling",
+    [
+        lambda x, moves, mask: vision.deform_conv2d(
+            x, moves, ramp(6, 2, 3, 2), ramp(6), (2, 1), (1, 1), (1, 2), mask
+        ),
+        lambda x, moves, _: vision.deform_conv2d(x, moves[:, :8], ramp(3, 4, 4, 1)),
+    ],
+    IMAGE,
+    (2, 24, 4, 6),
+    (2, 12, 4, 6),
+)
+shared("frames_as_slices", calls(torch.Tensor.unfold, (2, 5, 2), (1, 2, 3), (-1, 3, 3)), (2, 7, 12))
+shared("filter_bank_as_frames", [nn.Conv1d(1, 3, 7, 3, 2), nn.Conv1d(1, 2, 2)], (2, 1, 20))
 shared("sort_by_top_k", calls(torch.sort, (), (0, True)), ROWS)
 shared(
     "embedding_bag_as_masked_sum",

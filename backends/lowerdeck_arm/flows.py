@@ -30,6 +30,14 @@ class NpuFlow(TargetFlow):
         return super().execute(lowered, sample)
 
 
+_BEYOND_THE_FIRMWARE = {
+    "the firmware has no float64 arithmetic": [f"wheel/mean/mean_output_dtype/{n}" for n in (1, 2)],
+    "the firmware's tensors have fixed sizes": [
+        "field/detector_with_nms",
+        "field/repeated_by_duration",
+    ],
+}
+
 FLOWS: list[Flow] = [
     TargetFlow(name="tosa-fp32"),
     TargetFlow(name="tosa-int8", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
@@ -44,8 +52,9 @@ FLOWS: list[Flow] = [
         tolerance_db=QUANTIZED_DB,
         margin_db=MARGIN_DB,
         expected_failures=[
-            ExpectedFailure(case, Outcome.REFUSED, "the firmware has no float64 arithmetic")
-            for case in ("wheel/mean/mean_output_dtype/1", "wheel/mean/mean_output_dtype/2")
+            ExpectedFailure(case, Outcome.REFUSED, reason)
+            for reason, cases in _BEYOND_THE_FIRMWARE.items()
+            for case in cases
         ],
     ),
     OwnPartitionerFlow(name="arm-partitioner", target="tosa-fp32"),

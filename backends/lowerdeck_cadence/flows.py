@@ -17,6 +17,10 @@ def _wheel(op: str, tests: dict[str, int]) -> list[str]:
 
 _REFUSED = {
     "HiFi has no kernel for this function": ["op/cos", "op/sin", "op/erf"],
+    "HiFi has no kernel whose result's length depends on the data": [
+        "field/detector_with_nms",
+        "field/repeated_by_duration",
+    ],
     "HiFi has no kernel that sorts": ["op/median", "op/topk", *_wheel("median", _MEDIANS)],
     "HiFi indexes only whole rows, and cannot add to them": [
         "op/gather",

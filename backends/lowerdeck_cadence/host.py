@@ -20,6 +20,7 @@ HOST_REWRITES = rewrites = Rewrites()
 _RUN_AS = {
     aten.matmul.default: aten.bmm.default,
     aten.permute.default: aten.permute_copy.default,
+    aten.slice.Tensor: aten.slice_copy.Tensor,
     aten.softmax.int: aten._softmax.default,
 }
 _OF_ONE_RANK = (

@@ -10,6 +10,7 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, RowEncoding
 from lowerdeck.formats.half import require_fits_half
+from lowerdeck.ir import ops
 from lowerdeck.ir.shapes import Shape, same_shape
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
@@ -134,5 +135,6 @@ def _require_supported(value: Value) -> None:
     require(value.dtype in (torch.float32, torch.float16), f"XNNPACK has no {value.dtype}")
     require(value.rank <= MAX_RANK, f"XNNPACK stops at rank {MAX_RANK}")
     require(all(not isinstance(n, int) or n for n in value.shape), "XNNPACK takes no empty tensor")
-    if isinstance(value.encoding, Encoding):
+    # A camera's uint8 frame is only ever read by the conversion to int8.
+    if isinstance(value.encoding, Encoding) and value.node.target is not ops.PIXELS:
         require(value.encoding.dtype == torch.int8, "XNNPACK's activations are int8")

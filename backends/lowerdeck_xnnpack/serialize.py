@@ -122,7 +122,8 @@ def _value(
         kind = _Type.xnn_datatype_fp16 if tensor.dtype == torch.float16 else _Type.xnn_datatype_fp32
         quantization, data = None, None if data is None else data.to(tensor.dtype)
     elif isinstance(encoding, Encoding):
-        kind = _Type.xnn_datatype_qint8
+        is_signed = encoding.dtype.is_signed
+        kind = _Type.xnn_datatype_qint8 if is_signed else _Type.xnn_datatype_quint8
         quantization = schema.PerTensorQuant(encoding.scale, encoding.zero_point)
     elif isinstance(encoding, RowEncoding):
         kind, quantization = _Type.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(1)

@@ -60,6 +60,7 @@ def lower(
     repair: bool = False,
     fallback: str | Target | Mapping[str, str | Target] | None = None,
     constant_methods: Mapping[str, Any] | None = None,
+    max_detections: int | None = None,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
@@ -74,6 +75,7 @@ def lower(
     Methods share the mutable buffers that their modules share. Their `calibration` may be one
     sequence of calls, each a method's name and its inputs. `constant_methods` maps the names of
     more methods to the values that they return.
+    With `max_detections`, torchvision's `nms` keeps no more than that many boxes, the best ones.
     """
     if calibration_method not in get_args(Method):
         raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
@@ -95,7 +97,7 @@ def lower(
         }
     own_passes, choices = (
         list(passes),
-        Choices(keep_on_host, precision or {}, list(models.values())),
+        Choices(keep_on_host, precision or {}, list(models.values()), max_detections),
     )
 
     def prepare(name: str, driver: Driver) -> ExportedProgram:

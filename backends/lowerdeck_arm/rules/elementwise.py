@@ -1,5 +1,6 @@
 """Rules for elementwise arithmetic and activations."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_arm.builder import Builder, encoding_of
 from lowerdeck_arm.rules import arithmetic
 from lowerdeck_arm.rules.layers import read_real
-from lowerdeck_arm.tosa import Tensor, scalar
+from lowerdeck_arm.tosa import Tensor, constant, scalar
 
 ELEMENTWISE_RULES = rules = Rules()
 
@@ -150,4 +151,14 @@ def clamp(op: Op, out: Builder) -> None:
 def requantize(op: Op, out: Builder) -> None:
     op.ignore("scale", "zero_point", "dtype")
     require(op.input.encoding and not out.profile.floats, "the host converts from float")
-    out.write(op, arithmetic.requantize(out, out.read(op.input), encoding_of(op.output)))
+    x = _signed(out, op.input) if op.input.stored_dtype == torch.uint8 else out.read(op.input)
+    out.write(op, arithmetic.requantize(out, x, encoding_of(op.output)))
+
+
+def _signed(out: Builder, pixels: Value) -> Tensor:
+    """The runtime hands over the bytes as they are, which a table takes for int8."""
+    grid = encoding_of(pixels)
+    assert grid is not None
+    raw = out.read(dataclasses.replace(pixels, encoding=arithmetic.BYTES))
+    less_128 = constant(torch.arange(-128, 128, dtype=torch.int8).roll(128))
+    return out.add("TABLE", [raw, less_128], Tensor(raw.shape, raw.dtype, grid.as_dtype(raw.dtype)))

@@ -10,6 +10,7 @@ from torch.fx import Node
 from lowerdeck.adoption.claim import Claim, Unclaimed
 from lowerdeck.errors import LoweringError
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.lengths import lengths_around
 from lowerdeck.ir.nodes import arg, is_size, is_tensor, op_name, shape_of
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.pipeline.partition import waves
@@ -44,7 +45,7 @@ class Grouping:
         shapes = (shape_of(each) for each in (node, *node.all_input_nodes) if is_tensor(each))
         if not self._target.dynamic_shapes and not all(map(is_static, shapes)):
             return "the target takes no dynamic shapes"
-        return None
+        return "a size depends on the data" if lengths_around(node) else None
 
     def _settled(self) -> list[Claim]:
         done: dict[tuple[Node, ...], Claim] = {}

@@ -48,6 +48,8 @@ def explain(
     passes: shared.Passes = None,
     repair: shared.Repair = True,
     fallback: shared.Fallback = None,
+    max_detections: shared.MaxDetections = None,
+    preprocess: shared.Preprocess = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -63,6 +65,8 @@ def explain(
             passes,
             repair,
             fallback,
+            max_detections,
+            preprocess,
         )
         job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
@@ -89,6 +93,8 @@ def reduce(
         int, typer.Option(min=1, help="Seconds after which one try counts as a hang.")
     ] = 600,
     fallback: shared.Fallback = None,
+    max_detections: shared.MaxDetections = None,
+    preprocess: shared.Preprocess = None,
     repair: Annotated[
         bool, typer.Option(help="Repair each try, to shrink a fault that repair does not mend.")
     ] = False,
@@ -106,6 +112,8 @@ def reduce(
             passes,
             repair,
             fallback,
+            max_detections,
+            preprocess,
         )
         job = shared.load_job(arguments, [target], flags)
         test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
@@ -130,6 +138,8 @@ def _words(request: "Request", flags: shared.Flags) -> list[str]:
     """The flags that make `lowerdeck lower` repeat the request, from any folder."""
     given: dict[str, Iterable[object]] = {
         "calibration": [p.resolve() for p in flags.calibration or () if request.calibration],
+        "preprocess": map(_anchored, filter(None, [request.calibration and flags.preprocess])),
+        "max-detections": filter(None, [flags.max_detections]),
         "calibration-method": [flags.calibration_method],
         "keep-on-host": request.keep_on_host,
         "precision": [f"{what}={name}" for what, name in request.precision.items()],

@@ -35,6 +35,8 @@ def lower(
     ] = True,
     repair: shared.Repair = True,
     fallback: shared.Fallback = None,
+    max_detections: shared.MaxDetections = None,
+    preprocess: shared.Preprocess = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -52,6 +54,8 @@ def lower(
             passes,
             repair,
             fallback,
+            max_detections,
+            preprocess,
         )
         job = shared.load_job(arguments, [target], flags)
         weights = output.with_suffix(".ptd") if output and external_weights else None

@@ -32,7 +32,17 @@ Fallback = Annotated[
     str | None, typer.Option(help="A second target, for what the first leaves to the host.")
 ]
 Calibration = Annotated[
-    list[Path] | None, typer.Option(help="A .npy, .npz or .pt file, or a folder of them.")
+    list[Path] | None,
+    typer.Option(help="A .npy, .npz, .pt, .safetensors, PNG, JPEG or WAV file, or a folder."),
+]
+Preprocess = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:FUNCTION", help="Turns each calibration file into the model's inputs."
+    ),
+]
+MaxDetections = Annotated[
+    int | None, typer.Option(min=1, help="The most boxes that non-maximum suppression keeps.")
 ]
 CalibrationMethod = Annotated[str, typer.Option(help="histogram or minmax.")]
 KeepOnHost = Annotated[list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")]
@@ -62,6 +72,8 @@ class Flags:
     passes: list[str] | None
     repair: bool
     fallback: str | None
+    max_detections: int | None = None
+    preprocess: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,8 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     for name in names:
         if ":" not in name:
             registry.backend_of(name)
+    if flags.preprocess and not flags.calibration:
+        raise InputError("--preprocess is for calibration files, so it needs --calibration")
     progress.announce("load")
     from lowerdeck.cli.models import load_model, load_object
     from lowerdeck.diagnose.request import Request
@@ -114,7 +128,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     requests = [
         Request(
             target,
-            _calibration(flags.calibration, model) if quantizes else None,
+            _calibration(flags, model) if quantizes else None,
             flags.calibration_method,
             flags.keep_on_host or (),
             dict(map(parse_precision, flags.precision or ())),
@@ -122,6 +136,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
             [each() if isinstance(each, type) else each for each in passes],
             repair=flags.repair,
             fallback=fallback,
+            max_detections=flags.max_detections,
         )
         for target in chosen
     ]
@@ -145,16 +160,24 @@ def _own_target(spec: str) -> Any:
     return target
 
 
-def _calibration(paths: list[Path] | None, model: Any) -> Any:
+def _calibration(flags: Flags, model: Any) -> Any:
+    from lowerdeck.cli.models import load_object
     from lowerdeck.execute.tensor_files import CalibrationFiles
 
-    if not paths:
+    if not (paths := flags.calibration):
         return None
-    if isinstance(model, dict):
-        return {
-            name: CalibrationFiles([p / name for p in paths], each) for name, each in model.items()
-        }
-    return CalibrationFiles(paths, model)
+    preprocess = load_object(flags.preprocess) if flags.preprocess else None
+    by_method = preprocess if isinstance(preprocess, dict) and isinstance(model, dict) else None
+    if preprocess is not None and not all(map(callable, (by_method or {"": preprocess}).values())):
+        raise InputError(f"--preprocess: {flags.preprocess} is not a function")
+    if not isinstance(model, dict):
+        return CalibrationFiles(paths, model, preprocess)
+    return {
+        name: CalibrationFiles(
+            [path / name for path in paths], each, by_method.get(name) if by_method else preprocess
+        )
+        for name, each in model.items()
+    }
 
 
 def parse_precision(text: str) -> tuple[str, str]:

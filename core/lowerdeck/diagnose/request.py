@@ -31,6 +31,7 @@ class Request:
     external_weights: bool = False
     repair: bool = False
     fallback: Any = None
+    max_detections: int | None = None
 
     def lower(self, model: Any) -> Lowered:
         return lower(model, **vars(self))

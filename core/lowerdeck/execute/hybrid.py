@@ -20,6 +20,7 @@ from lowerdeck.pte import Pte, TensorInfo, describe_value, exir, is_built_in, ke
 from lowerdeck.pte.exir import schema
 
 _VIEW = "executorch_prim::et_view.default"
+_WRITE_ROW = "executorch_prim::et_copy_index.tensor"
 _ALIGNMENT = 64
 _STATE_ARENA = 2
 
@@ -240,6 +241,7 @@ def _with_explicit_views(
         position.append(len(result))
         arguments, server = _arguments(call), servers.get(id(call))
         outputs = arguments[server.input_count :] if server else arguments[-1:]
+        outputs = arguments[:1] if _name(plan, call) == _WRITE_ROW else outputs
         written = [] if isinstance(call, schema.JumpFalseCall) else _tensors(plan, outputs)
         # Only its blob says which arguments a stock delegate writes. Any new one may be a view,
         # and filling an output like one does no harm.

@@ -1,18 +1,19 @@
-"""Reads inputs and calibration data from .npy, .npz and .pt files, and writes outputs."""
+"""Reads inputs and calibration data from files of tensors, and writes outputs."""
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError, first_line
-from lowerdeck.execute import batches
+from lowerdeck.execute import batches, media_files
 from lowerdeck.execute.input_names import bind, named_values
 from lowerdeck.ir.nodes import is_tensor
 from lowerdeck.ir.program import user_inputs
@@ -20,18 +21,24 @@ from lowerdeck.ir.signature import zero_inputs
 from lowerdeck.pte import Pte
 from lowerdeck.util import files
 
-SUFFIXES = (".npy", ".npz", ".pt", ".pth")
+_ARRAYS = (".npy", ".npz", ".pt", ".pth")
+SUFFIXES = (*_ARRAYS, ".safetensors")
+_MEDIA = (*media_files.IMAGES, *media_files.SOUNDS)
 
 
 def read(path: Path) -> Any:
     """A tensor, a dict of tensors, or whatever nest of them a .pt file holds."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise InputError(f"cannot read {path}: expected a .npy, .npz or .pt file")
+        raise InputError(f"cannot read {path}: expected a .npy, .npz or .pt file, or .safetensors")
     data = io.BytesIO(files.read_bytes(path))
     try:
         if suffix in (".pt", ".pth"):
             return torch.load(data, map_location="cpu", weights_only=True)
+        if suffix == ".safetensors":
+            # Its order is not kept, so names are sorted as files' are.
+            named = safetensors.torch.load(data.getvalue())
+            return {name: named[name] for name in sorted(named, key=_natural)}
         arrays = np.load(data)
         return (
             _tensor(arrays)
@@ -107,21 +114,29 @@ class Batch(tuple):
 class CalibrationFiles:
     """The batches in some files or folders, read one file at a time."""
 
-    def __init__(self, paths: Sequence[Path], program: ExportedProgram) -> None:
-        self._program, self._files = program, list[Path]()
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        program: ExportedProgram,
+        preprocess: Callable[..., Any] | None = None,
+    ) -> None:
+        self._program, self._preprocess, self._files = program, preprocess, list[Path]()
         self._inputs = [node for node in user_inputs(program) if is_tensor(node)]
         for path in paths:
             if not path.exists():
                 raise InputError(f"cannot read {path}: No such file or directory")
             if not (found := files_in(path)):
-                raise InputError(f"the calibration folder {path} holds no .npy, .npz or .pt files")
+                raise InputError(
+                    f"the calibration folder {path} holds no .npy, .npz or .pt files, "
+                    "and no .safetensors, PNG, JPEG or WAV files"
+                )
             self._files += found
         files.keep(*self._files)
 
     def __iter__(self) -> Iterator[Batch]:
         names = [node.name for node in self._inputs]
         for path in self._files:
-            content = read(path)
+            content = self._read(path)
             groups = content if isinstance(content, list | tuple) else [content]
             found = (
                 x for group in groups for x in batches.inputs_among(group, names, in_file=True)
@@ -145,6 +160,18 @@ class CalibrationFiles:
                     batch.label = f"file {path}"
                     yield batch
 
+    def _read(self, path: Path) -> Any:
+        is_media = path.suffix.lower() in _MEDIA
+        if not (is_media or path.suffix.lower() in SUFFIXES):
+            raise InputError(
+                f"cannot read {path}: expected a .npy, .npz or .pt file, "
+                "or .safetensors, PNG, JPEG or WAV"
+            )
+        content = media_files.read(path) if is_media else (read(path),)
+        if self._preprocess:
+            return media_files.preprocessed(self._preprocess, content, path)
+        return media_files.as_it_is(content, self._inputs, path) if is_media else content[0]
+
     def _cut(self, arrays: list[Tensor], path: Path) -> list[Sequence[Tensor]]:
         try:
             return list(batches.cut(arrays, self._inputs))
@@ -153,13 +180,24 @@ class CalibrationFiles:
 
 
 def files_in(path: Path) -> list[Path]:
-    """The tensor files of a folder, in the order of their numbers, or else the path itself."""
-    return sorted(filter(_is_data, path.iterdir()), key=_natural) if path.is_dir() else [path]
+    """The data files of a folder, in the order of their numbers, or else the path itself.
+
+    Images beside arrays are taken for previews. A folder with no data of its own is searched
+    through, since data sets often have a folder for each class.
+    """
+    if not path.is_dir():
+        return [path]
+    others = (".safetensors", *_MEDIA)
+    for pattern, suffixes in (("*", _ARRAYS), ("*", others), ("**/*", (*_ARRAYS, *others))):
+        named = (each.relative_to(path) for each in path.glob(pattern))
+        if found := [each for each in named if _is_data(each, suffixes)]:
+            return [path / each for each in sorted(found, key=lambda each: _natural(str(each)))]
+    return []
 
 
-def _is_data(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+def _is_data(name: Path, suffixes: Sequence[str]) -> bool:
+    return name.suffix.lower() in suffixes and not any(p.startswith(".") for p in name.parts)
 
 
-def _natural(path: Path) -> list[Any]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+def _natural(name: str) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

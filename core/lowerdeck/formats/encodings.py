@@ -67,6 +67,8 @@ def encoding_of(node: Node) -> Encoding | None:
     """The grid that an activation lies on. Data movement keeps its source's."""
     while node.target in MOVEMENT:
         node = arg(node)
+    if node.target is ops.PIXELS:
+        return Encoding(torch.uint8, 1.0, arg(node, 1))
     if node.target is not ops.FAKE_QUANTIZE:
         return None
     return Encoding(arg(node, 3), arg(node, 1), arg(node, 2))

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms.elementwise import cast, promoted
 from lowerdeck.forms.table import FORMS, form, form_each
+from lowerdeck.ir.lengths import from_data
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import Shape, TensorType, is_static, same_shape, same_size, settled
 from lowerdeck.ir.tracer import emit, emit_typed, is_constant, result_of
@@ -111,9 +112,11 @@ def slice_(x: Tensor, dim: int, start: Any, end: Any, step: int = 1) -> Tensor:
 
 
 def _place(bound: Any, size: Any) -> Any:
-    """Where a slice's bound falls, if it is known to be the end or to lie within the size."""
+    """Where a slice's bound falls, if that can be said without knowing the size."""
     if isinstance(bound, int) and bound == sys.maxsize:
         return size
+    if isinstance(bound, int) and bound > 0 and from_data(size):
+        return torch.sym_min(bound, size)
     if not isinstance(bound, int) or not statically_known_true(abs(bound) <= size):
         return None
     return size + bound if bound < 0 else bound

@@ -13,6 +13,18 @@ from torch.fx import Node
 aten = torch.ops.aten
 
 
+class ForeignOp(str):
+    """An op of a library that need not be installed, by its name. It equals that op."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, str(other) if isinstance(other, OpOverload) else other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
 

@@ -64,6 +64,10 @@ DEQUANTIZE_CONSTANT = _define(
     "dequantize_constant(Tensor data, Tensor scale, int zero_point, int bits) -> Tensor",
     _dequantize_constant,
 )
+# Bytes as the numbers that they are, less `zero_point`. In the .pte it is the bytes themselves.
+PIXELS = _define(
+    "pixels(Tensor self, int zero_point) -> Tensor", lambda x, zero_point: x.float() - zero_point
+)
 # A channels-last input as the NHWC array that its memory holds.
 AS_STORED = _define(
     "as_stored(Tensor self) -> Tensor", lambda x: x.permute(TO_CHANNELS_LAST).contiguous()

@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lowerdeck.ir.nodes import frozen, leaves, map_nested
 
@@ -71,7 +72,7 @@ def make_fake(
 ) -> torch.Tensor:
     """A fake tensor. The static case skips the fake mode's dispatch, which costs far more."""
     if not is_static(shape):
-        with mode, enable_python_dispatcher():
+        with _disable_current_modes(), mode, enable_python_dispatcher():
             if strides is None:
                 return torch.empty(shape, dtype=dtype)
             return torch.empty_strided(shape, strides, dtype=dtype)

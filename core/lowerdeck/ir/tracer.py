@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lowerdeck.errors import LowerdeckError, LoweringError, Refusal, first_line
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.lengths import name_as_before, new_symbols
 from lowerdeck.ir.nodes import (
     functional_twin,
     is_composite,
@@ -121,7 +122,11 @@ class Tracer:
         args, kwargs = map_nested(lambda value: self.wrap(value, fold), (node.args, node.kwargs))
         try:
             with self.editor.graph.inserting_before(node):
-                result = map_nested(self.unwrap, self._trace(node, function, args, kwargs))
+                with new_symbols(self.editor.fake_mode.shape_env) as fresh:
+                    result = self._trace(node, function, args, kwargs)
+                if fresh:
+                    name_as_before(fresh, result, node.meta.get("val"))
+                result = map_nested(self.unwrap, result)
         except Refusal:
             self.undo(mark, node)
             raise
@@ -210,6 +215,8 @@ class Tracer:
                 lambda v: v.node if isinstance(v, Traced) else v, (args, kwargs)
             )
             node = self.editor.call(op, args, kwargs, self.like, [] if result is None else result)
+            if result is None:
+                return None
             if isinstance(result, TensorType) or not isinstance(result, list | tuple):
                 return self.wrap(node)
             return [
@@ -228,6 +235,11 @@ class Tracer:
 
     def unwrap(self, value: Any) -> Any:
         return value.node if isinstance(value, Traced) else self.editor.operand(value)
+
+
+def current_tracer() -> Tracer:
+    """The one that runs this form or rewrite. Its `like` is the node that is being replaced."""
+    return _current.get()
 
 
 def emit(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

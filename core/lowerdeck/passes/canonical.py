@@ -15,7 +15,7 @@ from lowerdeck.errors import Refusal
 from lowerdeck.forms import FIRST_OUTPUT_FORMS, FORMS, KEPT
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, find_op, is_composite, only_first_output_used, spell_out
-from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.ir.opsets import MOVEMENT, SIZE_ASSERTIONS
 from lowerdeck.ir.program import results, unchanged_buffers
 from lowerdeck.ir.tracer import Function, Tracer, from_pytorch
 from lowerdeck.passes.cleanup import merge_duplicates
@@ -23,12 +23,6 @@ from lowerdeck.passes.dialects import keeps_dialect
 from lowerdeck.passes.folding import fold_node, reads_only_constants
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.passes.strides import resolve_strides
-
-_SIZE_ASSERTIONS = (
-    aten._assert_scalar.default,
-    aten.sym_constrain_range.default,
-    aten.sym_constrain_range_for_size.default,
-)
 
 
 @keeps_dialect
@@ -60,7 +54,7 @@ def apply_forms(editor: Editor, only: Container[Any] | None = None) -> None:
         node.target = op
         if isinstance(op, OpOverload):
             node.args, node.kwargs = spell_out(op, node.args, node.kwargs)
-        if op in _SIZE_ASSERTIONS and not free_unbacked_symbols(tracer.wrap(arg(node))):
+        if op in SIZE_ASSERTIONS and not free_unbacked_symbols(tracer.wrap(arg(node))):
             editor.graph.erase_node(node)
         elif not fold_node(editor, node) and not _is_canonical(node):
             _apply(tracer, node, FORMS.get(op) or from_pytorch(op.decompose))

@@ -24,6 +24,7 @@ from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import squarest
 from lowerdeck.ir.tracer import Tracer, emit, is_constant
+from lowerdeck.passes.transforms import keep_transforms_precise
 
 _TRANSFORMS = (aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
 _LONGEST_PRIME = 4096
@@ -72,6 +73,8 @@ def split_complex_values(editor: Editor, precision: str | None = None) -> None:
         if node.target in _ON_PAIRS and not _suits_the_host(node):
             _take_apart(tracer, node)
     editor.remove_dead_code()
+    if precision and spectral:
+        keep_transforms_precise(editor, precision)
 
 
 def _take_apart(tracer: Tracer, node: Node) -> None:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from lowerdeck.errors import InputError
 from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.origin import Origin
+from lowerdeck.passes.lengths import MAX_DETECTIONS
 
 # Names that cover several of export's ops.
 _FAMILIES = {
@@ -26,8 +27,12 @@ class Choices:
     keep_on_host: Any
     precision: Mapping[Any, str]
     models: Sequence[Any]
+    max_detections: int | None = None
 
     def __post_init__(self) -> None:
+        most = self.max_detections
+        if most is not None and (type(most) is not int or most < 1):
+            raise InputError(f"max_detections must be a whole number, 1 or more, not {most!r}")
         object.__setattr__(self, "keep_on_host", _as_selectors(self.keep_on_host))
 
     def check_names(self, targets: Collection[Targets]) -> None:
@@ -40,6 +45,8 @@ class Choices:
 
     def apply(self, programs: Sequence[ExportedProgram], strict: bool) -> None:
         """If `strict`, a selector that matches nothing is an error."""
+        for program in programs:
+            program.graph_module.meta[MAX_DETECTIONS] = self.max_detections
         nodes = [node for program in programs for node in program.graph.nodes]
         origins = [node.meta["origin"] for node in nodes if "origin" in node.meta]
         wanted: list[Any] = [("keep_on_host", selector, True) for selector in self.keep_on_host]

@@ -21,6 +21,7 @@ from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.lengths import lengths_around
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import (
@@ -228,6 +229,10 @@ class Emitter:
         if all(source in self._source.constants for source in node.all_input_nodes):
             # Folding passed this op over: it is random, quantized, or has too large a result.
             return self._tracer.record(host.copying(node.target), args, kwargs)
+        if self._source.dynamic and lengths_around(node) and node.target not in host.HOST_FORMS:
+            # Inferred again, a length from the data would get a new symbol, with no bounds.
+            known = map_nested(type_of, node.meta.get("val"))
+            return self._tracer.record(host.copying(node.target), args, kwargs, known)
         return self._tracer.dispatch(node.target, args, kwargs)
 
     def _call_partition(self, partition: Partition, delegate: Delegate, describe: Describe) -> None:

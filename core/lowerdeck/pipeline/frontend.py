@@ -27,6 +27,7 @@ from lowerdeck.ir.origin import LIBRARIES, origin_of
 from lowerdeck.ir.program import inputs_with_specs, placeholders, user_inputs
 from lowerdeck.ir.shapes import example_size, fake_mode_of, settled
 from lowerdeck.ir.signature import size_range, split_arguments
+from lowerdeck.ir.stand_ins import exportable
 from lowerdeck.pipeline.checkpoints import use_affine_weights, with_plain_tensors
 from lowerdeck.util import limits
 
@@ -58,7 +59,7 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     # Export would take one tensor given twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _own_copy, (args, kwargs))
     snapshot = Snapshot(model)
-    with _watched(snapshot), warnings.catch_warnings():
+    with _watched(snapshot), exportable(), warnings.catch_warnings():
         # Whether such an attribute matters is found out by calling the model.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         use_affine_weights(model)

@@ -14,6 +14,7 @@ from lowerdeck.formats.encodings import Encoding
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
+from lowerdeck.ir.opsets import SIZE_ASSERTIONS
 from lowerdeck.ir.shapes import TensorType, is_static, same_shape
 from lowerdeck.ir.tracer import Function, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host_faults import faults_of
@@ -52,9 +53,13 @@ class Host:
     def works_on_caches(self) -> bool:
         return all(kernel in self._kernels for kernel in CACHE_KERNELS)
 
+    @property
+    def dequantizes(self) -> bool:
+        return exir.kernel_name(_decomposed.dequantize_per_tensor.default) in self._kernels
+
     def refusal(self, node: Node) -> str | None:
         op = node.target
-        if op in CONTROL_FLOW or op in _ERASED_BY_EMITTER or op is ops.AS_STORED:
+        if op in CONTROL_FLOW or op in SIZE_ASSERTIONS or op in (ops.AS_STORED, ops.PIXELS):
             return None
         if op in (ops.ATTEND, ops.WRITE_CACHE) and self.works_on_caches:
             return None
@@ -71,11 +76,6 @@ class Host:
         return None
 
 
-_ERASED_BY_EMITTER = (
-    aten._assert_scalar.default,
-    aten.sym_constrain_range.default,
-    aten.sym_constrain_range_for_size.default,
-)
 _NEEDS: dict[Any, list[OpOverload]] = {}
 
 
@@ -205,3 +205,4 @@ def _parameters(encoding: Encoding) -> tuple[Any, ...]:
 
 
 HOST_FORMS[ops.AS_STORED] = as_stored
+HOST_FORMS[ops.PIXELS] = lambda x, zero_point: x

@@ -9,7 +9,6 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowerdeck.errors import Refusal, UnsupportedError, require
 from lowerdeck.formats import placement
@@ -18,9 +17,10 @@ from lowerdeck.formats.targets import Targets, on_side
 from lowerdeck.forms import FORMS
 from lowerdeck.ir import marks
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.lengths import bounds_of, lengths_around
 from lowerdeck.ir.nodes import is_composite, is_size, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
-from lowerdeck.ir.opsets import HEAVY, MOVEMENT
+from lowerdeck.ir.opsets import HEAVY, MOVEMENT, RECURRENT
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer, from_pytorch
 from lowerdeck.passes.lone_movement import islands
@@ -114,8 +114,9 @@ class Legalizer:
             # A quantize before it would hide from the emitter how the input lies in memory.
             require(not (node.target is AS_STORED and scheme.activations), "it reads a float input")
             if self.editor.dynamic:
-                values = [n.meta.get("val") for n in (node, *node.all_input_nodes)]
-                require(not free_unbacked_symbols(values), "a size depends on the data")
+                for length in lengths_around(node):
+                    may_vary = target.dynamic_shapes and isinstance(length, torch.SymInt)
+                    require(may_vary and bounds_of(length)[0], "a size depends on the data")
             target.check(Op(self.editor, node, rule, scheme if planned else None))
         except Refusal as refusal:
             return str(refusal)
@@ -151,7 +152,11 @@ class Legalizer:
             return
         for rewrite in self._rewrites(node, trail, self.targets.main):
             deeper = (*trail, (rewrite, node.target))
-            place = functools.partial(self._place, trail=deeper, on_host=on_host)
+            cheap = on_host or (reason if rewrite.for_host else None)
+
+            def place(piece: Node, deeper: _Trail = deeper, cheap: str | None = cheap) -> None:
+                self._place(piece, deeper, on_host if piece.target in HEAVY else cheap)
+
             failure = self._rewrite(node, rewrite, place)
             if failure is None:
                 if not trail:
@@ -192,7 +197,7 @@ class Legalizer:
         target, details = self.targets.of(scheme), []
         has_rule = target.rules.get(node.target) is not None
         for rewrite in self._rewrites(node, trail, target):
-            if careful and rewrite.fragile:
+            if rewrite.for_host or (careful and rewrite.fragile):
                 continue
 
             def fit_piece(piece: Node, rewrite: Rewrite = rewrite) -> None:
@@ -272,7 +277,7 @@ def _needs_placing(node: Node) -> bool:
 
 @functools.cache
 def _torch_decompositions(op: Any) -> list[Rewrite]:
-    if not isinstance(op, OpOverload) or op in _IRREDUCIBLE:
+    if not isinstance(op, OpOverload) or op in _IRREDUCIBLE or op in RECURRENT:
         return []
     functions = [decomposition_table.get(op), op.decompose if is_composite(op) else None]
     return [Rewrite((op,), from_pytorch(each), fragile=True) for each in functions if each]

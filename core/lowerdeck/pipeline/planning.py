@@ -24,6 +24,7 @@ from lowerdeck.pipeline.sequence import canonicalizing, placing
 from lowerdeck.pte import exir, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.energies import widen_energies
 from lowerdeck.report import Repair
 from lowerdeck.target import Delegate, Partition, Rejected
 
@@ -98,7 +99,9 @@ class Pipeline:
         legalizer = Legalizer(editor, self.targets, self._host, self.excluded)
         for stage, passes in placing(legalizer, self.calibration).items():
             self._driver.run(stage, passes, editor)
-        return editor
+        with self._driver.stopwatch.stage("quantize"):
+            is_too_narrow = widen_energies(editor.program, self.calibration.samples)
+        return self.final_graph() if is_too_narrow else editor
 
     def _attempt(self, prove: Prove | None) -> Plan:
         targets, stage, editor = self.targets, self._driver.stopwatch.stage, self.final_graph()

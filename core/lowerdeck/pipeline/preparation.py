@@ -10,6 +10,7 @@ from lowerdeck.ir.editor import INHERITED
 from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, placeholders
 from lowerdeck.ir.shapes import fake_mode_of
+from lowerdeck.ir.stand_ins import exportable
 from lowerdeck.passes.adapter import holding, name_of
 from lowerdeck.passes.manager import OwnPass, Pass, PassManager
 from lowerdeck.passes.mutation import remove_mutation
@@ -23,7 +24,8 @@ def working_copy(
     program = copy_program(source)
     theirs = [OwnPass(name_of(each), functools.partial(_run_users_pass, each)) for each in passes]
     ours = OwnPass("remove_mutation", remove_mutation)
-    (driver or Driver()).run("canonicalize", [ours, *theirs], program)
+    with exportable():  # Removing mutation may trace the program again.
+        (driver or Driver()).run("canonicalize", [ours, *theirs], program)
     record_origins(program.graph)
     return program
 

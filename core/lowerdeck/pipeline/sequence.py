@@ -3,16 +3,21 @@
 import torch
 from torch.export import ExportedProgram
 
+from lowerdeck.formats.schemes import FP32
 from lowerdeck.formats.targets import Targets
 from lowerdeck.passes.attention import ATTENTION, take_attention_apart, use_cache_kernels
 from lowerdeck.passes.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.complex_numbers import split_complex_values
+from lowerdeck.passes.energies import mark_energies
 from lowerdeck.passes.float_types import compute_in_fp32, has_other_floats
+from lowerdeck.passes.lengths import bound_lengths
 from lowerdeck.passes.manager import OwnPass
 from lowerdeck.passes.mutation import drop_unread_state
+from lowerdeck.passes.padding import pad_lengths
 from lowerdeck.passes.permutes import cancel_across_reshapes
+from lowerdeck.passes.pixels import take_pixels_as_integers
 from lowerdeck.passes.splitting import split_sliced_layers
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.layout import expose_input_layouts, lay_out
@@ -28,21 +33,28 @@ def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> li
     target, quantizes = targets.main, any(not each.schemes[0].is_float for each in targets)
     mixes = quantizes and any(scheme.is_float for scheme in targets.named_schemes)
     came_quantized, types = pt2e.came_quantized(program), foreign_floats(target)
+    takes_bytes = bool(target.schemes[0].activations) and host.dequantizes and not came_quantized
     passes = [
         host.takes_new_ops
         and has_other_floats(program, types)
         and OwnPass("compute_in_fp32", lambda e: compute_in_fp32(e, types), keeps_results=False),
         came_quantized and OwnPass("import_scales", lambda e: pt2e.import_scales(e, not quantizes)),
         OwnPass("canonicalize", to_canonical_form),
+        OwnPass("bound_lengths", bound_lengths),
         OwnPass("drop_unread_state", drop_unread_state),
         target.shares_processor
         and host.works_on_caches
         and OwnPass("use_cache_kernels", use_cache_kernels),
         not target.rules.get(ATTENTION) and OwnPass("take_attention_apart", take_attention_apart),
         OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
+        OwnPass("mark_energies", lambda e: mark_energies(e.graph, FP32 in target.named_schemes)),
         OwnPass("fuse_batch_norm", fold_into_weights),
+        takes_bytes
+        and host.takes_new_ops
+        and OwnPass("take_pixels_as_integers", take_pixels_as_integers),
         came_quantized and mixes and OwnPass("respect_float_ops", pt2e.respect_float_ops),
         OwnPass("split_sliced_layers", split_sliced_layers),
+        OwnPass("pad_lengths", lambda editor: pad_lengths(editor, not target.dynamic_shapes)),
         host.reads_channels_last and OwnPass("expose_input_layouts", expose_input_layouts),
         OwnPass(f"{target.name}.prepare", target.prepare),
         (other := targets.fallback) and OwnPass(f"{other.name}.prepare", other.prepare_as_fallback),

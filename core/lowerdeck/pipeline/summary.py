@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from lowerdeck.formats import placement
+from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import op_name
 from lowerdeck.ir.opsets import LAYERS, MOVEMENT
 from lowerdeck.ir.origin import Origin, origin_of
@@ -134,7 +135,7 @@ def host_reasons(plan: Plan) -> dict[Origin, str]:
         if (
             isinstance(step, Node)
             and placement.is_op(step)
-            and step.target not in placement.CONVERSIONS
+            and step.target not in (*placement.CONVERSIONS, ops.PIXELS)
         ):
             pieces.setdefault(origin_of(step), []).append(step)
     # Data movement is often on the host only because the piece that computes is.

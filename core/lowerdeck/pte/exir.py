@@ -38,7 +38,13 @@ from torch.fx import Graph, GraphModule
 from lowerdeck.ir.nodes import is_tensor, leaves
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.pte import notes, shared_bytes
-from lowerdeck.pte.emitter_gaps import Planning, drop_text, emitting_loops, writing_by_clone
+from lowerdeck.pte.emitter_gaps import (
+    Planning,
+    drop_text,
+    emitting_loops,
+    keeping_lengths,
+    writing_by_clone,
+)
 from lowerdeck.pte.memory import ArenaPlanner
 from lowerdeck.pte.state_arena import state_arenas
 from lowerdeck.pte.width import SettledSignature
@@ -173,7 +179,12 @@ def to_executorch(
         drop_text(program)
         program._graph_signature = SettledSignature.of(program.graph_signature)
     lacks_copy = any(program.graph_module.meta.get(LACKS_COPY) for program in programs.values())
-    with warnings.catch_warnings(), emitting_loops(), writing_by_clone(lacks_copy):
+    with (
+        warnings.catch_warnings(),
+        emitting_loops(),
+        keeping_lengths(),
+        writing_by_clone(lacks_copy),
+    ):
         # It is about buffers that start as garbage, and ours are marked to be initialized.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
         return edge_manager(programs, constant_methods).to_executorch(config)

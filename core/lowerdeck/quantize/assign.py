@@ -114,7 +114,7 @@ class Assignment:
 
     def _keep_given(self, slot: _Slot, node: Node) -> None:
         """Fix a slot to the encoding of a quantize that the model came with."""
-        given = encoding_of(node) if node.target is ops.FAKE_QUANTIZE else None
+        given = encoding_of(node) if node.target in (ops.FAKE_QUANTIZE, ops.PIXELS) else None
         kind = slot[1]
         if given and given.dtype.itemsize == kind.dtype.itemsize:
             given = given.as_dtype(kind.dtype)

@@ -113,6 +113,11 @@ class Calibration:
         self.sharing = Sharing()
         self.warning: str | None = None
 
+    @property
+    def samples(self) -> list[list[Any]]:
+        """A few calls' inputs, from the data that has been streamed, or else the example."""
+        return self.kept or ([] if self._example_inputs is None else [self._example_inputs])
+
     def statistics(
         self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]
     ) -> dict[Node, Statistics]:

@@ -64,6 +64,8 @@ class _Inserter:
         for node in list(graph.nodes):
             if node.target is ops.FAKE_QUANTIZE:
                 self._keep_given(node)
+            elif node.target is ops.PIXELS:
+                self._grids[node] = encoding_of(node)
             elif placement.is_op(node) and in_integers(node):
                 self._feed_integers(node)
             elif (

@@ -5,10 +5,13 @@ from lowerdeck.rewrites import (  # noqa: F401
     attention,
     complex_numbers,
     convolution,
+    detection,
+    frames,
     indexing,
     movement,
     pooling,
     recurrent,
+    scans,
     selection,
 )
 from lowerdeck.rewrites.table import REWRITES, Rewrite, Rewrites

@@ -1,5 +1,6 @@
-"""Recurrent layers, unrolled. The input projection of all steps is one matrix product."""
+"""Recurrent layers, unrolled or as a loop. One matrix product projects all steps' inputs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowerdeck.errors import require
+from lowerdeck.forms.lengths import cut_to, padded_to
+from lowerdeck.ir.lengths import bounds_of
+from lowerdeck.ir.loops import scan
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import RECURRENT
 from lowerdeck.rewrites.table import REWRITES
@@ -28,7 +32,7 @@ def _step(op: Any, given: Tensor, recalled: Tensor, state: list[Tensor]) -> list
     return [(given + recalled).tanh() if op is aten.rnn_tanh.input else (given + recalled).relu()]
 
 
-def _run(
+def _unrolled(
     op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
     input_weight, state_weight, input_bias, state_bias, *projection = weights
@@ -42,16 +46,54 @@ def _run(
     return torch.stack(outputs[::-1] if reverse else outputs), state
 
 
+def _looped(
+    op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool
+) -> tuple[Tensor, list[Tensor]]:
+    input_weight, state_weight, input_bias, state_bias, *projection = weights
+    bias = torch.zeros(state_weight.shape[0], dtype=x.dtype) if state_bias is None else state_bias
+
+    def step(*operands: Tensor) -> list[Tensor]:
+        before, (given, bias, weight, *project) = operands[: len(state)], operands[len(state) :]
+        after = _step(op, given, before[0].mm(weight) + bias, list(before))
+        return [after[0].mm(*project), *after[1:]] if project else after
+
+    require(bounds_of(x.shape[0])[0], "it may have no steps: add torch._check(x.shape[DIM] >= 1)")
+    # The runtime's loop cannot resize what it carries, so a dynamic batch is filled to its bound.
+    batch, most = x.shape[1], bounds_of(x.shape[1])[1]
+    require(most is not None, "its batch has no upper bound")
+    steps = padded_to(F.linear(x, input_weight, input_bias), 1, most)
+    first = [padded_to(each, 0, most) for each in state]
+    fixed = [bias, *(weight.t() for weight in (state_weight, *projection))]
+    *last, outputs = scan(step, first, steps.flip(0) if reverse else steps, fixed)
+    outputs = cut_to(outputs.flip(0) if reverse else outputs, 1, batch)
+    return outputs, [cut_to(each, 0, batch) for each in last]
+
+
 @REWRITES.add(*RECURRENT, fragile=True)
 def recurrent_unrolled(
     op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any
 ) -> list[Tensor]:
+    _, layers, _, _, bidirectional, batch_first = options
+    steps = x.shape[int(batch_first)]
+    require(isinstance(steps, int), "its number of steps is dynamic")
+    unrolled = steps * layers * (1 + bidirectional) * _OPS_PER_STEP
+    require(unrolled <= MAX_OPS, f"unrolled, it would have more than {MAX_OPS:,} ops")
+    return _layers(_unrolled, op, x, initial, params, *options)
+
+
+@REWRITES.add(*RECURRENT, for_host=True)
+def recurrent_as_loop(
+    op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any
+) -> list[Tensor]:
+    return _layers(_looped, op, x, initial, params, *options)
+
+
+def _layers(
+    run: Callable[..., Any], op: Any, x: Tensor, initial: Any, params: list[Tensor], *options: Any
+) -> list[Tensor]:
     has_bias, layers, dropout, training, bidirectional, batch_first = options
     require(not (training and dropout), "it drops out at random")
     x = x.transpose(0, 1) if batch_first else x
-    require(isinstance(x.shape[0], int), "its number of steps is dynamic")
-    unrolled = x.shape[0] * layers * (1 + bidirectional) * _OPS_PER_STEP
-    require(unrolled <= MAX_OPS, f"unrolled, it would have more than {MAX_OPS:,} ops")
     initial = initial if op is aten.lstm.input else [initial]
     directions = 1 + bidirectional
     count = len(params) // (layers * directions)
@@ -61,7 +103,7 @@ def recurrent_unrolled(
         for index in range(layer * directions, (layer + 1) * directions):
             weights: list[Any] = list(params[index * count : (index + 1) * count])
             weights[2:2] = [] if has_bias else [None, None]
-            output, state = _run(
+            output, state = run(
                 op, x, [s[index] for s in initial], weights, index % directions == 1
             )
             outputs.append(output)

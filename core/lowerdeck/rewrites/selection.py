@@ -8,6 +8,7 @@ from torch import Tensor
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import same_size
+from lowerdeck.rewrites.scans import earlier
 from lowerdeck.rewrites.table import REWRITES
 
 _SUM, _MEAN = 0, 1
@@ -50,6 +51,20 @@ def sort_by_top_k(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
     if x.ndim == 0:
         return _only_value(x)
     return list(x.topk(x.shape[dim], dim, largest=descending))
+
+
+@REWRITES.add(aten.sort.stable, for_host=True)
+def stable_sort_by_top_k(
+    x: Tensor, stable: bool | None, dim: int = -1, descending: bool = False
+) -> list[Tensor]:
+    """`topk` leaves equal values in any order, so each run of them is sorted again, by position."""
+    values, order = sort_by_top_k(x, dim, descending)
+    if not (stable and x.ndim) or same_size(x.shape[dim], 0):
+        return [values, order]
+    count, before = x.shape[dim], earlier(values, dim, 1, 0)
+    starts_run = (values != before) & ((values == values) | (before == before))
+    runs = starts_run.long().cumsum(dim) * count
+    return [values, (runs + order).topk(count, dim, largest=False)[0] - runs]
 
 
 @REWRITES.add(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

@@ -19,6 +19,8 @@ class Rewrite:
     function: Function
     # Its intermediate values lose much when rounded to 8 bits, so float is tried first.
     fragile: bool = False
+    # It needs the host's exact arithmetic, so only its matrix products may go to a target.
+    for_host: bool = False
 
     @property
     def name(self) -> str:
@@ -40,9 +42,9 @@ class Rewrites:
     def __init__(self, *rewrites: Rewrite) -> None:
         self._rewrites = list(rewrites)
 
-    def add(self, *ops: Any, fragile: bool = False) -> Callable[[F], F]:
+    def add(self, *ops: Any, **traits: bool) -> Callable[[F], F]:
         def register(function: F) -> F:
-            self._rewrites.append(Rewrite(ops, function, fragile))
+            self._rewrites.append(Rewrite(ops, function, **traits))
             return function
 
         return register

@@ -19,7 +19,7 @@ from lowerdeck.pte import Pte, is_built_in, kernel_name
 from lowerdeck.pte.exir import schema
 from lowerdeck.suite.cases import Sample, SavedSample
 from lowerdeck.suite.reach import reachable_db
-from lowerdeck.suite.results import ExpectedFailure
+from lowerdeck.suite.results import ExpectedFailure, Outcome
 from lowerdeck.target import Target
 from lowerdeck.util import compare
 from lowerdeck.util.stopwatch import Stopwatch
@@ -29,6 +29,20 @@ QUANTIZED_DB = 10.0
 # For `TargetFlow.margin_db`. A backend that computes an op in pieces rounds more often than the
 # estimate does, which costs up to 7 dB, and `verify` allows a program 3 dB below its reference.
 MARGIN_DB = 10.0
+# These stop in ExecuTorch's own steps around a partitioner, as they do in the `portable` flow.
+_BEYOND_THE_STOCK_FLOW = tuple(
+    ExpectedFailure(f"field/{case}", Outcome.LOWER_FAILED, reason)
+    for reason, cases in {
+        "torch.export alone fixes a recurrent layer's length": ["lstm_of_any_length"],
+        "to_edge fails on an input that is written with a result that has a gradient": [
+            "cache_as_input"
+        ],
+        "to_edge takes no complex arithmetic": ["rotary_as_complex", "log_mel", "power_spectrum"],
+        "to_edge takes no repeat_interleave, which is not core ATen": ["repeated_by_duration"],
+        "ExecuTorch has no bound for what nms keeps, and no kernel": ["detector_with_nms"],
+    }.items()
+    for case in cases
+)
 
 
 class MissingKernels(Exception):
@@ -181,6 +195,7 @@ class OwnPartitionerFlow(PartitionerFlow):
     """The stock flow, with the `Partitioner` of one of Lowerdeck's float targets."""
 
     target: str
+    expected_failures: Sequence[ExpectedFailure] = _BEYOND_THE_STOCK_FLOW
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "partitioner", lambda: Partitioner(self.target))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lowerdeck.util import compare
 from lowerdeck.util.compare import Verdict, local_level, slice_levels
+from lowerdeck.verify.picked_rows import judge_as_set
 
 # The share of a value, and of its neighbours' level, by which it may be off without a second look.
 _FP32_SHARE, _FP16_SHARE, _QUANTIZED_SHARE = 1e-3, 5e-2, 2e-2
@@ -43,6 +44,7 @@ class Output:
     is_choice: bool = False  # integers that name a position, where one off is no nearer than ten
     # Inputs of our own making may be ones that no format computes well, which is nobody's fault.
     is_made_up: bool = False
+    picked_axis: int | None = None  # along which the data decides its length
 
     @functools.cached_property
     def others(self) -> Tensor:
@@ -53,6 +55,23 @@ class Output:
 
 
 def judge(output: Output) -> Verdict:
+    actual, expected, axis = output.actual, output.expected, output.picked_axis
+    every = (actual, expected, *output.references)
+    if axis is None or any(compare.form_problem(*_without_rows(axis, x, expected)) for x in every):
+        return _judge_in_place(output)
+    uneven = next(filter(None, (compare.form_problem(x, expected) for x in every)), None)
+    verdict = Verdict(uneven) if uneven else _judge_in_place(output)
+    if not verdict.problem:
+        return verdict
+    reference = next(iter(output.references), None)
+    return judge_as_set(axis, actual, expected, reference, output.rounded_otherwise()) or verdict
+
+
+def _without_rows(axis: int, *values: Any) -> list[Any]:
+    return [x.narrow(axis, 0, 0) if getattr(x, "ndim", 0) > axis else x for x in values]
+
+
+def _judge_in_place(output: Output) -> Verdict:
     actual, expected = output.actual, output.expected
     problem = compare.form_problem(actual, expected)
     if problem or not isinstance(expected, Tensor) or not expected.numel():

@@ -1,5 +1,6 @@
 """The runs in PyTorch that an emitted program is compared with."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,16 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.eager import Eager
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.lengths import axes_from_data, lengths_around
 from lowerdeck.ir.marks import CHOOSES, is_marked
-from lowerdeck.ir.nodes import arg, aten, is_float
+from lowerdeck.ir.nodes import arg, aten, is_float, is_tensor
+from lowerdeck.ir.opsets import NMS
 from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
+from lowerdeck.ir.stand_ins import detections_cut
 from lowerdeck.ir.state import Sharing
 from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.checks import float_bar
+from lowerdeck.passes.lengths import MAX_DETECTIONS
 from lowerdeck.pipeline.driver import Driver
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.quantize import pt2e
@@ -51,6 +56,7 @@ class Subject:
         self.needed_db = min([self.float_db, *(scheme.needed_db for scheme in schemes)])
         returned = user_outputs(self.final, results(self.final.graph))
         self.results = returned + [None] * len(self.written)
+        self._detects = any(n.target == NMS for n in method.pipeline.canonical.graph.nodes)
 
     def exact(self) -> Eager | Evaluator:
         """The model, or where the model itself rounds, the nearest thing to it that does not."""
@@ -67,6 +73,17 @@ class Subject:
         editor = Editor(self.method.prepare(Driver()))
         to_canonical_form(editor)
         return editor.finish()
+
+    def as_lowered(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile torchvision keeps to `max_detections`, and breaks ties as `nms` does."""
+        if not self._detects:
+            return contextlib.nullcontext()
+        return detections_cut(self.final.graph_module.meta.get(MAX_DETECTIONS))
+
+    def picked_axis(self, index: int) -> int | None:
+        """That along which the data decides an output's length."""
+        result = self.results[index]
+        return next(iter(axes_from_data(result)), None) if is_tensor(result) else None
 
     def name(self, index: int) -> str:
         extra = index - len(self.results) + len(self.written)
@@ -87,7 +104,7 @@ class Subject:
         stack, seen = [result] if isinstance(result, Node) else [], set[Node]()
         while stack:
             node = stack.pop()
-            if node.target in _CHOOSING or is_marked(node, CHOOSES):
+            if node.target in _CHOOSING or is_marked(node, CHOOSES) or lengths_around(node):
                 return True
             if node not in seen and not is_float(node):
                 seen.add(node)
@@ -120,4 +137,6 @@ class Chain:
             self._runs[method.name] = self._start(subject)
             self._runs[method.name].sharing = Sharing(method.slots, self._state)
         run = self._runs[method.name]
-        return run(inputs) + [run.inputs_after[position] for position in subject.written]
+        with subject.as_lowered():
+            outputs = run(inputs)
+        return outputs + [run.inputs_after[position] for position in subject.written]

@@ -158,6 +158,7 @@ class Verifier:
                 subject.step(index),
                 subject.is_choice(index),
                 call.is_made_up,
+                subject.picked_axis(index),
             )
             for index, expected in enumerate(call.expected[: len(subject.results)])
         ]
@@ -220,6 +221,7 @@ def _problems(
     for index, pair in enumerate(zip(actual, call.expected, strict=False)):
         output = Output(*pair, needed_db, functools.partial(others, index))
         output.is_choice, output.is_made_up = call.subject.is_choice(index), call.is_made_up
+        output.picked_axis = call.subject.picked_axis(index)
         yield judge(output).problem
 
 
@@ -242,7 +244,7 @@ def _stacked(column: Sequence[Output]) -> Output:
         for each in column
         for x in (each.actual, each.expected, *each.references)
     )
-    if not is_even:
+    if not is_even or first.picked_axis is not None:
         return first
     return dataclasses.replace(
         first,

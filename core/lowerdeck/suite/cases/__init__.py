@@ -12,7 +12,7 @@ import torch
 
 from lowerdeck.errors import InputError, first_line
 
-_GROUPS = ("operators", "layers", "reported", "models")
+_GROUPS = ("operators", "layers", "reported", "models", "field")
 
 
 class Sample(NamedTuple):

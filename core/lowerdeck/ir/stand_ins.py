@@ -1,0 +1,96 @@
+"""Stands in for library code that export cannot follow, or that the user's options change."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn.utils import rnn
+from torch.overrides import TorchFunctionMode
+
+from lowerdeck.errors import InputError
+from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import NMS, RECURRENT
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def exportable() -> Iterator[None]:
+    """Meanwhile, recurrent layers export with any length, and `batched_nms` with any count."""
+    with contextlib.ExitStack() as stack:
+        for op in RECURRENT:
+            stack.callback(op._dispatch_cache.clear)
+            shapes = _not_unrolled(op)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: shapes}))
+            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
+            decomposition_table[op] = shapes
+            op._dispatch_cache.clear()
+        stack.enter_context(mock.patch.object(rnn, "_packed_sequence_init", _refuse_packing))
+        stack.enter_context(_one_nms_for_all_classes())
+        yield
+
+
+@contextlib.contextmanager
+def detections_cut(most: int | None) -> Iterator[None]:
+    """Meanwhile, `nms` gives no more than the best `most` boxes, as it does in the program."""
+    with _one_nms_for_all_classes(), _Cut(most):
+        yield
+
+
+@contextlib.contextmanager
+def _one_nms_for_all_classes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if boxes := sys.modules.get("torchvision.ops.boxes"):
+            # Models hold the function itself, under names of their own.
+            stack.callback(setattr, boxes.batched_nms, "__code__", boxes.batched_nms.__code__)
+            boxes.batched_nms.__code__ = _batched_nms.__code__
+        yield
+
+
+def _not_unrolled(op: Any) -> Any:
+    """PyTorch finds the result's shape by running each step, which fixes their number."""
+    unrolled = op.py_kernels[_COMPOSITE]
+
+    def shapes(x: Tensor, initial: Any, params: Any, *options: Any) -> Any:
+        *_, bidirectional, batch_first = options
+        if isinstance(x.shape[int(batch_first)], int):
+            return unrolled(x, initial, params, *options)
+        state = initial if op is aten.lstm.input else [initial]
+        width = state[0].shape[-1] * (1 + bidirectional)
+        return x.new_empty(*x.shape[:2], width), *map(torch.empty_like, state)
+
+    return shapes
+
+
+def _refuse_packing(*_: Any) -> None:
+    raise InputError(
+        "a packed sequence cannot be exported. Give the layer the padded batch, and read each "
+        "sequence's last step as output[torch.arange(batch), lengths - 1] (with batch_first=True). "
+        "For a bidirectional layer, run one sequence at a time, with a dynamic length."
+    )
+
+
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """Moves the classes apart, as torchvision does for few boxes. For many it loops over them.
+
+    This runs with the globals of torchvision's module.
+    """
+    corners = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
+    offsets = idxs.to(boxes.dtype) * (corners.max() - corners.min() + 1)
+    return torch.ops.torchvision.nms(boxes + offsets[:, None], scores, iou_threshold)
+
+
+class _Cut(TorchFunctionMode):
+    def __init__(self, most: int | None) -> None:
+        self._most = most
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_nms = isinstance(op, OpOverload | OpOverloadPacket) and getattr(op, "default", op) == NMS
+        return result[: self._most] if is_nms else result
