@@ -1,6 +1,7 @@
 """Prints a Markdown table for each target. Each cell is "stock / Lowerdeck"."""
 
 import argparse
+import importlib
 import statistics
 import warnings
 
@@ -15,7 +16,7 @@ from lowerdeck.util import progress
 
 _TARGETS = (
     *("xnnpack-fp32", "xnnpack-int8", "ethos-u55", "ethos-u85"),
-    *("qnn-8a8w", "coreml-fp16", "cadence-int8"),
+    *("qnn-8a8w", "coreml-fp16", "cadence-int8", "cortex-m-int8"),
 )
 
 
@@ -31,6 +32,10 @@ def _figure(value: float | None, digits: int = 3) -> str:
 
 
 def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
+    if target == "cortex-m-int8":
+        # It has models of its own, which fit a microcontroller.
+        importlib.import_module("benchmarks.tiny").compare(out, repeat)
+        return
     peer, ratios = peer_of(target), dict[str, list[float]]()
     if target not in peer.TARGETS:
         raise InputError(f"there is no stock flow to compare {target} with")

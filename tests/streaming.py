@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import lowerdeck
+from lowerdeck.pte import Pte
+from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
 
 STEPS = 100
@@ -86,3 +88,29 @@ def assert_tracks(lowered, model, executor, db=25):
     assert not torch.equal(running.run(inputs[0])[0], actual[0])
     executor.restarted()
     assert torch.equal(running.run(inputs[0])[0], actual[0])
+
+
+def sharing_methods(first=0.5):
+    """One fills a buffer, one adds to it and one only reads it, with values of unlike sizes."""
+    memory = Lambda(None, layer=nn.Linear(16, 16), kept=torch.full((4, 16), first))
+    steps = {
+        "fill": lambda x, m: m.layer(m.kept.copy_(m.layer(x) * 8)),
+        "step": lambda x, m: m.layer(m.kept.add_(x)),
+        "read": lambda x, m: m.layer(m.kept + x),
+    }
+    return {name: Lambda(step, m=memory.requires_grad_(False)) for name, step in steps.items()}
+
+
+def assert_shares_state(target, load, first=0.5, db=25):
+    """`load` gives an executor for a `Pte`."""
+    models, x = sharing_methods(first), torch.linspace(-1, 1, 64).reshape(4, 16)
+    order = ["read", "fill", "read", "step", "step", "read"]
+    calls = [(name, (x,)) for name in order]
+    lowered = lowerdeck.lower(models, dict.fromkeys(models, (x,)), target, calibration=calls)
+    executor, expected = load(Pte(lowered.buffer)), [models[name](x) for name in order]
+    running = lowered._running_on(lambda: executor)
+    for _ in range(2):
+        for name, wanted in zip(order, expected, strict=True):
+            assert snr_db(running.run(x, method=name)[0], wanted) > db, name
+        executor.restarted()
+    return lowered

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [xnnpack, arm, qnn, coreml, cadence]
+        backend: [xnnpack, arm, qnn, coreml, cadence, cortex_m]
         shard: [1, 2, 3, 4]
     env:
       BACKEND: ${{ matrix.backend }}
@@ -76,6 +76,7 @@ jobs:
           - { backend: qnn, flow: qnn-fp16 }
           - { backend: coreml, flow: coreml-fp16 }
           - { backend: cadence, flow: cadence-int8 }
+          - { backend: cortex_m, flow: cortex-m-int8 }
     env:
       BACKEND: ${{ matrix.backend }}
       FLOW: ${{ matrix.flow }}

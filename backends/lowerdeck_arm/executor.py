@@ -9,13 +9,18 @@ import torch
 
 from lowerdeck.errors import ExecutionError, VerificationError
 from lowerdeck.execute.hybrid import DelegateSite, HybridExecutor, Server
+from lowerdeck.execute.stock import Executor
 from lowerdeck.pte import Pte
 from lowerdeck_arm import simulator
 from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph
+from lowerdeck_arm.runner import npu
+from lowerdeck_runners.baremetal.kernels import cortex_m
 
 
-def load(pte: Pte, artifacts: Mapping[str, bytes]) -> HybridExecutor:
+def load(pte: Pte, artifacts: Mapping[str, bytes]) -> Executor:
+    if cortex_m.NAMESPACE in pte.needs:
+        return npu.on_this_machine(pte)
     return HybridExecutor(pte, {BACKEND_ID: _simulated, TOSA_BACKEND_ID: _on_reference_model})
 
 

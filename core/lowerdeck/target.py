@@ -114,6 +114,8 @@ class Target(ABC):
     mixes: ClassVar[bool] = True
     # Whether it runs on the host's own processor, so that a host op between its calls costs little.
     shares_processor: ClassVar[bool] = False
+    # The only executors of other targets that it can mix with, if it is not any stock delegate's.
+    partners: ClassVar[Collection[str] | None] = None
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
     # The options with which it stores once the weights that several methods have, if it needs any.

@@ -1,13 +1,23 @@
 """Models that write to their buffers, on a runtime that has no `copy_`."""
 
+import contextlib
+
 import pytest
 import torch
 
 from lowerdeck.execute.stock import StockExecutor
 from lowerdeck.pte import Pte, is_built_in
+from lowerdeck_cadence import CadenceTarget
 from lowerdeck_cadence.cores import kernels_of
 from lowerdeck_cadence.runner.xtensa import XtensaRunner
-from streaming import Gru, RingBuffer, StreamingConvolution, assert_tracks, lowered_stream
+from streaming import (
+    Gru,
+    RingBuffer,
+    StreamingConvolution,
+    assert_shares_state,
+    assert_tracks,
+    lowered_stream,
+)
 from toolkit import lowered_and_verified, lowered_case, needs_runner
 
 
@@ -31,3 +41,13 @@ def test_stock_runtime_takes_a_buffer_as_the_output_of_a_clone():
 
 def test_input_is_written_to():
     lowered_and_verified(lambda x: x.mul_(2).tanh(), torch.randn(3, 4), target="cadence-int8")
+
+
+@needs_runner("xtensa")
+def test_methods_share_their_state_beside_memory_banks(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def load(pte):
+            return stack.enter_context(XtensaRunner().boot(pte, {}, tmp_path))
+
+        assert_shares_state(CadenceTarget(memory_bank=(400, 4096)), load, db=15)

@@ -51,11 +51,13 @@ def test_image_has_the_kernels_that_its_program_needs(cli, tmp_path):
     needy.verify()
     needy.save(tmp_path / "needy.pte")
     torch.testing.assert_close(on_board(needy, inputs).outputs, needy.run(*inputs))
-    assert PER_CHANNEL in built(cli, needy, folder)["kernels"] and "per_channel" in symbols(folder)
+    assert PER_CHANNEL in built(cli, needy, folder)["kernels"]
+    # Its weights are made float once, by the build.
+    assert "ld_conv" in symbols(folder) and "per_channel" not in symbols(folder)
 
     plain = for_board(model, inputs)
     assert PER_CHANNEL not in built(cli, plain, folder)["kernels"]
-    assert not any(name in symbols(folder) for name in ("per_channel", "malloc", "_sbrk"))
+    assert not any(name in symbols(folder) for name in ("ld_conv", "malloc", "_sbrk"))
     status, out, _ = cli("runner", "check", tmp_path / "needy.pte", folder)
     assert status == 1 and f"missing kernel {PER_CHANNEL}" in out
     assert PER_CHANNEL in built(cli, plain, folder, "--kernel", PER_CHANNEL)["kernels"]

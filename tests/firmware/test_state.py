@@ -1,5 +1,6 @@
 """State in firmware that has no float."""
 
+import contextlib
 import subprocess
 
 import pytest
@@ -12,7 +13,15 @@ from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
 from lowerdeck_arm import ArmTarget
 from lowerdeck_arm.runner.corstone import CorstoneRunner
-from streaming import STEPS, Gru, RingBuffer, StreamingConvolution, assert_tracks, lowered_stream
+from streaming import (
+    STEPS,
+    Gru,
+    RingBuffer,
+    StreamingConvolution,
+    assert_shares_state,
+    assert_tracks,
+    lowered_stream,
+)
 from toolkit import lowered_and_verified, needs_runner
 
 pytestmark = needs_runner("corstone-300")
@@ -71,3 +80,16 @@ class Counting(nn.Module):
 def test_buffer_that_the_host_computes_on_stays_float():
     lowered = lowered_and_verified(Counting(), torch.randn(9), target=INTEGERS, keep_on_host="add")
     assert dtypes(Pte(lowered.buffer)) == {torch.int8, torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("target", "first"), [(ArmTarget(), 0.0), (INTEGERS, 0.0), (INTEGERS, 0.5)]
+)
+def test_methods_share_their_state(target, first, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def load(pte):
+            return stack.enter_context(CorstoneRunner().boot(pte, {}, tmp_path))
+
+        lowered = assert_shares_state(target, load, first, db=15)
+    assert ("quantized_decomposed" in str(lowered.report.kernels)) != target.integer_io

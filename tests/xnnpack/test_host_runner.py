@@ -1,5 +1,6 @@
 """The C++ runner, linked against the executorch wheel."""
 
+import contextlib
 import json
 import subprocess
 
@@ -7,6 +8,9 @@ import numpy as np
 import torch
 
 from lowerdeck.pte import exir
+from lowerdeck_runners.host.build import HostRunner
+from lowerdeck_runners.host.server import Server
+from streaming import assert_shares_state
 from toolkit import lowered_case, needs_runner
 
 pytestmark = needs_runner("host")
@@ -49,3 +53,14 @@ def test_runner_needs_no_python_and_links_only_what_it_must(cli, tmp_path):
     assert cli("runner", "check", tmp_path / "m.pte", folder)[0] == 0
     missing = cli("runner", "check", tmp_path / "other.pte", folder / "manifest.json")
     assert missing[:2] == (1, "missing kernel aten::cumsum.out\n")
+
+
+def test_methods_share_their_state_until_a_reset(tmp_path):
+    runner = HostRunner()
+    with contextlib.closing(Server(runner.command(), tmp_path)) as server:
+
+        def load(pte):
+            runner.build(pte, {}, tmp_path)
+            return server.loaded(pte)
+
+        assert_shares_state("xnnpack-fp32", load, db=80)

@@ -9,9 +9,15 @@ from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.pte import Pte
 from lowerdeck_arm.blob import Blob
 from lowerdeck_arm.runner import npu
-from lowerdeck_runners.baremetal.firmware import IMAGE, FirmwareRunner, require_room
+from lowerdeck_runners.baremetal.firmware import (
+    CORTEX_M_STARTUP,
+    FirmwareRunner,
+    cortex_m_emulator,
+    read_board,
+    require_room,
+)
 from lowerdeck_runners.baremetal.generate import Program
-from lowerdeck_runners.baremetal.kernels import LIBRARY
+from lowerdeck_runners.baremetal.kernels import cortex_m
 from lowerdeck_runners.baremetal.session import Service
 
 _MIB = 2**20
@@ -41,7 +47,7 @@ class CorstoneRunner(FirmwareRunner):
     )
 
     name = "corstone-300"
-    library = LIBRARY | npu.KERNELS
+    library = cortex_m.KERNELS | npu.KERNELS
 
     def check_delegates(self, pte: Pte) -> None:
         """Arm's driver refuses a command stream for any other product or MAC count."""
@@ -71,9 +77,7 @@ class CorstoneRunner(FirmwareRunner):
             "ARENA": "DDR" if self.arena_in_ddr else "ISRAM",
         }
         aliases = "".join(f'REGION_ALIAS("{use}", {name});\n' for use, name in regions.items())
-        files = {
-            path.name: path.read_bytes() for path in Path(__file__).with_name("board").iterdir()
-        }
+        files = read_board(Path(__file__).with_name("board"), CORTEX_M_STARTUP)
         return files | {"memory.ld": aliases.encode()}
 
     def definitions(self) -> list[str]:
@@ -89,12 +93,7 @@ class CorstoneRunner(FirmwareRunner):
     def emulator(self) -> Sequence[str]:
         if self.ethosu_driver:
             raise InputError("QEMU has no NPU for Arm's driver to drive")
-        return (
-            *("qemu-system-arm", "-M", "mps3-an547", "-nic", "none", "-kernel", IMAGE),
-            *("-display", "none", "-monitor", "none", "-serial", "none"),
-            *("-icount", "shift=5,sleep=off,align=off"),
-            *("-semihosting-config", "enable=on,target=native"),
-        )
+        return cortex_m_emulator("mps3-an547")
 
     def services(self, pte: Pte, artifacts: Mapping[str, bytes]) -> Mapping[int, Service]:
         return {npu.JOB_TAG: npu.StandIn(pte, artifacts)}

@@ -12,6 +12,8 @@ from lowerdeck.pte import Pte
 from lowerdeck_arm import simulator
 from lowerdeck_arm.blob import BACKEND_ID, Blob
 from lowerdeck_runners.baremetal.code import Code, KernelSet
+from lowerdeck_runners.baremetal.kernels import cortex_m
+from lowerdeck_runners.baremetal.native import NativeExecutor
 from lowerdeck_runners.baremetal.session import Session
 from lowerdeck_runners.baremetal.tensors import Tensor
 
@@ -41,6 +43,14 @@ def _call(code: Code, site: DelegateSite, tensors: Sequence[Tensor]) -> None:
 
 KERNELS = KernelSet.from_folder(Path(__file__).with_name("kernels"))
 KERNELS.delegates[BACKEND_ID] = _call
+KERNELS.drivers[BACKEND_ID] = "ethosu_core_driver"
+
+
+def on_this_machine(pte: Pte) -> NativeExecutor:
+    """For a program with `cortex_m::` calls beside its delegates, which the stock runtime lacks."""
+    driver = {"stand_in.c": (Path(__file__).with_name("board") / "stand_in.c").read_bytes()}
+    services = {JOB_TAG: StandIn(pte, {})}
+    return NativeExecutor(pte, cortex_m.KERNELS | KERNELS, driver=driver, services=services)
 
 
 class StandIn:

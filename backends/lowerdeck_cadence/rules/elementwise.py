@@ -9,23 +9,13 @@ from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, clamp_bounds
-from lowerdeck.ir.tracer import emit
+from lowerdeck.kernel_calls import EVERY_STEP, converted, fixed_point, grid_of
 from lowerdeck.rules import Op, Rules, Value
-from lowerdeck_cadence.builder import (
-    HIGHEST,
-    LOWEST,
-    Builder,
-    cadence,
-    call,
-    fixed_point,
-    permuted,
-    reshaped,
-)
-from lowerdeck_cadence.rules.layers import grid_of, scale_channels
+from lowerdeck_cadence.builder import Builder, cadence, call
+from lowerdeck_cadence.rules.layers import scale_channels
 
 ELEMENTWISE_RULES = rules = Rules()
 _ADD = cadence.quantized_add_asym8sxasym8s_asym8s.per_tensor
-_EVERY_STEP = torch.arange(LOWEST, HIGHEST + 1, dtype=torch.int8)
 
 
 def _sum(op: Op, a: Tensor, first: Encoding, b: Tensor, second: Encoding) -> Tensor:
@@ -43,7 +33,7 @@ def _scaled(op: Op, out: Builder, source: Value, factor: float) -> None:
     """HiFi has no requantize, so this adds zero. It is free where no integer would change."""
     grid, result = _times(grid_of(source), factor), grid_of(op.output)
     require(math.isfinite(factor) and factor, "its factor is zero or not finite")
-    if torch.equal(result.quantize(grid.dequantize(_EVERY_STEP)), _EVERY_STEP):
+    if torch.equal(result.quantize(grid.dequantize(EVERY_STEP)), EVERY_STEP):
         out.define(op, lambda x: x, source)
     else:
         zero, any_grid = torch.zeros(1, dtype=torch.int8), Encoding(torch.int8, abs(grid.scale))
@@ -116,36 +106,7 @@ def convert(op: Op, out: Builder) -> None:
         require(op.input.stored_dtype == op.output.stored_dtype == torch.int8, "it is not int8")
         _scaled(op, out, op.input, 1)
         return
-    quantizes = op.target is ops.FAKE_QUANTIZE
-    grid = grid_of(op.output if quantizes else op.input)
-    kernel = (cadence.quantize_per_tensor if quantizes else cadence.dequantize_per_tensor).default
-    info = torch.iinfo(grid.dtype)
-    numbers = (grid.scale, grid.zero_point, info.min, info.max, grid.dtype)
-    out.define(op, lambda x: emit(kernel, x, *numbers), op.input)
-
-
-@rules.add(aten.reshape.default)
-def reshape(op: Op, out: Builder) -> None:
-    op.ignore("shape")
-    out.define(op, lambda x: x, op.input)
-
-
-@rules.add(aten.permute.default)
-def permute(op: Op, out: Builder) -> None:
-    order = op.dims
-    out.define(op, lambda x: permuted(x, order), op.input)
-
-
-@rules.add(aten.slice.Tensor)
-def slice_(op: Op, out: Builder) -> None:
-    bounds = (op.dim, op.start, op.end, op.step)
-    out.define(op, lambda x: aten.slice.Tensor(x, *bounds), op.input)
-
-
-@rules.add(aten.cat.default, shares_scale=True)
-def concatenate(op: Op, out: Builder) -> None:
-    dim = op.dim
-    out.define(op, lambda *parts: torch.cat(parts, dim), *op.tensors)
+    converted(op, out, cadence)
 
 
 @rules.add(aten.expand.default)
@@ -154,20 +115,3 @@ def expand(op: Op, out: Builder) -> None:
     grown = [new // max(old, 1) for new, old in zip(op.size, op.input.shape, strict=True)]
     grid, zeros = grid_of(op.input), torch.zeros(grown, dtype=torch.int8)
     out.define(op, lambda x: _sum(op, x, grid, zeros, Encoding(torch.int8, grid.scale)), op.input)
-
-
-@rules.add(aten.index_select.default, aten.embedding.default, shares_scale=True)
-def gather(op: Op, out: Builder) -> None:
-    is_lookup = op.target is aten.embedding.default
-    dim, index = (0, op.indices) if is_lookup else (op.dim, op.index)
-    require(index.dtype == torch.int64, "Cadence's embedding takes int64 indices")
-
-    def rows(x: Tensor, positions: Tensor) -> Tensor:
-        before, after = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
-        table = reshaped(
-            permuted(reshaped(x, (before, -1, after)), (1, 0, 2)), (-1, before * after)
-        )
-        picked = emit(aten.embedding.default, table, positions)
-        return permuted(reshaped(picked, (positions.numel(), before, after)), (1, 0, 2))
-
-    out.define(op, rows, op.input, indices=index)

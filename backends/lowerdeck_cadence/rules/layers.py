@@ -8,32 +8,17 @@ import torch
 from torch import Tensor
 
 from lowerdeck.errors import require
-from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.axes import (
     gathered,
 )
 from lowerdeck.ir.nodes import aten
+from lowerdeck.kernel_calls import LOWEST, fixed_point, grid_of, permuted, reshaped
 from lowerdeck.rewrites.pooling import weight_of_average
 from lowerdeck.rules import Op, Rules, Value
-from lowerdeck_cadence.builder import (
-    LOWEST,
-    Builder,
-    cadence,
-    call,
-    fixed_point,
-    is_within_limits,
-    permuted,
-    reshaped,
-)
+from lowerdeck_cadence.builder import Builder, cadence, call, is_within_limits
 
 LAYER_RULES = rules = Rules()
 _UNIT, _NONE = (1, 1), (0, 0)
-
-
-def grid_of(value: Value) -> Encoding:
-    require(isinstance(value.encoding, Encoding), f"it has no quantized form for {value.dtype}")
-    assert isinstance(value.encoding, Encoding)
-    return value.encoding
 
 
 def _weights(op: Op) -> tuple[Tensor, float, Tensor]:

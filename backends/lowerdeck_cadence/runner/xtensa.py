@@ -7,7 +7,7 @@ from pathlib import Path
 from lowerdeck.errors import InputError
 from lowerdeck.pte import Pte
 from lowerdeck_cadence.runner.kernels import KERNELS
-from lowerdeck_runners.baremetal.firmware import IMAGE, FirmwareRunner, require_room
+from lowerdeck_runners.baremetal.firmware import IMAGE, FirmwareRunner, read_board, require_room
 from lowerdeck_runners.baremetal.generate import PROJECT, Program
 
 _MEMORY = 250 * 2**20  # of QEMU's 256 MiB, with room for code and stack
@@ -21,8 +21,8 @@ class XtensaRunner(FirmwareRunner):
     def board_files(self, pte: Pte, program: Program) -> Mapping[str, bytes]:
         needed = program.padded_weight_bytes + program.padded_arena_bytes
         require_room("the program's data", needed, "the simulator's memory", _MEMORY)
-        paths = [*Path(__file__).with_name("board").iterdir(), PROJECT / "native.c"]
-        return {path.name: path.read_bytes() for path in paths}
+        files = read_board(Path(__file__).with_name("board"))
+        return files | {"native.c": (PROJECT / "native.c").read_bytes()}
 
     def emulator(self) -> Sequence[str]:
         if self.toolchain_file:

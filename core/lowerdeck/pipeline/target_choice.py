@@ -40,10 +40,16 @@ def _by_method(methods: Sequence[str], given: Any, option: str) -> dict[str, Tar
 
 def _require_mixable(targets: Sequence[Target]) -> None:
     """One program has one executor here, which can have the stock runtime's delegates beside it."""
-    special = [target for target in targets if target.executor != Target.executor]
     for first in targets:
         for second in (each for each in targets if each != first):
             if not first.mixes:
                 raise InputError(f"{first.name} cannot share a program with another target")
-            if first in special and second in special and type(first) is not type(second):
+            if type(first) is not type(second) and not _run_together(first, second):
                 raise InputError(f"nothing can run {first.name} and {second.name} in one program")
+
+
+def _run_together(first: Target, second: Target) -> bool:
+    for one, other in ((first, second), (second, first)):
+        if one.partners is not None:
+            return other.executor in one.partners
+    return Target.executor in (first.executor, second.executor)

@@ -15,12 +15,17 @@ from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.baremetal.tensors import Tensor, c_type, dense_strides
 
 ALIGNMENT = 16
-SCRATCH = "model_scratch"
+# Both are pointers that the firmware may change when it starts.
+ARENA, SCRATCH = "arena", "SCRATCH"
 _MAX_AXES = 16  # LD_MAX_AXES
 
 # Called with a `Code`, then the op's arguments in the order of its schema, outputs included.
 Emit = Callable[..., None]
 E = TypeVar("E", bound=Emit)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class KernelSet:
     kernels: dict[str, Kernel] = field(default_factory=dict)
     # By delegate id: called with a `Code`, a `hybrid.DelegateSite`, and the inputs and outputs.
     delegates: dict[str, Emit] = field(default_factory=dict)
+    drivers: dict[str, str] = field(default_factory=dict)  # the CMake target that each one needs
 
     @classmethod
     def from_folder(cls, folder: Path) -> "KernelSet":
@@ -54,7 +60,10 @@ class KernelSet:
 
     def __or__(self, other: "KernelSet") -> "KernelSet":
         return KernelSet(
-            self.files | other.files, self.kernels | other.kernels, self.delegates | other.delegates
+            self.files | other.files,
+            self.kernels | other.kernels,
+            self.delegates | other.delegates,
+            self.drivers | other.drivers,
         )
 
     def headers(self) -> dict[str, str]:
@@ -91,12 +100,14 @@ class Needs:
     functions: set[str] = field(default_factory=set)
     constants: dict[bytes, str] = field(default_factory=dict)
     scratch_bytes: int = 0
+    data_prefix: str = "model_data"
+    steps: list[str] | None = None  # the title of each op, if they are to be profiled
 
     def address(self, tensor: Tensor) -> str:
         """A constant takes up flash only once something points to it."""
         base = tensor.memory
         if isinstance(base, bytes):
-            base = self.constants.setdefault(base, f"model_data_{len(self.constants)}")
+            base = self.constants.setdefault(base, f"{self.data_prefix}_{len(self.constants)}")
         return f"{base} + {tensor.offset}" if tensor.offset else base
 
 
@@ -119,9 +130,12 @@ class Code:
         return syntax.literal(value)
 
     def declare(self, c_type: str, items: Sequence[Any]) -> str:
-        """A constant array in flash. Returns its name, which also points to its first item."""
+        """A constant array. Returns its name, which also points to its first item."""
         name = f"{c_type.removeprefix('ld_').removesuffix('_t')}_{len(self.lines)}"
-        self.lines.append(f"static const {c_type} {name}[] = {self.expression(list(items))};")
+        values = self.expression(list(items))
+        # Only an array that does not point into the arena can be in flash.
+        storage = "const" if re.search(rf"\(({ARENA}|{SCRATCH})\b", values) else "static const"
+        self.lines.append(f"{storage} {c_type} {name}[] = {values};")
         return name
 
     def call(self, function: str, *arguments: Any) -> None:
@@ -132,7 +146,7 @@ class Code:
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A dense tensor that lasts until the end of this instruction."""
         tensor = Tensor(SCRATCH, self._scratch_used, dtype, tuple(shape), dense_strides(shape))
-        self._scratch_used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        self._scratch_used += aligned(tensor.nbytes)
         self._needs.scratch_bytes = max(self._needs.scratch_bytes, self._scratch_used, ALIGNMENT)
         return tensor
 

@@ -20,12 +20,29 @@ from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.custom import custom_kernels
 from lowerdeck_runners.baremetal.generate import PROJECT, Program, generate
+from lowerdeck_runners.baremetal.header import DEFAULT_NAME, harness, require_usable
 from lowerdeck_runners.baremetal.kernels import LIBRARY
 from lowerdeck_runners.baremetal.methods import VIEW
 from lowerdeck_runners.baremetal.session import Service, Session
 
 IMAGE = "firmware.elf"
-_SHARED_FILES = ("CMakeLists.txt", "main.c", "board.h")
+CORTEX_M_STARTUP = PROJECT / "cortex_m"
+
+
+def read_board(*folders: Path) -> dict[str, bytes]:
+    """The files in these folders, and the stream to the host that every board has."""
+    paths = [*PROJECT.glob("stream.[ch]"), *(p for folder in folders for p in folder.iterdir())]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def cortex_m_emulator(machine: str) -> Sequence[str]:
+    """The command for a board that starts with `CORTEX_M_STARTUP`."""
+    return (
+        *("qemu-system-arm", "-M", machine, "-nic", "none", "-kernel", IMAGE),
+        *("-display", "none", "-monitor", "none", "-serial", "none"),
+        *("-icount", "shift=5,sleep=off,align=off"),
+        *("-semihosting-config", "enable=on,target=native"),
+    )
 
 
 def require_room(what: str, size: int, memory: str, capacity: int, advice: str = "") -> None:
@@ -57,11 +74,20 @@ class FirmwareRunner(Runner):
     )
     define: tuple[str, ...] = field(default=(), metadata={"help": "NAME=VALUE, for CMake"})
     timeout: float = field(default=120, metadata={"help": "seconds after which a run is a hang"})
+    model_name: str = field(
+        default=DEFAULT_NAME,
+        kw_only=True,
+        metadata={"help": "of its CMake library, its header and its C functions"},
+    )
+    profile: bool = field(
+        default=False, kw_only=True, metadata={"help": "count the instructions of each op"}
+    )
 
     name: ClassVar[str]
     library: ClassVar[KernelSet] = LIBRARY
 
     def __post_init__(self) -> None:
+        require_usable(self.model_name)
         if not 0 < self.timeout < 1e6:
             raise InputError(
                 f"the timeout must be a positive number of seconds, not {self.timeout}"
@@ -106,14 +132,17 @@ class FirmwareRunner(Runner):
         self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
     ) -> Execution:
         with tempfile.TemporaryDirectory() as folder, self.boot(pte, artifacts, Path(folder)) as on:
-            return Execution(on.run(method, inputs), {"instructions": on.instructions})
+            outputs = on.run(method, inputs)
+            return Execution(outputs, {"instructions": on.instructions, **on.profile})
 
     @contextlib.contextmanager
     def boot(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Iterator[Session]:
         """Build in `folder` and start the emulator, for any number of runs."""
         command, program = self.emulator(), self._build(pte, folder)
         services = self.services(pte, artifacts)
-        with Session(command, folder, program.methods, self.timeout, services) as session:
+        with Session(
+            command, folder, program.methods, self.timeout, services, program.steps
+        ) as session:
             yield session
 
     def _kernel_set(self) -> KernelSet:
@@ -123,13 +152,14 @@ class FirmwareRunner(Runner):
         self.check_delegates(pte)
         kernels = self._kernel_set()
         custom = [option.partition("=")[0] for option in self.custom_kernel]
-        program = generate(pte, kernels, [*self.kernel, *custom])
+        program = generate(pte, kernels, [*self.kernel, *custom], self.model_name, self.profile)
         settings = {
             "MODEL_SOURCES": program.sources,
             "MODEL_KEPT_FUNCTIONS": program.kept_functions,
+            "MODEL_DRIVERS": [kernels.drivers[d] for d in pte.delegates if d in kernels.drivers],
         }
         listing = "".join(f"set({name} {' '.join(items)})\n" for name, items in settings.items())
-        files = {name: (PROJECT / name).read_bytes() for name in _SHARED_FILES}
+        files = harness(self.model_name)
         files |= {f"board/{name}": text for name, text in self.board_files(pte, program).items()}
         cmake.write_project(folder, files | program.files | {"program.cmake": listing.encode()})
         # An image of an earlier program must not outlive a build that fails.

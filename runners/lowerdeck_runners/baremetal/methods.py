@@ -1,6 +1,7 @@
 """Writes one method of a .pte as straight-line C."""
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +16,24 @@ from lowerdeck.errors import (
     require,
 )
 from lowerdeck.execute.hybrid import DelegateSite
-from lowerdeck.pte import Pte, describe_value, exir, kernel_name
+from lowerdeck.pte import Pte, describe_value, exir, kernel_name, notes
 from lowerdeck.pte.exir import schema
 from lowerdeck_runners.baremetal import syntax
-from lowerdeck_runners.baremetal.code import Code, KernelSet, Needs
+from lowerdeck_runners.baremetal.code import ARENA, Code, KernelSet, Needs
+from lowerdeck_runners.baremetal.folding import VIEW, folded
+from lowerdeck_runners.baremetal.memory import Memory, Place, calls_of
 from lowerdeck_runners.baremetal.tensors import Tensor, dense_strides
 
-VIEW = "executorch_prim::et_view.default"
+__all__ = ["VIEW", "Method", "MethodWriter", "Port"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor that a method takes or returns. One of integers for real numbers has a scale."""
+
+    tensor: Tensor
+    scale: float = 0.0
+    zero_point: int = 0
 
 
 @dataclass
@@ -29,25 +41,28 @@ class Method:
     name: str
     inputs: list[Any]  # a `Tensor` for each tensor, and the fixed value of anything else
     outputs: list[Any]
-    arenas: dict[str, int]  # the C arrays that it needs, with their sizes
+    ports: tuple[list[Port], list[Port]]  # the tensors among the inputs, and among the outputs
     setup: list[str]  # statements that give its mutable buffers their first values
     body: list[str]
 
 
 class MethodWriter:
-    def __init__(self, pte: Pte, name: str, kernels: KernelSet, needs: Needs) -> None:
+    def __init__(
+        self, pte: Pte, name: str, kernels: KernelSet, needs: Needs, memory: Memory
+    ) -> None:
         self._pte, self._plan, self._kernels, self._needs = pte, pte.plans[name], kernels, needs
-        self._prefix = f"model_arena_{list(pte.plans).index(name)}"
-        self._arenas: dict[str, int] = {}
-        self._tensors: dict[int, Tensor] = {}
-        self._setup = Code(needs)
-        self._calls = [
-            each.instr_args for chain in self._plan.chains for each in chain.instructions
-        ]
+        self._memory, self._calls, self._setup = memory, calls_of(self._plan), Code(needs)
         self._moved_to = {c.move_to for c in self._calls if isinstance(c, schema.MoveCall)}
+        self._tensors: dict[int, Tensor] = {}
+        self._folded: dict[int, Tensor] = {}
+        self._places: dict[int, Place] = {}
 
-    def write(self) -> Method:
+    def write(self, custom: Container[str] = ()) -> Method:
+        """`custom` names the kernels that must really be called, even on constants."""
         plan, body = self._plan, []
+        self._folded = folded(plan, self._value, custom)
+        self._tensors |= self._folded
+        self._places = self._memory.places(plan, {*self._folded, *self._moved_to})
         inputs = [self._value(index) for index in plan.inputs]
         jumps = [c for c in self._calls if isinstance(c, schema.JumpFalseCall)]
         labels = {jump.destination_instruction for jump in jumps}
@@ -55,7 +70,19 @@ class MethodWriter:
             body += [f"step_{position}:;"] if position in labels else []
             body += self._step(call) if call else []
         outputs = [self._value(index) for index in plan.outputs]
-        return Method(plan.name, inputs, outputs, self._arenas, self._setup.lines, body)
+        ports = self._ports("inputs", inputs), self._ports("outputs", outputs)
+        return Method(plan.name, inputs, outputs, ports, self._setup.lines, body)
+
+    def _ports(self, side: str, values: list[Any]) -> list[Port]:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        try:
+            noted = notes.read(self._pte.file, notes.INTEGER_IO, {}).get(self._plan.name)
+            pairs = zip(tensors, noted[side] if noted else [None] * len(tensors), strict=True)
+            return [Port(x, float(grid[0]), int(grid[1])) if grid else Port(x) for x, grid in pairs]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InputError(
+                f"the program is corrupt: its {side} do not fit their scales"
+            ) from None
 
     def _step(self, call: Any) -> list[str]:
         code, title = Code(self._needs), self._title(call)
@@ -69,6 +96,9 @@ class MethodWriter:
             raise LoweringError(f"cannot generate {title}: {first_line(error)}", "build") from error
         if not code.lines:
             return []
+        if (steps := self._needs.steps) is not None:
+            code.lines.append(f"ld_step_done({len(steps)});")
+            steps.append(title)
         return [syntax.comment(title), "{", *(f"  {line}" for line in code.lines), "}"]
 
     def _title(self, call: Any) -> str:
@@ -99,6 +129,8 @@ class MethodWriter:
     def _kernel_call(self, code: Code, call: Any) -> None:
         """The last argument is the returned value, which only repeats the outputs."""
         name, (*given, returned) = kernel_name(self._plan.operators[call.op_index]), call.args
+        if returned in self._folded:
+            return
         arguments = [self._value(index) for index in given]
         if name == VIEW:
             shape = tuple(self._plan.values[returned].val.sizes)
@@ -138,12 +170,8 @@ class MethodWriter:
         tensor = Tensor(b"", 0, exir.get_scalar_type(value.scalar_type), info.shape, strides)
         if value.data_buffer_idx and not place:
             return _holding(tensor, self._pte.file.program.constant_buffer[value.data_buffer_idx])
-        if place and index not in self._moved_to:
-            name, offset = f"{self._prefix}_{place.memory_id}", place.memory_offset
-        else:
-            # The runtime would borrow the caller's memory for it, or another tensor's.
-            name, offset = f"{self._prefix}_value_{index}", 0
-        self._arenas[name] = max(self._arenas.get(name, 1), offset + tensor.nbytes)
+        # For one without a place, the runtime would borrow the caller's memory or another tensor's.
+        name, offset = self._places.get(index) or self._memory.take(ARENA, tensor.nbytes)
         placed = dataclasses.replace(tensor, memory=name, offset=offset)
         if value.data_buffer_idx:
             first = _holding(tensor, self._pte.file.mutable_data[value.data_buffer_idx])

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import finalize
@@ -16,8 +16,9 @@ from lowerdeck.registry import Requirement
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.generate import PROJECT, generate
+from lowerdeck_runners.baremetal.header import harness
 from lowerdeck_runners.baremetal.kernels import LIBRARY
-from lowerdeck_runners.baremetal.session import Session
+from lowerdeck_runners.baremetal.session import Service, Session
 
 
 def _compiler() -> list[str]:
@@ -58,18 +59,21 @@ class NativeExecutor:
         kernels: KernelSet = LIBRARY,
         flags: Sequence[str] = ("-O2",),
         timeout: float = 600,
+        driver: Mapping[str, bytes] | None = None,
+        services: Mapping[int, Service] | None = None,
     ) -> None:
+        """`driver` holds the C files of a delegate's stand-in, whose messages `services` answer."""
         if not COMPILER.is_present():
             raise ExecutionError(f"this program needs {COMPILER.name}: {COMPILER.install}", "load")
         program = generate(pte, kernels)
-        harness = {n: (PROJECT / n).read_bytes() for n in ("main.c", "native.c", "board.h")}
+        board = harness() | {"native.c": (PROJECT / "native.c").read_bytes()}
         headers = tuple((n, text) for n, text in program.files.items() if n.startswith("kernels/"))
         generated = [name for name in program.sources if not name.startswith("kernels/")]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            cmake.write_project(folder, program.files | harness)
+            cmake.write_project(folder, program.files | board | dict(driver or {}))
             objects: list[Path] = []
-            for name in sorted({*program.sources, "native.c"} - set(generated)):
+            for name in sorted({*program.sources, "native.c", *(driver or ())} - set(generated)):
                 key = (name, headers, *flags)
                 if key not in _objects:
                     _compile(folder, [*flags, "-c", name, "-o", "part.o"])
@@ -79,7 +83,7 @@ class NativeExecutor:
             # The generated code is only calls, which gain nothing from being optimized.
             linked = [*generated, "main.c", *(path.name for path in objects), "-lm"]
             _compile(folder, [*flags, "-O0", *linked, "-o", "model"])
-            self._session = Session(["./model"], folder, program.methods, timeout)
+            self._session = Session(["./model"], folder, program.methods, timeout, services)
         self.close = finalize(self, self._session.close)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:

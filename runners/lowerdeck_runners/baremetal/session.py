@@ -6,6 +6,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from lowerdeck_runners.baremetal.tensors import Tensor, as_bytes, dense_strides
 # Answers one of the board's own messages, whose tag has been read.
 Service = Callable[["Session"], None]
 
-_FINISHED, _RESTART = 0, 2**32 - 1
+_FINISHED, _STEP_DONE, _RESTART = 0, 0x100, 2**32 - 1
 _PROBLEMS = (  # by ld_status, from 1
     "an index is out of range",
     "an integer was divided by zero",
@@ -39,10 +40,13 @@ class Session:
         methods: Sequence[Method],
         timeout: float,
         services: Mapping[int, Service] | None = None,
+        steps: Sequence[str] = (),
     ) -> None:
-        """`timeout` is how many seconds the image may stay silent."""
+        """`timeout` is how many seconds the image may stay silent. `steps` are a profile's ops."""
         self.instructions = 0  # of the last run
-        self._methods, self._timeout, self._services = methods, timeout, services or {}
+        self.profile: Counter[str] = Counter()  # those of each of its ops, by number and title
+        self._methods, self._timeout, self._steps = methods, timeout, steps
+        self._services = {**(services or {}), _STEP_DONE: Session._count_step}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
@@ -76,16 +80,22 @@ class Session:
         pairs = zip(chosen.inputs, inputs, strict=True)
         data = [_stored(slot, value) for slot, value in pairs if isinstance(slot, Tensor)]
         self.write(b"".join([struct.pack("<I", number), *data]))
+        self.profile = Counter()
         while (tag := self.read_numbers("I")[0]) != _FINISHED:
             if tag not in self._services:
                 self._process.kill()
                 raise ExecutionError("the firmware sent something other than an answer")
             self._services[tag](self)
-        status, self.instructions = self.read_numbers("IQ")
+        status, after_last_step = self.read_numbers("IQ")
+        self.instructions = self.profile.total() + after_last_step
         if status:
             problem = dict(enumerate(_PROBLEMS, 1)).get(status, f"status {status}")
             raise ExecutionError(f"{method} stopped: {problem}{self._told()}")
         return [x.read(self.read(x.nbytes)) if isinstance(x, Tensor) else x for x in chosen.outputs]
+
+    def _count_step(self) -> None:
+        step, instructions = self.read_numbers("IQ")
+        self.profile[f"{step} {self._steps[step]}"] += instructions
 
     def read_numbers(self, layout: str) -> tuple[int, ...]:
         return struct.unpack(f"<{layout}", self.read(struct.calcsize(f"<{layout}")))

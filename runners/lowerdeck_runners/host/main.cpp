@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
@@ -24,6 +25,8 @@ namespace {
 using executorch::aten::ScalarType;
 using executorch::runtime::Error;
 using executorch::runtime::EValue;
+using executorch::runtime::HierarchicalAllocator;
+using executorch::runtime::Span;
 using executorch::runtime::TensorInfo;
 namespace extension = executorch::extension;
 
@@ -161,18 +164,62 @@ std::unique_ptr<executorch::runtime::DataLoader> open_file(const std::string& pa
   return std::make_unique<extension::FileDataLoader>(std::move(*loader));
 }
 
-std::unique_ptr<extension::Module> load(Options options) {
-  const std::string &program = options.files[0], &weights = options.flags["--weights"];
-  auto module = std::make_unique<extension::Module>(
-      open_file(program), nullptr, nullptr, nullptr,
-      weights.empty() ? std::make_unique<extension::BufferDataLoader>(kNoWeights, sizeof kNoWeights)
-                      : open_file(weights));
-  if (module->load() != Error::Ok) {
-    throw BadInput("cannot read " + program + ": it is truncated or not a .pte" +
-                   (weights.empty() ? "" : ", or " + weights + " is not its .ptd"));
+// A loaded program. Each method has its own first arena. They share the others, where a program
+// with several methods keeps its state.
+class Program {
+ public:
+  explicit Program(Options options) {
+    const std::string &program = options.files[0], &weights = options.flags["--weights"];
+    module_ = std::make_unique<extension::Module>(
+        open_file(program), nullptr, nullptr, nullptr,
+        weights.empty()
+            ? std::make_unique<extension::BufferDataLoader>(kNoWeights, sizeof kNoWeights)
+            : open_file(weights));
+    if (module_->load() != Error::Ok) {
+      throw BadInput("cannot read " + program + ": it is truncated or not a .pte" +
+                     (weights.empty() ? "" : ", or " + weights + " is not its .ptd"));
+    }
+    load_those_that_share();
   }
-  return module;
-}
+
+  extension::Module& module() { return *module_; }
+
+ private:
+  struct Memory {
+    std::vector<uint8_t> own;
+    std::vector<Span<uint8_t>> arenas;
+    std::optional<HierarchicalAllocator> allocator;
+  };
+
+  // Loading a method sets its buffers to their first values, so all load before any runs.
+  void load_those_that_share() {
+    const auto names = module_->method_names();
+    if (!names.ok() || names->size() < 2) return;
+    std::map<std::string, std::vector<size_t>> sizes;
+    for (const std::string& name : *names) {
+      const auto meta = module_->method_meta(name);
+      if (!meta.ok() || meta->num_memory_planned_buffers() < 2) continue;
+      for (size_t id = 0; id < meta->num_memory_planned_buffers(); ++id) {
+        sizes[name].push_back(*meta->memory_planned_buffer_size(id));
+        if (id > 0 && shared_[id].size() < sizes[name][id]) shared_[id].resize(sizes[name][id]);
+      }
+    }
+    for (const auto& [name, each] : sizes) {
+      Memory& memory = memories_[name];
+      memory.own.resize(each[0]);
+      for (size_t id = 0; id < each.size(); ++id) {
+        memory.arenas.emplace_back(id ? shared_[id].data() : memory.own.data(), each[id]);
+      }
+      memory.allocator.emplace(Span<Span<uint8_t>>(memory.arenas.data(), memory.arenas.size()));
+      // A method that fails here fails again when it is asked for, and is reported then.
+      (void)module_->load_method(name, &*memory.allocator);
+    }
+  }
+
+  std::map<size_t, std::vector<uint8_t>> shared_;
+  std::map<std::string, Memory> memories_;
+  std::unique_ptr<extension::Module> module_;  // last, so that it goes before its memory does
+};
 
 bool has_its_delegates(const extension::MethodMeta& meta) {
   for (size_t index = 0; index < meta.num_backends(); ++index) {
@@ -232,21 +279,25 @@ void run(extension::Module& module, Options options) {
 }
 
 // Each line holds the arguments of one run, between tabs, and is answered up to a line "done".
-// A program stays loaded, with its state, until a line names another.
+// A program stays loaded, with its state, until a line names another or is just "--reset".
 void serve() {
-  std::unique_ptr<extension::Module> module;
+  std::optional<Program> program;
   std::string loaded;
   for (std::string line; std::getline(std::cin, line);) {
-    std::vector<std::string> words;
-    std::istringstream fields(line);
-    for (std::string word; std::getline(fields, word, '\t');) words.push_back(word);
-    const Options options = parse(words);
-    if (!module || options.files[0] != loaded) {
-      module.reset();
-      module = load(options);
-      loaded = options.files[0];
+    if (line == "--reset") {
+      // Only loading a method gives its buffers their first values.
+      program.reset();
+    } else {
+      std::vector<std::string> words;
+      std::istringstream fields(line);
+      for (std::string word; std::getline(fields, word, '\t');) words.push_back(word);
+      const Options options = parse(words);
+      if (!program || options.files[0] != loaded) {
+        program.emplace(options);
+        loaded = options.files[0];
+      }
+      run(program->module(), options);
     }
-    run(*module, options);
     std::puts("done");
     std::fflush(stdout);
   }
@@ -261,7 +312,7 @@ int main(int count, char** arguments) {
       serve();
     } else {
       const Options options = parse(words);
-      run(*load(options), options);
+      run(Program(options).module(), options);
     }
     return 0;
   } catch (const std::exception& error) {

@@ -32,6 +32,11 @@ class Server:
         (self._folder / f"{self._loads}.pte").write_bytes(pte.data)
         return self
 
+    def restarted(self) -> "Server":
+        """Gives mutable buffers their first values back."""
+        self._answer("--reset")
+        return self
+
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         if re.search(r"[\t\r\n]", method):
             raise InputError(f"the host runner takes no tab or line break in a name: {method!r}")

@@ -12,7 +12,7 @@ ENTRY(reset)
 
 SECTIONS {
   .weights : ALIGN(16) { *(.rodata.model_data_*) } > WEIGHTS
-  .arena (NOLOAD) : ALIGN(16) { *(.bss.model_arena_* .bss.model_scratch) } > ARENA
+  .arena (NOLOAD) : ALIGN(16) { *(.bss.model_arena*) } > ARENA
   .text : { KEEP(*(.vectors)) *(.text* .rodata*) } > ITCM
   .ARM.exidx : { *(.ARM.exidx*) } > ITCM
   .stack (NOLOAD) : ALIGN(8) {

@@ -3,11 +3,11 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "chip.h"
 #include "startup.h"
 
 #define NPU_REGISTERS ((void *)0x58102000)
 #define NVIC_ENABLE ((volatile uint32_t *)0xE000E100)
-enum { NPU_IRQ = 56 };
 
 static struct ethosu_driver driver;
 

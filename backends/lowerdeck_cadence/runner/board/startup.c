@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "board.h"
+#include "stream.h"
 
 enum { SYS_EXIT = 1, SYS_READ = 3, SYS_WRITE = 4, FAULT_EXIT = 3 };
-enum { INPUT, OUTPUT, ERRORS };
 
 int main(void);
 
@@ -17,22 +17,9 @@ static int simulator(int call, int first, uintptr_t data, size_t bytes) {
   return a2;
 }
 
-static int transfer(int call, int stream, uintptr_t data, size_t bytes) {
-  while (bytes) {
-    const int moved = simulator(call, stream, data, bytes);
-    if (moved <= 0) return 0;
-    data += (size_t)moved;
-    bytes -= (size_t)moved;
-  }
-  return 1;
-}
-
-int board_read(void *data, size_t bytes) {
-  return transfer(SYS_READ, INPUT, (uintptr_t)data, bytes);
-}
-
-void board_write(const void *data, size_t bytes) {
-  transfer(SYS_WRITE, OUTPUT, (uintptr_t)data, bytes);
+size_t board_move(board_stream stream, uintptr_t data, size_t bytes) {
+  const int moved = simulator(stream == BOARD_INPUT ? SYS_READ : SYS_WRITE, stream, data, bytes);
+  return moved > 0 ? (size_t)moved : 0;
 }
 
 /* At QEMU's 1 ns for each instruction, the 40 MHz counter ticks once in 25 of them. */
@@ -48,7 +35,7 @@ void start(void) { simulator(SYS_EXIT, main(), 0, 0); }
 
 void fault(void) {
   static const char message[] = "a processor fault";
-  transfer(SYS_WRITE, ERRORS, (uintptr_t)message, strlen(message));
+  board_log(message, strlen(message));
   simulator(SYS_EXIT, FAULT_EXIT, 0, 0);
 }
 

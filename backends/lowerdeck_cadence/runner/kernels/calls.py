@@ -10,9 +10,11 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.forms.layers import per_axis
+from lowerdeck.ir.ops import TO_CHANNELS_LAST
+from lowerdeck.kernel_calls import fixed_point
 from lowerdeck_cadence.limits import require_within_limits
 from lowerdeck_runners.baremetal.code import Code, Kernel, KernelSet
-from lowerdeck_runners.baremetal.kernels import LIBRARY, quantize, reductions
+from lowerdeck_runners.baremetal.kernels import LIBRARY, fitted, quantize, reductions
 from lowerdeck_runners.baremetal.tensors import Tensor
 
 _own = KernelSet.from_folder(Path(__file__).parent)
@@ -92,6 +94,24 @@ def relu(code: Code, x: Tensor, x_zero: Any, zero_point: int, *rest: Any) -> Non
     code.walk("ld_relu_int8", out, x, options=options)
 
 
+def _fitted(
+    code: Code, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, window: Any, *numbers: Any
+) -> bool:
+    """Call the shared channels-last kernels, if the weights are known and centre on zero."""
+    (x_zero, weight_zero), scale, zero_point = numbers
+    _require_int8(x, weight, out)
+    if not (weight.is_constant and bias.is_constant and 2.0**-31 <= scale < 2.0**9):
+        return False
+    centred = weight.values().int() - weight_zero
+    if not torch.equal(centred, centred.to(torch.int8).int()):
+        return False
+    factors = (torch.full([len(centred)], each) for each in fixed_point(scale))
+    start = bias.values().flatten().expand(len(centred))
+    given = fitted.Numbers(x_zero, start, *factors, zero_point)
+    fitted.convolve(code, out, x, centred.to(torch.int8), window, given)
+    return True
+
+
 def _products(code: Code, out: Tensor, a: Tensor, columns: Tensor, bias: Any, options: str) -> None:
     _require_int8(a, columns, out)
     spread = [x.view(torch.unsqueeze, dim) for x, dim in ((out, -1), (a, -2), (columns, -3))]
@@ -106,13 +126,15 @@ def _products(code: Code, out: Tensor, a: Tensor, columns: Tensor, bias: Any, op
         for layer in ("linear", "fully_connected")
         for variant in (".out", *(f"{typed}.per_tensor_out" for typed in _TYPED))
     ),
-    functions="ld_dot_int8",
+    functions=f"ld_dot_int8 {fitted.FUNCTIONS}",
 )
 def linear(code: Code, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
     x_zero, weight_zero, multiplier, shift, zero_point, _, out = rest
-    options = _pair(code, (x_zero, _number(weight_zero)), _scale(multiplier, shift), zero_point)
+    numbers = ((x_zero, _number(weight_zero)), _scale(multiplier, shift), zero_point)
     rows, result = (code.reshaped(t, [t.numel // t.shape[-1], t.shape[-1]]) for t in (x, out))
-    _products(code, result, rows, weight, bias, options)
+    images = [each.view(lambda matrix: matrix[:, None, None]) for each in (result, rows, weight)]
+    if not _fitted(code, *images, bias, ([1, 1], [0, 0], [1, 1]), *numbers):
+        _products(code, result, rows, weight, bias, _pair(code, *numbers))
 
 
 @_cadence(*(f"quantized_matmul{typed}.out" for typed in _TYPED), functions="ld_dot_int8")
@@ -155,8 +177,11 @@ def _convolution(
     if x.ndim == 3:
         options = [[neutral, each[-1]] for each, neutral in zip(options, (1, 0, 1), strict=True)]
     out, x, weight = (_channels_first(t, last) for t in (rest[-1], x, weight))
-    numbers = _numbers((x_zero, _number(weight_zero)), _number(bias_scale) / scale, zero_point)
-    layer = _window(code, out, x, weight, groups, options, numbers)
+    numbers = ((x_zero, _number(weight_zero)), _number(bias_scale) / scale, zero_point)
+    turned = (each.permute(TO_CHANNELS_LAST) for each in (out, x, weight))
+    if last and _fitted(code, *turned, bias, options, *numbers):
+        return
+    layer = _window(code, out, x, weight, groups, options, _numbers(*numbers))
     code.call("ld_convolution_int8", layer, out, x, weight, code.dense(bias, torch.int32))
 
 
@@ -168,7 +193,7 @@ for _layout, _flat in (("nchw", "ncl"), ("nhwc", "nlc")):
             for kind in ("", "_dilated", "_depthwise")
         ),
         *(f"quantized{kind}_conv1d_{_flat}.per_tensor_out" for kind in ("", "_depthwise")),
-        functions="ld_convolution_int8",
+        functions=f"ld_convolution_int8 {fitted.FUNCTIONS}",
     )(functools.partial(_convolution, _layout == "nhwc"))
 
 

@@ -1,6 +1,7 @@
 #include "quantize.h"
 
 #include <math.h>
+#include <string.h>
 
 #ifdef LD_HELIUM
 #include <arm_mve.h>
@@ -35,11 +36,47 @@ static inline int32x4_t quantize_four(float32x4_t x, float inverse, ld_encoding 
 #define DEQUANTIZE_DENSE(type, load)
 #endif
 
+static inline uint32_t bits_of(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
+/* Rounds x * inverse to a whole number without the C library, or returns 0 if it cannot. */
+static inline int rounded_quickly(float x, float inverse, int32_t *steps) {
+#ifdef LD_NARROW_MULTIPLIER
+  /* Such a core has no float either. `product` is the top half of that of the two fractions. */
+  const uint32_t a = bits_of(x), b = bits_of(inverse), a_exponent = a >> 23 & 255;
+  const uint32_t a_high = (a >> 12 & 0x7FF) | 0x800, b_high = (b >> 12 & 0x7FF) | 0x800;
+  const uint32_t middle = a_high * (b & 0xFFF) + (a & 0xFFF) * b_high;
+  const uint32_t product = a_high * b_high + ((middle + ((a & 0xFFF) * (b & 0xFFF) >> 12)) >> 12);
+  const int32_t shift = 276 - (int32_t)(a_exponent + (b >> 23));
+  if (shift < 4 || a_exponent == 255 || (b >> 23) - 1 > 240) return 0;
+  *steps = 0;
+  if (shift > 25) return 1;
+  /* Beside a tie, it matters that the product is rounded to a float first. */
+  const uint32_t raised = product + (1u << (shift - 1));
+  if (((raised + 1) & ((1u << shift) - 1)) < 2) return 0;
+  *steps = a >> 31 ? -(int32_t)(raised >> shift) : (int32_t)(raised >> shift);
+  return 1;
+#else
+  /* Adding a number with no bits to spare makes the processor round. */
+  const float product = x * inverse;
+  if (!(fabsf(product) < 0x1p22f)) return 0;
+  *steps = (int32_t)(bits_of(product + 0x1.8p23f) - bits_of(0x1.8p23f));
+  return 1;
+#endif
+}
+
 /* A NaN becomes the zero point, as it does in Helium's conversion. */
 static inline int32_t quantize(float x, float inverse, ld_encoding e) {
-  const float steps = rintf(x * inverse);
-  if (fabsf(steps) >= 0x1p31f) return steps < 0 ? e.low : e.high;
-  const int64_t q = (int64_t)(isnan(steps) ? 0 : (int32_t)steps) + e.zero_point;
+  int32_t whole;
+  if (!rounded_quickly(x, inverse, &whole)) {
+    const float steps = rintf(x * inverse);
+    if (fabsf(steps) >= 0x1p31f) return steps < 0 ? e.low : e.high;
+    whole = isnan(steps) ? 0 : (int32_t)steps;
+  }
+  const int64_t q = (int64_t)whole + e.zero_point;
   return q < e.low ? e.low : q > e.high ? e.high : (int32_t)q;
 }
 

@@ -11,7 +11,8 @@ typedef enum {
   LD_DIVISION_BY_ZERO,
   LD_DELEGATE_FAILED,
   LD_KERNEL_FAILED,
-  LD_NO_SUCH_METHOD
+  LD_NO_SUCH_METHOD,
+  LD_BAD_ARENA /* there is none, or it is too small or not aligned */
 } ld_status;
 
 typedef enum {
@@ -35,7 +36,20 @@ typedef struct {
   int rank;
   const int32_t *shape;
   const int32_t *strides; /* in elements */
+  /* An integer input or output stands for scale * (integer - zero_point). Others have scale 0. */
+  float scale;
+  int32_t zero_point;
 } ld_tensor;
+
+typedef struct {
+  const char *name;
+  const ld_tensor *inputs;
+  int input_count;
+  const ld_tensor *outputs;
+  int output_count;
+} ld_method;
+
+#define LD_ARENA_ALIGNMENT 16
 
 typedef enum { LD_NONE, LD_TENSOR, LD_INTEGER, LD_REAL, LD_TEXT, LD_LIST } ld_kind;
 
@@ -56,6 +70,9 @@ typedef struct ld_value {
 
 /* A kernel of your own gets the op's arguments in the order of its schema, outputs included. */
 typedef ld_status ld_custom_kernel(const ld_value *arguments, int count);
+
+/* A model that is built to be profiled calls this function of yours after each of its ops. */
+void ld_step_done(uint32_t step);
 
 #define LD_TRY(call)                      \
   do {                                    \

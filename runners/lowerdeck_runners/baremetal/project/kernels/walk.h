@@ -34,6 +34,12 @@ ld_status ld_walk(ld_row_function *function, const ld_axis *axes, int rank, void
 
 #if defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2) && !defined(LD_NO_HELIUM)
 #define LD_HELIUM 1
+#elif defined(__ARM_FEATURE_SIMD32) && !defined(LD_NO_DSP)
+#define LD_DSP 1
+#endif
+/* These cores may have no instruction for the high half of a product. */
+#if defined(__XTENSA__) || (defined(__ARM_ARCH_ISA_THUMB) && __ARM_ARCH_ISA_THUMB == 1)
+#define LD_NARROW_MULTIPLIER 1
 #endif
 
 #endif

@@ -2,10 +2,8 @@
 #ifndef STARTUP_H
 #define STARTUP_H
 
-#include <stddef.h>
+#include "stream.h"
 
-/* Writes to the standard error of the debugger or the emulator. */
-void board_log(const char *text, size_t bytes);
 _Noreturn void board_exit(int status);
 
 /* npu.c replaces the defaults of these. The first returns 0 on success. */

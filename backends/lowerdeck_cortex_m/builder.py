@@ -1,0 +1,69 @@
+"""Records `cortex_m::` kernel calls, with the scratch memory that CMSIS-NN asks for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import executorch.backends.cortex_m.ops.operators  # noqa: F401  (the op schemas)
+import torch
+from executorch.backends.cortex_m.library import cmsis_nn
+from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+from torch import Tensor
+
+from lowerdeck.errors import require
+from lowerdeck.ir.axes import joined_for_permute
+from lowerdeck.kernel_calls import KernelCalls, call, fixed_point, reshaped
+from lowerdeck_cortex_m import NAMESPACE, Cpu
+
+cortex_m = torch.ops.cortex_m
+
+
+class Builder(KernelCalls):
+    def __init__(self, cpu: Cpu, converts_floats: bool) -> None:
+        super().__init__(NAMESPACE)
+        self.converts_floats = converts_floats
+        self._instruction_set = CortexMTargetConfig.from_target_string(cpu).backend
+
+    def scratch_for(self, layer: str, **sizes: Any) -> Tensor:
+        """The stock kernels insist on the size that CMSIS-NN's own function gives."""
+        size_of = getattr(cmsis_nn, f"{layer}_buffer_size")
+        return self.scratch(size_of(self._instruction_set, cmsis_nn.DataType.A8W8, **sizes))
+
+
+def factor(scale: float, largest_sum: float) -> tuple[int, int]:
+    """A multiplier and a shift. CMSIS-NN shifts a sum to the left first, and lets it overflow."""
+    multiplier, shift = fixed_point(abs(scale))
+    require(largest_sum * 2 ** max(shift, 0) < 2**31, "its scaled sums could overflow 32 bits")
+    return (0, 0) if shift < -31 else (-multiplier if scale < 0 else multiplier, shift)
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    shape = [x.shape[axis] for axis in order]
+    sizes, joined = joined_for_permute(x.shape, order)
+    if len(sizes) < 2:
+        return reshaped(x, shape)
+    if len(sizes) > 4:
+        return x.permute(*order)
+    # On two axes, CMSIS-NN keeps its offsets in 16 bits. On three it does not.
+    if len(sizes) == 2 and max(sizes) > 2**13:
+        sizes, joined = [1, *sizes], [0, 2, 1]
+    turned = [sizes[axis] for axis in joined]
+    return reshaped(call(cortex_m.transpose.default, turned, reshaped(x, sizes), joined), shape)
+
+
+def padded(x: Tensor, amounts: Sequence[tuple[int, int]], value: int) -> Tensor:
+    """`amounts` are those before and after each axis."""
+    shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]
+    axes = [axis for axis, pair in enumerate(amounts) if any(pair)]
+    # The kernel takes a tensor of rank 4 for channels-last if its shape would allow that.
+    is_plain = x.ndim < 4 or (x.ndim == 4 and x.shape[1] > 1 and x.shape[2:] != (1, 1))
+    if axes and is_plain:
+        before, after = ([0] * (4 - x.ndim) + list(side) for side in zip(*amounts, strict=True))
+        return call(cortex_m.pad.default, shape, x, before, after, value)
+    if axes and x.ndim - axes[0] <= 2:
+        flat = reshaped(x, [x.shape[:-2].numel(), *x.shape[-2:]])
+        return reshaped(padded(flat, [(0, 0), *amounts[-2:]], value), shape)
+    for axis in axes:
+        rows = reshaped(x, [x.shape[:axis].numel(), x.shape[axis], x.shape[axis + 1 :].numel()])
+        grown = padded(rows, [(0, 0), amounts[axis], (0, 0)], value)
+        x = reshaped(grown, [*shape[: axis + 1], *x.shape[axis + 1 :]])
+    return x

@@ -1,0 +1,31 @@
+"""The Cortex-M flows in the conformance suite: here, and as firmware on an M4."""
+
+import functools
+
+from lowerdeck import registry
+from lowerdeck.suite import ExpectedFailure, Outcome
+from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
+from lowerdeck_runners.baremetal.flow import FirmwareFlow
+
+_IN_FLOAT64 = [
+    ExpectedFailure(case, Outcome.REFUSED, "the firmware has no float64 arithmetic")
+    for case in ("wheel/mean/mean_output_dtype/1", "wheel/mean/mean_output_dtype/2")
+]
+
+FLOWS = [
+    TargetFlow(
+        name="cortex-m-int8",
+        quantized=True,
+        tolerance_db=QUANTIZED_DB,
+        margin_db=MARGIN_DB,
+        expected_failures=_IN_FLOAT64,
+    ),
+    FirmwareFlow(
+        name="mps2",
+        target=functools.partial(registry.make_target, "cortex-m-int8", cpu="cortex-m4"),
+        quantized=True,
+        tolerance_db=QUANTIZED_DB,
+        margin_db=MARGIN_DB,
+        expected_failures=_IN_FLOAT64,
+    ),
+]

@@ -1,0 +1,19 @@
+"""Runs a program on the executorch wheel's own Python implementations of its ops."""
+
+from torch.fx import Interpreter
+
+from lowerdeck.pte import exir
+
+
+class _Oracle(Interpreter):
+    """Those implementations leave their results in any layout, and the program's are row-major."""
+
+    def call_function(self, target, args, kwargs):
+        result = super().call_function(target, args, kwargs)
+        return result if target is exir.ALLOCATE else result.contiguous()
+
+
+def on_oracle(lowered, *inputs):
+    program = lowered.edge.exported_program()
+    given = program._graph_module_flat_inputs(inputs, {})
+    return list(_Oracle(program.graph_module).run(*given))
