@@ -1,13 +1,14 @@
 """`lowerdeck explain` and `lowerdeck reduce`."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lowerdeck.cli import requests as shared
+from lowerdeck.cli.flags import Flags, anchored, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.util import files
 
@@ -33,6 +34,7 @@ def test_lowers_and_verifies():
 '''
 
 
+@takes_flags
 def explain(
     arguments: shared.Arguments,
     target: Annotated[
@@ -40,34 +42,14 @@ def explain(
         typer.Option("--target", "-t", help=f"{shared.TARGET_HELP} Repeat it to compare."),
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
-    calibration: shared.Calibration = None,
-    calibration_method: shared.CalibrationMethod = "histogram",
-    keep_on_host: shared.KeepOnHost = None,
-    precision: shared.Precision = None,
-    runner: shared.RunnerName = None,
-    passes: shared.Passes = None,
-    repair: shared.Repair = True,
-    fallback: shared.Fallback = None,
-    max_detections: shared.MaxDetections = None,
-    preprocess: shared.Preprocess = None,
+    *,
+    flags: Flags,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Say why each host op was not delegated, what it costs, and what would change that."""
     with session(verbose) as out:
         files.require_writable(html)
-        flags = shared.Flags(
-            calibration,
-            calibration_method,
-            keep_on_host,
-            precision,
-            runner,
-            passes,
-            repair,
-            fallback,
-            max_detections,
-            preprocess,
-        )
         job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
 
@@ -77,24 +59,18 @@ def explain(
         out.json(found) if as_json else out.text(pages.as_text(found))
 
 
+@takes_flags
 def reduce(
     arguments: shared.Arguments,
     target: shared.TargetName = "xnnpack-fp32",
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .pt2 to write. Its test goes beside it.")
     ] = Path("reduced.pt2"),
-    calibration: shared.Calibration = None,
-    calibration_method: shared.CalibrationMethod = "histogram",
-    keep_on_host: shared.KeepOnHost = None,
-    precision: shared.Precision = None,
-    runner: shared.RunnerName = None,
-    passes: shared.Passes = None,
+    *,
+    flags: Flags,
     time_limit: Annotated[
         int, typer.Option(min=1, help="Seconds after which one try counts as a hang.")
     ] = 600,
-    fallback: shared.Fallback = None,
-    max_detections: shared.MaxDetections = None,
-    preprocess: shared.Preprocess = None,
     repair: Annotated[
         bool, typer.Option(help="Repair each try, to shrink a fault that repair does not mend.")
     ] = False,
@@ -103,18 +79,6 @@ def reduce(
     """Shrink a model that crashes or mismatches to a few ops that fail in the same way."""
     with session(verbose) as out:
         files.require_writable(output)
-        flags = shared.Flags(
-            calibration,
-            calibration_method,
-            keep_on_host,
-            precision,
-            runner,
-            passes,
-            repair,
-            fallback,
-            max_detections,
-            preprocess,
-        )
         job = shared.load_job(arguments, [target], flags)
         test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
         files.require_writable(output, test)  # Only now are all the inputs known.
@@ -122,35 +86,26 @@ def reduce(
 
         again = functools.partial(_request, arguments, target, flags)
         found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit, again)
-        words = [f"--target={_anchored(target)}", *job.target_flags, *_words(found.request, flags)]
+        words = [f"--target={anchored(target)}", *job.target_flags, *_words(found.request, flags)]
         case = _TEST_CASE.format(model=output.name, flags=words, timeout=time_limit + 60)
         files.write_together({output: reducer.archive(found.program), test: case.encode()})
         out.text(f"{len(found.ops)} of {found.ops_before} ops fail: {found.failure.message}")
         out.text("".join(f"  {op}\n" for op in found.ops) + f"wrote {output} and {test}")
 
 
-def _request(arguments: list[str], target: str, flags: shared.Flags) -> "Request":
+def _request(arguments: list[str], target: str, flags: Flags) -> "Request":
     """The user's passes, target and ops need not pickle, so a worker loads their files itself."""
     return shared.load_job(arguments, [target], flags).requests[0]
 
 
-def _words(request: "Request", flags: shared.Flags) -> list[str]:
+def _words(request: "Request", flags: Flags) -> list[str]:
     """The flags that make `lowerdeck lower` repeat the request, from any folder."""
-    given: dict[str, Iterable[object]] = {
-        "calibration": [p.resolve() for p in flags.calibration or () if request.calibration],
-        "preprocess": map(_anchored, filter(None, [request.calibration and flags.preprocess])),
-        "max-detections": filter(None, [flags.max_detections]),
-        "calibration-method": [flags.calibration_method],
-        "keep-on-host": request.keep_on_host,
-        "precision": [f"{what}={name}" for what, name in request.precision.items()],
-        "runner": filter(None, [flags.runner]),
-        "pass": map(_anchored, flags.passes or ()),
-    }
-    words = [f"--{flag}={value}" for flag, values in given.items() for value in values]
-    words += ["--fallback", flags.fallback] if flags.fallback else []
-    return [*words, "--repair" if flags.repair else "--no-repair"]
-
-
-def _anchored(spec: str) -> str:
-    location, _, name = spec.rpartition(":")
-    return f"{Path(location).resolve()}:{name}" if Path(location).is_file() else spec
+    precision = [f"{what}={name}" for what, name in request.precision.items()]
+    narrowed = dataclasses.replace(
+        flags,
+        calibration=flags.calibration if request.calibration else None,
+        preprocess=flags.preprocess if request.calibration else None,
+        keep_on_host=list(request.keep_on_host),
+        precision=precision,
+    )
+    return narrowed.words()

@@ -9,6 +9,7 @@ import typer
 from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli import requests as shared
+from lowerdeck.cli.flags import Precision
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
@@ -40,7 +41,7 @@ def llm(
     calibration: Annotated[
         Path | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
     ] = None,
-    precision: shared.Precision = None,
+    precision: Precision = None,
     verify: Annotated[bool, typer.Option(help="Check a prompt and a few steps.")] = True,
     as_json: AsJson = False,
     verbose: Verbose = False,

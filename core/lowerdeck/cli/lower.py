@@ -7,23 +7,21 @@ from typing import Annotated
 import typer
 
 from lowerdeck.cli import requests as shared
+from lowerdeck.cli.flags import Flags, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.util import files, progress
 
 
+@takes_flags
 def lower(
     arguments: shared.Arguments,
     target: shared.TargetName = "xnnpack-fp32",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The .pte to write.")
     ] = None,
-    calibration: shared.Calibration = None,
-    calibration_method: shared.CalibrationMethod = "histogram",
-    keep_on_host: shared.KeepOnHost = None,
-    precision: shared.Precision = None,
-    runner: shared.RunnerName = None,
-    passes: shared.Passes = None,
+    *,
+    flags: Flags,
     external_weights: Annotated[
         bool, typer.Option("--external-weights", help="Put the weights in a .ptd beside the .pte.")
     ] = False,
@@ -33,10 +31,6 @@ def lower(
     verify: Annotated[
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
     ] = True,
-    repair: shared.Repair = True,
-    fallback: shared.Fallback = None,
-    max_detections: shared.MaxDetections = None,
-    preprocess: shared.Preprocess = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -45,18 +39,6 @@ def lower(
         if etrecord and not output:
             raise InputError("--etrecord describes a saved program, so it needs --output")
         files.require_writable(output, etrecord)
-        flags = shared.Flags(
-            calibration,
-            calibration_method,
-            keep_on_host,
-            precision,
-            runner,
-            passes,
-            repair,
-            fallback,
-            max_detections,
-            preprocess,
-        )
         job = shared.load_job(arguments, [target], flags)
         weights = output.with_suffix(".ptd") if output and external_weights else None
         files.require_writable(output, etrecord, weights)  # Only now are all the inputs known.

@@ -1,21 +1,20 @@
-"""The options that `lower`, `explain` and `reduce` share, and the request that they make up."""
+"""Turns a command's model, targets and flags into the requests that lower it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lowerdeck import registry
 from lowerdeck.cli import options
+from lowerdeck.cli.flags import Flags
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
 
 if TYPE_CHECKING:
     from lowerdeck.diagnose.request import Request
 
-_SELECTOR = "a module's path or class name, or an op such as aten.softmax"
 TARGET_HELP = "A target's name, or file.py:object for a target object of your own."
 _BY_METHOD = " For each method its own: METHOD=TARGET,METHOD=TARGET."
 
@@ -28,52 +27,6 @@ Arguments = Annotated[
     ),
 ]
 TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP + _BY_METHOD)]
-Fallback = Annotated[
-    str | None, typer.Option(help="A second target, for what the first leaves to the host.")
-]
-Calibration = Annotated[
-    list[Path] | None,
-    typer.Option(help="A .npy, .npz, .pt, .safetensors, PNG, JPEG or WAV file, or a folder."),
-]
-Preprocess = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FILE.py:FUNCTION", help="Turns each calibration file into the model's inputs."
-    ),
-]
-MaxDetections = Annotated[
-    int | None, typer.Option(min=1, help="The most boxes that non-maximum suppression keeps.")
-]
-CalibrationMethod = Annotated[str, typer.Option(help="histogram or minmax.")]
-KeepOnHost = Annotated[list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")]
-Precision = Annotated[
-    list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
-]
-RunnerName = Annotated[
-    str | None,
-    typer.Option(help="Keep to this runner's kernels and delegates. Its options apply too."),
-]
-Passes = Annotated[
-    list[str] | None,
-    typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
-]
-Repair = Annotated[
-    bool, typer.Option(help="Run each compiled partition, and work around a miscompiled op.")
-]
-
-
-@dataclass(frozen=True)
-class Flags:
-    calibration: list[Path] | None
-    calibration_method: str
-    keep_on_host: list[str] | None
-    precision: list[str] | None
-    runner: str | None
-    passes: list[str] | None
-    repair: bool
-    fallback: str | None
-    max_detections: int | None = None
-    preprocess: str | None = None
 
 
 @dataclass(frozen=True)
@@ -125,21 +78,20 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     )
     name = options.only_argument(rest, "model")
     model, passes = load_model(name), list(map(load_object, flags.passes or ()))
-    requests = [
-        Request(
-            target,
-            _calibration(flags, model) if quantizes else None,
-            flags.calibration_method,
-            flags.keep_on_host or (),
-            dict(map(parse_precision, flags.precision or ())),
-            runner,
-            [each() if isinstance(each, type) else each for each in passes],
-            repair=flags.repair,
-            fallback=fallback,
-            max_detections=flags.max_detections,
-        )
-        for target in chosen
-    ]
+    plain = {f.name: getattr(flags, f.name) for f in fields(Request) if hasattr(flags, f.name)}
+
+    def request_for(target: Any) -> Request:
+        loaded: dict[str, Any] = {
+            "calibration": _calibration(flags, model) if quantizes else None,
+            "keep_on_host": flags.keep_on_host or (),
+            "precision": dict(map(parse_precision, flags.precision or ())),
+            "runner": runner,
+            "passes": [each() if isinstance(each, type) else each for each in passes],
+            "fallback": fallback,
+        }
+        return Request(target, **plain | loaded)
+
+    requests = list(map(request_for, chosen))
     return Job(name, model, requests, [word for word in arguments if word != name])
 
 
