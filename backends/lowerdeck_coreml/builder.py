@@ -105,7 +105,8 @@ class Builder:
         (plain,) = serialize.to_delegates({partition.method: function}, self.settings)
         held = buffers_within(partition, lambda node: self._stored[node].dtype == "fp16")
         build = functools.partial(self._function, partition, held)
-        return Model(**vars(plain) | {"holds": held}, method=partition.method, build=build)
+        plain.holds = held
+        return Model(**vars(plain), method=partition.method, build=build)
 
     def _function(self, partition: Partition, held: Mapping[Node, int]) -> Any:
         stored, called = self._stored, partition.without_state(held)

@@ -111,7 +111,7 @@ def _name_weights_by_content(program: Any) -> None:
     for function in program.functions.values():
         for op in function.operations:
             if op.op_type == "const" and isinstance(data := op.outputs[0].val, np.ndarray):
-                digest = hashlib.sha256(np.ascontiguousarray(data)).hexdigest()
+                digest = hashlib.sha256(np.ascontiguousarray(data).data).hexdigest()
                 op.weight_id = f"{data.dtype}{data.shape}{digest}"
 
 

@@ -67,8 +67,8 @@ def _paired(a: Tensor, b: Tensor, shape: Sequence[int]) -> list[Tensor]:
 def _of_two(op: Op, out: Builder, kernel: Any, first: Sequence[int], rest: Sequence[int]) -> None:
     """`first` are the arguments between the two operands."""
 
-    def function(*operands: Tensor) -> Tensor:
-        a, b = _paired(*operands, op.output.shape)
+    def function(left: Tensor, right: Tensor) -> Tensor:
+        a, b = _paired(left, right, op.output.shape)
         return call(kernel, max(a, b, key=Tensor.numel).shape, a, *first, b, *rest)
 
     out.define(op, function, op.input, op.other)

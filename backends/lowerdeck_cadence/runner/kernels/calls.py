@@ -105,9 +105,9 @@ def _fitted(
     centred = weight.values().int() - weight_zero
     if not torch.equal(centred, centred.to(torch.int8).int()):
         return False
-    factors = (torch.full([len(centred)], each) for each in fixed_point(scale))
+    multipliers, shifts = (torch.full([len(centred)], each) for each in fixed_point(scale))
     start = bias.values().flatten().expand(len(centred))
-    given = fitted.Numbers(x_zero, start, *factors, zero_point)
+    given = fitted.Numbers(x_zero, start, multipliers, shifts, zero_point)
     fitted.convolve(code, out, x, centred.to(torch.int8), window, given)
     return True
 

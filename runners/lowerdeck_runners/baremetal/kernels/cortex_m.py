@@ -154,7 +154,7 @@ def linear(code: Code, x: Tensor, weight: Tensor, bias: Any, sums: Any, *rest: A
     require(not weight_offset, "its weights have a zero point")
     (outputs, inputs), given = weight.shape, sums or bias
     start = _known(given).flatten() if given else torch.zeros(outputs)
-    factors = (torch.full([outputs], each[0]) for each in (multipliers, shifts))
+    factors = torch.full([outputs], multipliers[0]), torch.full([outputs], shifts[0])
     numbers = fitted.Numbers(0 if sums else -x_offset, start, *factors, zero, low, high)
     taps, options = _known(weight).reshape(outputs, 1, 1, inputs), (_UNIT, (0, 0), _UNIT)
     with code.result(out, torch.int8, dense=True) as dense:
