@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -14,6 +14,7 @@ Precision = Annotated[
     list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
 ]
 Command = Callable[..., None]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,25 +66,43 @@ class Flags:
 
 
 def takes_flags(command: Command) -> Command:
-    """Give a command an option for each of the flags, and hand them to it as its `flags`.
+    """Make each field of the command's dataclass parameters an option, and hand them over whole.
 
-    The command may declare one itself, to give it another default.
+    The command may declare one of those options itself, to give it another default.
     """
-    signature, shared = inspect.signature(command), inspect.signature(Flags).parameters
-    own, parameters = signature.parameters, []
-    for parameter in own.values():
-        added = [each for name, each in shared.items() if name not in own]
-        keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in added]
-        parameters += keywords if parameter.name == "flags" else [parameter]
+    options = _options_of(command)
 
     @functools.wraps(command)
     def with_options(**given: Any) -> None:
-        flags = Flags(**{name: given[name] for name in shared})
-        command(flags=flags, **{name: value for name, value in given.items() if name in own})
+        called_with(command, given)
 
-    vars(with_options)["__signature__"] = signature.replace(parameters=parameters)
-    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    vars(with_options)["__signature__"] = inspect.Signature(list(options.values()))
+    with_options.__annotations__ = {name: each.annotation for name, each in options.items()}
     return with_options
+
+
+def called_with(function: Callable[..., T], options: Mapping[str, Any]) -> T:
+    """Call a command, or make one of its dataclasses, from the values of the options."""
+    arguments = {
+        name: called_with(each.annotation, options) if _is_group(each) else options[name]
+        for name, each in inspect.signature(function).parameters.items()
+    }
+    return function(**arguments)
+
+
+def _options_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    options: dict[str, inspect.Parameter] = {}
+    own = inspect.signature(function).parameters
+    for name, each in own.items():
+        if _is_group(each):
+            options |= {k: v for k, v in _options_of(each.annotation).items() if k not in own}
+        else:
+            options[name] = each.replace(kind=each.KEYWORD_ONLY)
+    return options
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return dataclasses.is_dataclass(parameter.annotation)
 
 
 def spelt(flag: str, value: object) -> list[str]:

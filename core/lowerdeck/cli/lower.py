@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,49 +12,69 @@ from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.util import files, progress
 
+if TYPE_CHECKING:
+    from lowerdeck.lowered import Lowered
 
-@takes_flags
-def lower(
-    arguments: shared.Arguments,
-    target: shared.TargetName = "xnnpack-fp32",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The .pte to write.")
-    ] = None,
-    *,
-    flags: Flags,
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lowering:
+    """The command's options and its steps. Each job of `lowerdeck build` is one of these too."""
+
+    arguments: shared.Arguments
+    target: shared.TargetName = "xnnpack-fp32"
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The .pte to write.")] = None
+    flags: Flags
     external_weights: Annotated[
         bool, typer.Option("--external-weights", help="Put the weights in a .ptd beside the .pte.")
-    ] = False,
+    ] = False
     etrecord: Annotated[
         Path | None, typer.Option(help="Also write an ETRecord, for ExecuTorch's Inspector.")
-    ] = None,
+    ] = None
     verify: Annotated[
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
-    ] = True,
-    as_json: AsJson = False,
-    verbose: Verbose = False,
-) -> None:
+    ] = True
+
+    @property
+    def outputs(self) -> list[Path]:
+        """The files that `save` writes, apart from any artifacts."""
+        weights = self.output.with_suffix(".ptd") if self.output and self.external_weights else None
+        return [path for path in (self.output, self.etrecord, weights) if path]
+
+    def load(self) -> shared.Job:
+        if self.etrecord and not self.output:
+            raise InputError("--etrecord describes a saved program, so it needs --output")
+        files.require_writable(self.output, self.etrecord)
+        job = shared.load_job(self.arguments, [self.target], self.flags)
+        files.require_writable(*self.outputs)  # Only now are all the inputs known.
+        return job
+
+    def lower(self, job: shared.Job) -> "Lowered":
+        request = dataclasses.replace(job.requests[0], external_weights=self.external_weights)
+        return request.lower(job.model)
+
+    def check(self, lowered: "Lowered") -> None:
+        if self.verify:
+            progress.announce("verify")
+            lowered.verify()
+
+    def save(self, lowered: "Lowered") -> None:
+        if self.output:
+            lowered.save(self.output, etrecord=self.etrecord)
+
+
+@takes_flags
+def lower(lowering: Lowering, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Lower a model to a .pte, check it, and print a report."""
     with session(verbose) as out:
-        if etrecord and not output:
-            raise InputError("--etrecord describes a saved program, so it needs --output")
-        files.require_writable(output, etrecord)
-        job = shared.load_job(arguments, [target], flags)
-        weights = output.with_suffix(".ptd") if output and external_weights else None
-        files.require_writable(output, etrecord, weights)  # Only now are all the inputs known.
-        request = dataclasses.replace(job.requests[0], external_weights=external_weights)
-        lowered = request.lower(job.model)
+        lowered = lowering.lower(lowering.load())
 
         def show() -> None:
             out.json(lowered.report.to_dict()) if as_json else out.text(lowered.report)
 
-        if verify:
-            progress.announce("verify")
-            try:
-                lowered.verify()
-            except VerificationError:
-                show()
-                raise
-        if output:
-            lowered.save(output, etrecord=etrecord)
+        try:
+            lowering.check(lowered)
+        except VerificationError:
+            show()
+            raise
+        lowering.save(lowered)
         show()

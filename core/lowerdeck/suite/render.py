@@ -1,20 +1,16 @@
 """Suite results as JSON, JUnit XML and a Markdown summary. Names and messages stay text."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from lowerdeck.suite.results import RESULTS_NAME, Outcome, Regression, Results, Status
 from lowerdeck.util import files
+from lowerdeck.util.markdown import cell, printable, table
 
 # GitHub drops a step summary over 1 MiB.
-_MOST_ROWS, _MOST_CHARACTERS = 200, 300
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_MARKUP = re.compile(
-    r"[\\`*\[\]<>|&~$!#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//|\w+:)|(?<=www)\."
-)
+_MOST_ROWS = 200
 
 
 def write_reports(results: Results, folder: Path) -> None:
@@ -24,21 +20,10 @@ def write_reports(results: Results, folder: Path) -> None:
     files.write_whole(folder / "summary.md", markdown(results).encode())
 
 
-def _printable(text: str) -> str:
-    return _NOT_XML.sub("\ufffd", text)
-
-
-def _cell(value: object) -> str:
-    text = " ".join(_printable(str(value)).split())
-    text = text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
-    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", text)
-
-
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     if not rows:
         return []
-    lines = ["| " + " | ".join(map(_cell, row)) + " |" for row in (header, *rows[:_MOST_ROWS])]
-    lines.insert(1, "|" + "---|" * len(header))
+    lines = table(header, rows[:_MOST_ROWS])
     more = [f"\nAnd {len(rows) - _MOST_ROWS} more, in {RESULTS_NAME}."] * (len(rows) > _MOST_ROWS)
     return [f"### {title}\n", *lines, *more, ""]
 
@@ -63,7 +48,7 @@ def markdown(results: Results) -> str:
         f"{len(found)} {status.replace('_', ' ')}" for status, found in by_status.items()
     )
     lines = [
-        f"## Conformance suite{_cell(shard)}: {'passed' if results.ok else 'FAILED'}\n",
+        f"## Conformance suite{cell(shard)}: {'passed' if results.ok else 'FAILED'}\n",
         f"{tally}\n",
     ]
     lines += _table("Outcomes", ("flow", "executor", "cases", *seen, "repaired"), totals)
@@ -131,5 +116,5 @@ def junit(results: Results) -> bytes:
 
 def _child(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:
     return ElementTree.SubElement(
-        parent, tag, {k: _printable(str(v)) for k, v in attributes.items()}
+        parent, tag, {k: printable(str(v)) for k, v in attributes.items()}
     )
