@@ -22,7 +22,7 @@ REPORTED = [name for name in CASES if name.startswith("reported/")]
 
 def needs_target(name):
     (backend,) = (each for each in registry.backends() if name in each.targets)
-    missing = [each.install for each in backend.missing]
+    missing = [each.install for each in backend.missing_for(name)]
     return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
 
 
@@ -35,7 +35,7 @@ def needs_runner(name):
 def target_or_skip(name):
     """For a test outside its backend's folder, which a job without that backend also runs."""
     (backend,) = (each for each in registry.backends() if name in each.targets)
-    if backend.missing:
+    if backend.missing_for(name):
         pytest.skip(f"the {backend.name} backend has a job of its own")
     return name
 

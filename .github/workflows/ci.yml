@@ -25,7 +25,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04]
-        backend: [xnnpack, arm, qnn, coreml, cadence, cortex_m]
+        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m]
         include:
           # Only macOS has the real Core ML runtime.
           - os: macos-15

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [xnnpack, arm, qnn, coreml, cadence, cortex_m]
+        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m]
         shard: [1, 2, 3, 4]
     env:
       BACKEND: ${{ matrix.backend }}

@@ -1,8 +1,10 @@
-"""The Arm backend: TOSA graphs, and Ethos-U command streams compiled from them by Vela."""
+"""The Arm backend: TOSA graphs, and the Ethos-U command streams and VGF files made of them."""
 
 from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend, python_package
+from lowerdeck_arm import vgf
+from lowerdeck_arm.vgf import tools
 
 if TYPE_CHECKING:
     from lowerdeck.partitioner import Partitioner
@@ -18,13 +20,19 @@ BACKEND = Backend(
         "ethos-u55": "Arm Ethos-U55 NPU, int8, compiled by Vela",
         "ethos-u65": "Arm Ethos-U65 NPU, int8, compiled by Vela",
         "ethos-u85": "Arm Ethos-U85 NPU, int8, compiled by Vela",
+        "vgf-fp32": "Arm GPUs' neural accelerators through Vulkan, float",
+        "vgf-int8": "Arm GPUs' neural accelerators through Vulkan, int8",
     },
     target_class="lowerdeck_arm.targets:ArmTarget",
     requirements=[
         python_package(module, "arm")
         for module in ("tosa_serializer", "tosa_reference_model", "ethosu")
     ],
-    loaders=dict.fromkeys(("EthosUBackend", "TOSABackend"), "lowerdeck_arm.executor:load"),
+    loaders=dict.fromkeys(
+        ("EthosUBackend", "TOSABackend", vgf.BACKEND_ID), "lowerdeck_arm.executor:load"
+    ),
     flows="lowerdeck_arm.flows",
+    target_requirements=dict.fromkeys(vgf.TARGETS, tools.PACKAGES),
+    executor_requirements=dict.fromkeys(vgf.TARGETS, (tools.DRIVER,)),
 )
 __getattr__ = BACKEND.exported

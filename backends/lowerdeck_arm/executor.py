@@ -1,6 +1,7 @@
-"""Runs a .pte here: host ops on the stock runtime, command streams on the simulator, and TOSA
-delegates on the reference model."""
+"""Runs a .pte here: host ops on the stock runtime, command streams on the simulator, TOSA
+delegates on the reference model, and VGF ones on the Vulkan emulation layer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,19 +10,28 @@ import torch
 
 from lowerdeck.errors import ExecutionError, VerificationError
 from lowerdeck.execute.hybrid import DelegateSite, HybridExecutor, Server
-from lowerdeck.execute.stock import Executor
+from lowerdeck.execute.stock import Executor, StockExecutor
 from lowerdeck.pte import Pte
-from lowerdeck_arm import simulator
+from lowerdeck_arm import simulator, vgf
 from lowerdeck_arm.blob import BACKEND_ID, Blob
-from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph
+from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_name
 from lowerdeck_arm.runner import npu
+from lowerdeck_arm.vgf import emulation, tools
 from lowerdeck_runners.baremetal.kernels import cortex_m
 
 
 def load(pte: Pte, artifacts: Mapping[str, bytes]) -> Executor:
     if cortex_m.NAMESPACE in pte.needs:
         return npu.on_this_machine(pte)
-    return HybridExecutor(pte, {BACKEND_ID: _simulated, TOSA_BACKEND_ID: _on_reference_model})
+    if vgf.BACKEND_ID in pte.delegates and emulation.is_available():
+        return emulation.Emulator(functools.partial(_with_stock_vgf, pte.data))
+    in_place_of_vgf = functools.partial(_vgf_on_reference_model, artifacts)
+    return HybridExecutor(pte, _SERVERS | {vgf.BACKEND_ID: in_place_of_vgf})
+
+
+def _with_stock_vgf(data: bytes) -> Executor:
+    pte = Pte(data)
+    return HybridExecutor(pte, _SERVERS) if _SERVERS.keys() & pte.delegates else StockExecutor(data)
 
 
 def load_checked(pte: Pte, artifacts: Mapping[str, bytes]) -> HybridExecutor:
@@ -73,6 +83,20 @@ def _simulated(site: DelegateSite) -> Server:
 def _on_reference_model(site: DelegateSite) -> Server:
     graph = ReferenceGraph(site.blob)
     return _server(site, len(graph.inputs), graph.run)
+
+
+def _vgf_on_reference_model(artifacts: Mapping[str, bytes], site: DelegateSite) -> Server:
+    name = artifact_name(site.blob)
+    if name not in artifacts:
+        lacking = [each for each in (*tools.PACKAGES, tools.DRIVER) if not each.is_present()]
+        remedy = f"{lacking[0].name}: {lacking[0].install}" if lacking else "a runtime that has it"
+        raise ExecutionError(
+            f"{vgf.BACKEND_ID} needs its TOSA graph {name} among the artifacts, or {remedy}", "load"
+        )
+    return _on_reference_model(dataclasses.replace(site, blob=artifacts[name]))
+
+
+_SERVERS = {BACKEND_ID: _simulated, TOSA_BACKEND_ID: _on_reference_model}
 
 
 def _server(

@@ -1,4 +1,4 @@
-"""The TOSA and Ethos-U targets, their options, and what each makes of a TOSA graph."""
+"""The TOSA, Ethos-U and VGF targets, their options, and what each makes of a TOSA graph."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.util import files
-from lowerdeck_arm import BACKEND, passes, vela
+from lowerdeck_arm import BACKEND, passes, vela, vgf
 from lowerdeck_arm.blob import BACKEND_ID, SCRATCH_REGION, Blob
 from lowerdeck_arm.builder import Builder, Profile
 from lowerdeck_arm.executor import as_bytes, vela_fault
@@ -24,6 +24,8 @@ from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_na
 from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
 from lowerdeck_arm.tosa import Call, Tensor, serialize
+from lowerdeck_arm.vgf import emulation
+from lowerdeck_arm.vgf.tools import convert
 
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 INT16 = Scheme("int16", Activations(torch.int16, symmetric=True), Weights(8, "channel"))
@@ -107,10 +109,12 @@ class ArmTarget(Target):
     @functools.cached_property
     def _profile(self) -> Profile:
         u55 = self.name in ("ethos-u55", "ethos-u65")
-        return Profile(self.name == "tosa-fp32", self.name in _NPUS, u55, self.macs in (32, 64))
+        return Profile(self.name.endswith("-fp32"), self.name in _NPUS, u55, self.macs in (32, 64))
 
     @property
     def executor(self) -> str:  # type: ignore[override]
+        if self.name in vgf.TARGETS and emulation.is_available():
+            return "vulkan-emulation-layer"
         return "ethos-u-simulator" if self._profile.npu else "tosa-reference-model"
 
     @property
@@ -131,6 +135,8 @@ class ArmTarget(Target):
         return (INT16, INT8) if is_median and not self._profile.floats else self.schemes
 
     def builder(self) -> Builder:
+        if self.name in vgf.TARGETS:
+            return Builder(self._profile, self._convert)
         return Builder(self._profile, self._compile if self._profile.npu else self._keep)
 
     def check(self, op: Op) -> None:
@@ -174,6 +180,10 @@ class ArmTarget(Target):
         specification = "TOSA-1.0+FP" if self._profile.floats else "TOSA-1.0+INT+int16"
         specs = {"tosa_spec": specification.encode(), "output_format": b"tosa"}
         return Delegate(TOSA_BACKEND_ID, graph, specs, artifacts={artifact_name(graph): graph})
+
+    def _convert(self, graph: bytes, partition: Partition) -> Delegate:
+        blob = convert(graph)
+        return Delegate(vgf.BACKEND_ID, blob, artifacts={artifact_name(blob): graph})
 
     @property
     def _accelerator(self) -> str:

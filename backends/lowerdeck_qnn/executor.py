@@ -2,15 +2,13 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lowerdeck.errors import ExecutionError
 from lowerdeck.execute import stock
+from lowerdeck.execute.remote import RemoteExecutor
 from lowerdeck.pte import Pte
 from lowerdeck.worker import Worker, WorkerDied
 from lowerdeck_qnn import options, sdk
@@ -21,31 +19,21 @@ from lowerdeck_qnn.sharing import unshared
 _MAGIC = (0x5678ABCD).to_bytes(4, "little")
 _HEADER_BYTES = 12
 _numbers = itertools.count(1)
-_alive: "weakref.WeakValueDictionary[int, Emulator]" = weakref.WeakValueDictionary()
-# In the worker.
-_loaded: dict[int, stock.StockExecutor] = {}
 
 
-class Emulator:
+class Emulator(RemoteExecutor):
     def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
         if sdk.BACKEND_ID not in stock.stock_delegates():
             raise ExecutionError(
                 f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}", "load"
             )
-        self._pte, self._folder = (
-            _with_own_signatures(unshared(pte, artifacts)),
-            sdk.library_folder(),
-        )
-        self._worker = _worker(self._folder, options.soc_of(pte))
-        self._key = next(_numbers)
-        _alive[self._key] = self
+        data, folder = _with_own_signatures(unshared(pte, artifacts)), sdk.library_folder()
+        worker = _worker(folder, options.soc_of(pte))
+        super().__init__(worker, functools.partial(_load, folder, data))
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        values = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
         try:
-            if not self._worker.call(_is_loaded, self._key):
-                self._worker.call(_load, self._folder, self._key, self._pte, list(_alive))
-            outputs = self._worker.call(_run, self._key, method, values)
+            outputs = super().run(method, inputs)
         except WorkerDied as death:
             raise ExecutionError(f"the HTP emulator failed: {how_it_died(death)}") from None
         echo(self._worker)
@@ -67,16 +55,6 @@ def _worker(folder: Path, soc: str) -> Worker:
     return Worker()
 
 
-def _is_loaded(key: int) -> bool:
-    return key in _loaded
-
-
-def _load(folder: Path, key: int, pte: bytes, alive: list[int]) -> None:
-    for unused in _loaded.keys() - alive:
-        del _loaded[unused]
+def _load(folder: Path, pte: bytes) -> stock.StockExecutor:
     sdk.load_libraries(folder)
-    _loaded[key] = stock.StockExecutor(pte)
-
-
-def _run(key: int, method: str, inputs: list[Any]) -> list[Any]:
-    return _loaded[key].run(method, inputs)
+    return stock.StockExecutor(pte)

@@ -51,10 +51,18 @@ class Backend:
     host_libraries: Mapping[str, str] = field(default_factory=dict)
     # The module whose `FLOWS` the conformance suite runs.
     flows: str | None = None
+    # What only some of its targets need, by target.
+    target_requirements: Mapping[str, Sequence[Requirement]] = field(default_factory=dict)
+    # What a target lowers without, but needs in order to run on its usual executor.
+    executor_requirements: Mapping[str, Sequence[Requirement]] = field(default_factory=dict)
 
     @property
     def missing(self) -> list[Requirement]:
         return [requirement for requirement in self.requirements if not requirement.is_present()]
+
+    def missing_for(self, target: str) -> list[Requirement]:
+        own = self.target_requirements.get(target, ())
+        return [each for each in (*own, *self.requirements) if not each.is_present()]
 
     def exported(self, name: str) -> Any:
         """As a package's `__getattr__`, it gives the target class and the `Partitioner` lazily."""
@@ -108,7 +116,7 @@ def backend_of(target: str) -> Backend:
         close = difflib.get_close_matches(target, known, n=1)
         hint = f"did you mean {close[0]}? " if close else ""
         raise InputError(f"unknown target {target!r}; {hint}the targets are {', '.join(known)}")
-    if missing := known[target].missing:
+    if missing := known[target].missing_for(target):
         raise InputError(f"{target} needs {missing[0].name}: {missing[0].install}")
     return known[target]
 

@@ -17,7 +17,7 @@ from lowerdeck.errors import Refusal
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
-from lowerdeck_arm import BACKEND, ArmTarget, vela
+from lowerdeck_arm import BACKEND, ArmTarget, vela, vgf
 from lowerdeck_arm.blob import Blob
 from toolkit import (
     CONV3D,
@@ -35,7 +35,7 @@ MIXED = ["model/encoder", "model/mutable_buffer", "model/host_op_between", "laye
 
 
 @pytest.mark.parametrize("case", [*CONV3D, *REPORTED, *MIXED])
-@pytest.mark.parametrize("flow", BACKEND.targets)
+@pytest.mark.parametrize("flow", [name for name in BACKEND.targets if name not in vgf.TARGETS])
 def test_case(flow, case):
     assert_passes(flow, case, wholly=case in CONV3D)
 

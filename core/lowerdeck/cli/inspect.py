@@ -31,8 +31,8 @@ def targets(
                 "name": target,
                 "backend": backend.name,
                 "description": description,
-                "available": not backend.missing,
-                "install": list(dict.fromkeys(each.install for each in backend.missing)),
+                "available": not backend.missing_for(target),
+                "install": list(dict.fromkeys(x.install for x in backend.missing_for(target))),
             }
             for backend in registry.backends()
             for target, description in backend.targets.items()
@@ -53,6 +53,9 @@ def doctor(as_json: AsJson = False) -> None:
         versions = {"python": platform.python_version()}
         versions |= {package: _version(package) for package in _CORE_PACKAGES}
         parts = {f"backend {b.name}": b.requirements for b in registry.backends()}
+        for b in registry.backends():
+            for target, needs in (*b.target_requirements.items(), *b.executor_requirements.items()):
+                parts[f"target {target}"] = [*parts.get(f"target {target}", ()), *needs]
         parts |= {f"runner {r.name}": r.requirements for r in registry.runners()}
         missing = {
             part: [f"needs {each.name}: {each.install}" for each in needs if not each.is_present()]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pkgutil
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -27,7 +28,8 @@ and goes to the host if those are refused too.
 
 
 def table(backend: registry.Backend) -> str:
-    targets = [registry.make_target(name) for name in backend.targets]
+    # The table is the same where a target's own tools are missing.
+    targets = list(map(pkgutil.resolve_name(backend.target_class), backend.targets))
     groups: dict[Rules, list[Any]] = {}
     for target in targets:
         groups.setdefault(target.rules, []).append(target)
