@@ -59,6 +59,8 @@ def run_page(cli, tmp_path, monkeypatch):
         for language, code in blocks:
             if language == "python":
                 exec(compile(code, str(page), "exec"), names)
+            if language == "toml" and "[jobs." in code:
+                Path("lowerdeck.toml").write_text(code, "utf-8")
             for line in re.findall(r"^\$ lowerdeck (.*)", code, re.M):
                 status, _, err = cli(*shlex.split(line, comments=True))
                 assert status == 0, f"{line}: {err}"

@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from lowerdeck.cli import diagnose, inspect, llm, lower, run, runner, suite
+from lowerdeck.cli import build, diagnose, inspect, llm, lower, run, runner, suite
 
 _TAKES_OPTIONS = {"ignore_unknown_options": True}
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings=_TAKES_OPTIONS)(lower.lower)
+app.command()(build.build)
 app.command(context_settings=_TAKES_OPTIONS)(run.run)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.explain)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.reduce)

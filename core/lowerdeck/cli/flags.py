@@ -13,7 +13,7 @@ _SELECTOR = "a module's path or class name, or an op such as aten.softmax"
 Precision = Annotated[
     list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
 ]
-Command = Callable[..., None]
+Command = Callable[..., Any]
 T = TypeVar("T")
 
 
@@ -73,18 +73,18 @@ def takes_flags(command: Command) -> Command:
     options = _options_of(command)
 
     @functools.wraps(command)
-    def with_options(**given: Any) -> None:
-        called_with(command, given)
+    def with_options(**given: Any) -> Any:
+        return _called_with(command, given)
 
     vars(with_options)["__signature__"] = inspect.Signature(list(options.values()))
     with_options.__annotations__ = {name: each.annotation for name, each in options.items()}
     return with_options
 
 
-def called_with(function: Callable[..., T], options: Mapping[str, Any]) -> T:
+def _called_with(function: Callable[..., T], options: Mapping[str, Any]) -> T:
     """Call a command, or make one of its dataclasses, from the values of the options."""
     arguments = {
-        name: called_with(each.annotation, options) if _is_group(each) else options[name]
+        name: _called_with(each.annotation, options) if _is_group(each) else options[name]
         for name, each in inspect.signature(function).parameters.items()
     }
     return function(**arguments)

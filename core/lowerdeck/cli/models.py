@@ -48,6 +48,11 @@ def load_object(spec: str) -> Any:
     return getattr(module, name)
 
 
+def forget_files() -> None:
+    """Let each file run again when it is next named."""
+    _imported.cache_clear()
+
+
 def _import(location: str) -> Any:
     """A file runs once, however many of a command's arguments name it."""
     path = Path(location)

@@ -46,8 +46,8 @@ class Job:
 
 def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> Job:
     """With several targets, each takes those of the options that it has."""
-    named = [_by_method(text) for text in (*targets, flags.fallback or "")]
-    names = list(dict.fromkeys(name for each in named for name in each.values() if name))
+    texts = [*targets, flags.fallback or ""]
+    named, names = list(map(_by_method, texts)), target_names(texts)
     for name in names:
         if ":" not in name:
             registry.backend_of(name)
@@ -93,6 +93,11 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
 
     requests = list(map(request_for, chosen))
     return Job(name, model, requests, [word for word in arguments if word != name])
+
+
+def target_names(texts: Sequence[str]) -> list[str]:
+    """Each target that these values of --target and --fallback name, once."""
+    return list(dict.fromkeys(name for text in texts for name in _by_method(text).values() if name))
 
 
 def _by_method(text: str) -> dict[str, str]:

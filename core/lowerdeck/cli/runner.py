@@ -41,9 +41,7 @@ def build(
         settings, rest = options.parse(runner_class, runner, arguments)
         path = Path(options.only_argument(rest, "program"))
         pte, saved = read_whole_program(path, artifacts, weights)
-        folder = output or path.with_name(f"{path.stem}-{runner}")
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"cannot build in {folder}: it is not a folder")
+        folder = build_folder(output, path, runner)
         progress.announce("build")
         manifest = runner_class(**settings).build(pte, saved, folder)
         manifest.save(folder)
@@ -58,6 +56,13 @@ def build(
             out.text(f"{label:11}{size:,} bytes")
         for name, version in manifest.requires.items():
             out.text(f"{'requires':11}{name} {version} or later")
+
+
+def build_folder(given: Path | None, program: Path, runner: str) -> Path:
+    folder = given or program.with_name(f"{program.stem}-{runner}")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"cannot build in {folder}: it is not a folder")
+    return folder
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""The parts of `lowerdeck build`. Only its worker processes import torch."""
