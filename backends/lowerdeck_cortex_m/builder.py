@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import executorch.backends.cortex_m.ops.operators  # noqa: F401  (the op schemas)
+import numpy as np
 import torch
 from executorch.backends.cortex_m.library import cmsis_nn
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lowerdeck.errors import require
 from lowerdeck.ir.axes import joined_for_permute
-from lowerdeck.kernel_calls import KernelCalls, call, fixed_point, reshaped
+from lowerdeck.kernel_calls import KernelCalls, call, fixed_points, reshaped
 from lowerdeck_cortex_m import NAMESPACE, Cpu
 
 cortex_m = torch.ops.cortex_m
@@ -29,11 +31,15 @@ class Builder(KernelCalls):
         return self.scratch(size_of(self._instruction_set, cmsis_nn.DataType.A8W8, **sizes))
 
 
-def factor(scale: float, largest_sum: float) -> tuple[int, int]:
-    """A multiplier and a shift. CMSIS-NN shifts a sum to the left first, and lets it overflow."""
-    multiplier, shift = fixed_point(abs(scale))
-    require(largest_sum * 2 ** max(shift, 0) < 2**31, "its scaled sums could overflow 32 bits")
-    return (0, 0) if shift < -31 else (-multiplier if scale < 0 else multiplier, shift)
+def factor(scale: ArrayLike, largest_sum: ArrayLike) -> list[Any]:
+    """A multiplier and a shift, or a list of each for the scales of several channels.
+
+    CMSIS-NN shifts a sum to the left first, and lets it overflow.
+    """
+    multiplier, shift = fixed_points(np.abs(scale))
+    fits = np.all(np.asarray(largest_sum) * 2.0 ** np.maximum(shift, 0) < 2**31)
+    require(bool(fits), "its scaled sums could overflow 32 bits")
+    return np.where(shift < -31, 0, [np.sign(scale) * multiplier, shift]).astype(int).tolist()
 
 
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from executorch.exir.memory import alloc
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lowerdeck.errors import require
@@ -107,8 +109,13 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 
 def fixed_point(scale: float) -> tuple[int, int]:
     """A multiplier and a shift, for scale = multiplier / 2**31 * 2**shift."""
-    fraction, exponent = math.frexp(scale)
-    return min(round(fraction * 2**31), 2**31 - 1), exponent
+    multiplier, shift = fixed_points(scale)
+    return int(multiplier), int(shift)
+
+
+def fixed_points(scales: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    fractions, exponents = np.frexp(scales)
+    return np.minimum(np.rint(fractions * 2**31), 2**31 - 1), exponents
 
 
 def converted(op: Op, out: KernelCalls, kernels: Any) -> None:

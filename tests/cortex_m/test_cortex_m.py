@@ -9,7 +9,7 @@ import lowerdeck
 from benchmarks.tiny_models import TINY_MODELS, tiny_workload
 from cortex_m_oracle import on_oracle
 from lowerdeck import InputError, UnsupportedError
-from lowerdeck.pte import Pte, describe_value, exir, kernel_name
+from lowerdeck.pte import Pte, describe_value, exir, kernel_name, shortcuts
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_cortex_m import CortexMTarget
@@ -92,6 +92,14 @@ def test_calls_are_ones_that_the_oracle_takes(model, shapes):
     lowered = lowered_and_verified(model, *inputs, target=TARGET)
     assert not lowered.report.fallbacks
     torch.testing.assert_close(lowered.run(*inputs), on_oracle(lowered, *inputs), rtol=0, atol=0)
+
+
+def test_program_is_emitted_without_a_second_trace_and_is_the_same(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(shortcuts, "ExportPass", lambda: pytest.fail("it was traced again"))
+        lowered = lowered_case("model/inverted_residual", TARGET)[0]
+    monkeypatch.setattr(shortcuts, "_has_plain_type", lambda node: False)
+    assert exir.bytes_of(lowered._emit()) == lowered.buffer
 
 
 def test_one_row_is_given_to_cmsis_nn_as_a_column():

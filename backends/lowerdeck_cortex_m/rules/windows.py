@@ -37,8 +37,8 @@ def _numbers(op: Op) -> tuple[Tensor, tuple[object, ...]]:
     bias = op.bias.data if op.bias else torch.zeros(count, dtype=torch.int32)
     scales = op.weight.encoding.scale.flatten().expand(count).double() * source.scale / result.scale
     sums = op.weight.data.reshape(count, -1).abs().sum(1) * 255 + bias.long().abs()
-    factors = torch.tensor(list(map(factor, scales.tolist(), sums.tolist())), dtype=torch.int32)
-    return bias, (-source.zero_point, result.zero_point, *factors.T, *bounds_of(op))
+    factors = torch.tensor(factor(scales.numpy(), sums.numpy()), dtype=torch.int32)
+    return bias, (-source.zero_point, result.zero_point, *factors, *bounds_of(op))
 
 
 def _without_explicit_padding(

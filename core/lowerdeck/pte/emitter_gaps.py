@@ -6,10 +6,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from executorch.exir import memory_planning, schema, tensor
+from executorch.exir import memory_planning, schema
 from executorch.exir.emit._emitter import _Emitter
 from executorch.exir.pass_base import ExportPass
-from executorch.exir.passes import replace_view_copy_with_view_pass
 from executorch.exir.tensor import TensorSpec
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -74,7 +73,7 @@ def writing_by_clone(wanted: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def keeping_lengths() -> Iterator[None]:
     """ExecuTorch's passes retrace, which would give each length from the data a new symbol."""
-    trace, by_strides = ExportPass._fx, tensor.dim_order_from_stride
+    trace = ExportPass._fx
 
     def trace_or_keep(self: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
         known = meta.data.get("val")
@@ -83,15 +82,7 @@ def keeping_lengths() -> Iterator[None]:
         with mock.patch.object(self.interpreter, kind, lambda *_: known):
             return trace(self, kind, target, args, kwargs, meta)
 
-    def order_of(strides: Any, *rest: Any) -> Any:
-        # It cannot sort strides that may be zero, and every such tensor is row-major.
-        return tuple(range(len(strides))) if from_data(strides) else by_strides(strides, *rest)
-
-    with (
-        mock.patch.object(ExportPass, "_fx", trace_or_keep),
-        mock.patch.object(tensor, "dim_order_from_stride", order_of),
-        mock.patch.object(replace_view_copy_with_view_pass, "dim_order_from_stride", order_of),
-    ):
+    with mock.patch.object(ExportPass, "_fx", trace_or_keep):
         yield
 
 

@@ -46,6 +46,7 @@ from lowerdeck.pte.emitter_gaps import (
     writing_by_clone,
 )
 from lowerdeck.pte.memory import ArenaPlanner
+from lowerdeck.pte.shortcuts import taking_shortcuts
 from lowerdeck.pte.state_arena import state_arenas
 from lowerdeck.pte.width import SettledSignature
 
@@ -183,6 +184,7 @@ def to_executorch(
         warnings.catch_warnings(),
         emitting_loops(),
         keeping_lengths(),
+        taking_shortcuts(),
         writing_by_clone(lacks_copy),
     ):
         # It is about buffers that start as garbage, and ours are marked to be initialized.
