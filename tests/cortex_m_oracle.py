@@ -1,8 +1,7 @@
 """Runs a program on the executorch wheel's own Python implementations of its ops."""
 
+from executorch.exir.memory import alloc
 from torch.fx import Interpreter
-
-from lowerdeck.pte import exir
 
 
 class _Oracle(Interpreter):
@@ -10,7 +9,7 @@ class _Oracle(Interpreter):
 
     def call_function(self, target, args, kwargs):
         result = super().call_function(target, args, kwargs)
-        return result if target is exir.ALLOCATE else result.contiguous()
+        return result if target is alloc else result.contiguous()
 
 
 def on_oracle(lowered, *inputs):
