@@ -10,7 +10,6 @@ import lowerdeck
 from lowerdeck import registry
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.pte import Pte
-from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.cases import Sample
 from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, Flow, OwnPartitionerFlow, TargetFlow
 from lowerdeck_runners.baremetal.flow import FirmwareFlow
@@ -30,14 +29,6 @@ class NpuFlow(TargetFlow):
         return super().execute(lowered, sample)
 
 
-_BEYOND_THE_FIRMWARE = {
-    "the firmware has no float64 arithmetic": [f"wheel/mean/mean_output_dtype/{n}" for n in (1, 2)],
-    "the firmware's tensors have fixed sizes": [
-        "field/detector_with_nms",
-        "field/repeated_by_duration",
-    ],
-}
-
 FLOWS: list[Flow] = [
     TargetFlow(name="tosa-fp32"),
     TargetFlow(name="tosa-int8", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
@@ -51,11 +42,6 @@ FLOWS: list[Flow] = [
         quantized=True,
         tolerance_db=QUANTIZED_DB,
         margin_db=MARGIN_DB,
-        expected_failures=[
-            ExpectedFailure(case, Outcome.REFUSED, reason)
-            for reason, cases in _BEYOND_THE_FIRMWARE.items()
-            for case in cases
-        ],
     ),
     OwnPartitionerFlow(name="arm-partitioner", target="tosa-fp32"),
 ]

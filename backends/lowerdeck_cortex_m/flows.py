@@ -3,14 +3,8 @@
 import functools
 
 from lowerdeck import registry
-from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.flows import MARGIN_DB, QUANTIZED_DB, TargetFlow
-from lowerdeck_runners.baremetal.flow import FirmwareFlow
-
-_IN_FLOAT64 = [
-    ExpectedFailure(case, Outcome.REFUSED, "the firmware has no float64 arithmetic")
-    for case in ("wheel/mean/mean_output_dtype/1", "wheel/mean/mean_output_dtype/2")
-]
+from lowerdeck_runners.baremetal.flow import BEYOND_THE_FIRMWARE, FirmwareFlow
 
 FLOWS = [
     TargetFlow(
@@ -18,7 +12,7 @@ FLOWS = [
         quantized=True,
         tolerance_db=QUANTIZED_DB,
         margin_db=MARGIN_DB,
-        expected_failures=_IN_FLOAT64,
+        expected_failures=BEYOND_THE_FIRMWARE,
     ),
     FirmwareFlow(
         name="mps2",
@@ -26,6 +20,5 @@ FLOWS = [
         quantized=True,
         tolerance_db=QUANTIZED_DB,
         margin_db=MARGIN_DB,
-        expected_failures=_IN_FLOAT64,
     ),
 ]

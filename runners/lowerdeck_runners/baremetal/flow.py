@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,22 @@ from typing import Any
 import lowerdeck
 from lowerdeck import registry
 from lowerdeck.pte import Pte
+from lowerdeck.suite import ExpectedFailure, Outcome
 from lowerdeck.suite.cases import Sample
 from lowerdeck.suite.flows import MissingKernels, TargetFlow
+
+_REFUSED = {
+    "the firmware has no float64 arithmetic": [f"wheel/mean/mean_output_dtype/{n}" for n in (1, 2)],
+    "the firmware's tensors have fixed sizes": [
+        "field/detector_with_nms",
+        "field/repeated_by_duration",
+    ],
+}
+BEYOND_THE_FIRMWARE = tuple(
+    ExpectedFailure(case, Outcome.REFUSED, reason)
+    for reason, cases in _REFUSED.items()
+    for case in cases
+)
 
 
 @functools.cache
@@ -22,6 +37,8 @@ def _project(runner: str) -> tempfile.TemporaryDirectory[str]:
 @dataclass(frozen=True, kw_only=True)
 class FirmwareFlow(TargetFlow):
     """Its name is the runner's."""
+
+    expected_failures: Sequence[ExpectedFailure] = BEYOND_THE_FIRMWARE
 
     def __post_init__(self) -> None:
         self.options["runner"] = self.name
