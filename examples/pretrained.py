@@ -15,28 +15,32 @@ SENTENCES = (
     "She planted tomatoes and basil along the south wall.",
     "Nobody expected the goalkeeper to score.",
 )
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each channel's mean and deviation
 
 
-def photographs() -> dict[str, Tensor]:
-    """Each as a normalized 1x3x224x224 batch."""
+def pixels() -> dict[str, Tensor]:
+    """The photographs whole, from 0 to 1."""
     from skimage import data
     from sklearn.datasets import load_sample_image
     from torchvision.transforms import functional
 
-    pixels = {name: getattr(data, name)() for name in ("chelsea", "coffee", "astronaut", "rocket")}
-    pixels |= {name: load_sample_image(f"{name}.jpg") for name in ("china", "flower")}
-    pixels |= {
+    arrays = {name: getattr(data, name)() for name in ("chelsea", "coffee", "astronaut", "rocket")}
+    arrays |= {name: load_sample_image(f"{name}.jpg") for name in ("china", "flower")}
+    arrays |= {
         "motorcycle": data.stereo_motorcycle()[0],
         "camera": data.camera()[..., None].repeat(3, 2),
     }
+    return {name: functional.to_tensor(array.copy()) for name, array in arrays.items()}
+
+
+def photographs() -> dict[str, Tensor]:
+    """Each as a normalized 1x3x224x224 batch."""
+    from torchvision.transforms import functional
+
     batches = {}
-    for name, array in pixels.items():
-        image = functional.resize(functional.to_tensor(array.copy()), [256])
-        image = functional.center_crop(image, [224, 224])
-        batches[name] = functional.normalize(image, _IMAGENET_MEAN, _IMAGENET_STD)[
-            None
-        ].contiguous()
+    for name, image in pixels().items():
+        image = functional.center_crop(functional.resize(image, [256]), [224, 224])
+        batches[name] = functional.normalize(image, *IMAGENET)[None].contiguous()
     return batches
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 import torch
@@ -32,12 +32,16 @@ from lowerdeck.pipeline.state import hold_state, shared_slots
 from lowerdeck.pipeline.target_choice import targets_by_method
 from lowerdeck.quantize.calibration import Calibration, Method
 from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
+from lowerdeck.recovery import steps as recovery
+from lowerdeck.recovery.tally import Metric
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
+from lowerdeck.util.replay import replayable
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify import proving
 from lowerdeck.verify.export_check import require_state_in_buffers
+from lowerdeck.verify.floor import Floor, meet
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -61,6 +65,10 @@ def lower(
     fallback: str | Target | Mapping[str, str | Target] | None = None,
     constant_methods: Mapping[str, Any] | None = None,
     max_detections: int | None = None,
+    recover: bool = False,
+    min_snr_db: float | None = None,
+    metric: Metric | None = None,
+    min_metric: float | None = None,
 ) -> Lowered:
     """Lower a model to an ExecuTorch program for `target`. The model is not changed.
 
@@ -76,7 +84,13 @@ def lower(
     sequence of calls, each a method's name and its inputs. `constant_methods` maps the names of
     more methods to the values that they return.
     With `max_detections`, torchvision's `nms` keeps no more than that many boxes, the best ones.
+    `recover` spends time and the calibration data on losing less accuracy, in the same formats.
+    With `min_snr_db`, or `metric(actual, expected)` and `min_metric`, the cheapest ops are widened
+    until the program reaches that on the calibration data. `Lowered.precision` repeats the choice.
     """
+    arguments = dict(locals())
+    if floor := Floor(min_snr_db, metric, min_metric):
+        return _lowered_to(floor, arguments)
     if calibration_method not in get_args(Method):
         raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
     calls = _sequence_of(calibration, model)
@@ -128,19 +142,22 @@ def lower(
         sources[name] = frontend.with_first_state(sources[name], program)
         told[name] = _check_export(sources[name], modules[name], examples[name])
     sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
+    pipelines = {}
     for name, program in programs.items():
-        source, example = sources[name], examples[name]
-        data = Calibration(source, example, batches.get(name), calibration_method)
+        data = Calibration(sources[name], examples[name], batches.get(name), calibration_method)
         if calls is not None or slots[name]:
             data = SequenceCalibration(name, sequence, calibration_method)
-        pipeline = Pipeline(name, program, targets[name], host, data, driver)
-        again = functools.partial(prepare, name)
+        pipelines[name] = Pipeline(name, program, targets[name], host, data, driver)
+    if recover:
+        with stage("recover"):
+            pipelines = recovery.recover(pipelines)
+    for name, pipeline in pipelines.items():
         methods[name] = LoweredMethod(
-            source,
-            example,
+            sources[name],
+            examples[name],
             pipeline,
             pipeline.plan(),
-            again,
+            functools.partial(prepare, name),
             modules[name],
             told[name],
             slots[name],
@@ -156,7 +173,20 @@ def lower(
     for warning in (*late, *(each for method in methods.values() for each in cautions(method))):
         lowered.report.warnings.append(warning)
         warnings.warn(warning, stacklevel=3)
+    lowered.precision = dict(precision or {})
     return lowered
+
+
+def _lowered_to(floor: Floor, arguments: dict[str, Any]) -> Lowered:
+    """Lowers several times, so each argument has to last."""
+    given = {name: each for name, each in arguments.items() if name not in vars(floor)}
+    data, precision = given.pop("calibration"), dict(given.pop("precision") or {})
+    is_by_method = isinstance(data, Mapping)
+    data = {name: replayable(x) for name, x in data.items()} if is_by_method else replayable(data)
+    given |= {name: list(x) for name, x in given.items() if isinstance(x, Iterator)}
+    return meet(
+        floor, lambda more: lower(**given, calibration=data, precision={**precision, **more})
+    )
 
 
 def _sequence_of(calibration: Any, model: Any) -> list[tuple[str, Any]] | None:

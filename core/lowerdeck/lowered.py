@@ -5,9 +5,11 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.execute import loading
@@ -20,11 +22,13 @@ from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pipeline.summary import summarize
 from lowerdeck.pte import choose_method, exir, weights_file
-from lowerdeck.report import Check
+from lowerdeck.recovery.tally import Metric
+from lowerdeck.report import Check, Evaluation
 from lowerdeck.util import files
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.blame import find_cause
+from lowerdeck.verify.evaluation import evaluate
 from lowerdeck.verify.export_check import first_difference
 from lowerdeck.verify.figures import warnings_of
 from lowerdeck.verify.verifier import Request, Verifier
@@ -43,6 +47,8 @@ class Lowered:
         self._methods, self._constant_methods = methods, constant_methods or {}
         self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
         self._tried_at_one: set[Any] = set()
+        # What `lower` was given as `precision`, and what it widened to meet a floor.
+        self.precision: dict[Any, str] = {}
         emitted = self._emit()
         self.buffer: bytes
         self.weights: bytes | None  # the .ptd file, if the weights are external
@@ -134,6 +140,24 @@ class Lowered:
             self._conclude(check)
         return checks
 
+    def evaluate(
+        self, batches: Iterable[Any], metric: Metric | None = None, *, method: str | None = None
+    ) -> Evaluation:
+        """Judge the program against the float model over a data set, from the first state.
+
+        `batches` are as for calibration. One may be a pair of another method's name and its
+        inputs, which is run for the state that it leaves. `metric(actual, expected)` is averaged.
+        """
+        if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
+            raise InputError("evaluate takes an iterable of input tuples")
+        names = list(self._methods)
+        judged, given = choose_method(names, method), map(named_call, batches)
+        calls = ((choose_method(names, name or judged), batch) for name, batch in given)
+        with TORCH:
+            found = evaluate(self._methods, self._load(), calls, {judged: metric})[judged]
+        self.report.evaluation = found
+        return found
+
     def _is_sequence(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         """A model may have an input of that name."""
         names = {node.name for m in self._methods.values() for node in user_inputs(m.source)}
@@ -158,7 +182,7 @@ class Lowered:
                 cause = check.cause or "no pass and no op is wrong alone, only in combination"
                 told = f"{output.name} of {check.method} {output.problem}"
                 raise VerificationError(told if output.unverified else f"{told}; {cause}")
-        for warning in warnings_of(check):
+        for warning in warnings_of(check, bool(self.report.recovery)):
             if warning not in self.report.warnings:
                 self.report.warnings.append(warning)
             warnings.warn(warning, stacklevel=3)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +59,47 @@ class Repair:
 
     def __str__(self) -> str:
         return f"{self.op}: {self.action}, since {self.problem}"
+
+
+@dataclass
+class RecoveryStep:
+    """One thing that `recover=True` tried, with the outputs' figures on the held-out batches."""
+
+    step: str
+    method: str
+    before_db: float
+    after_db: float | None  # None if it could not be judged
+    kept: bool
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        if self.after_db is None:
+            return f"{self.step} in {self.method}: dropped, since {self.problem}"
+        verdict = "kept" if self.kept else "dropped"
+        figures = f"{self.before_db:.1f} to {self.after_db:.1f} dB"
+        return f"{self.step} in {self.method}: {figures}, {verdict}"
+
+
+@dataclass
+class Evaluation:
+    """A method of the emitted program against float, over a data set."""
+
+    method: str
+    calls: int
+    snr_db: float | None  # of the worst float output, over all calls together
+    worst_call_db: float | None
+    top_class_agreement: float | None  # in the first output, if it can hold classes
+    metric: float | None  # the mean of the user's own
+
+    def __str__(self) -> str:
+        figures = [
+            self.snr_db is not None
+            and f"{self.snr_db:.1f} dB, and {self.worst_call_db:.1f} dB in the worst",
+            self.top_class_agreement is not None
+            and f"the top class agrees in {self.top_class_agreement:.1%}",
+            self.metric is not None and f"metric {self.metric:.6g}",
+        ]
+        return f"{self.method}, {self.calls} calls: " + "; ".join(x for x in figures if x)
 
 
 @dataclass
@@ -177,6 +219,9 @@ class Report:
     repairs: list[Repair] = field(default_factory=list)
     methods: list[Method] = field(default_factory=list)
     on_fallback: list[Fallback] = field(default_factory=list)  # with the main target's reasons
+    recovery: list[RecoveryStep] = field(default_factory=list)
+    widened: dict[str, str] = field(default_factory=dict)  # the `precision` that meets the floor
+    evaluation: Evaluation | None = None
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -220,6 +265,10 @@ class Report:
             lines += grouped(
                 [(f"{s.op} in {s.precision}: {s.reason}", s.source) for s in self.substitutions]
             )
+        lines += [f"recover     {step}" for step in self.recovery]
+        if self.widened:
+            counts = Counter(self.widened.values()).items()
+            lines.append("widened     " + ", ".join(f"{n} ops to {name}" for name, n in counts))
         if self.repairs:
             lines.append(f"repairs     {len(self.repairs)}")
             lines += grouped([(str(repair), repair.source) for repair in self.repairs])
@@ -236,6 +285,7 @@ class Report:
                 f"  {x.snr_db:5.1f} dB in {x.module or 'the model'}, {x.op} ({x.source})"
                 for x in check.worst_layers
             ]
+        lines += [f"evaluate    {self.evaluation}"] * bool(self.evaluation)
         return "\n".join([*lines, *(f"warning     {warning}" for warning in self.warnings)])
 
 

@@ -107,5 +107,11 @@ def _words(request: "Request", flags: Flags) -> list[str]:
         preprocess=flags.preprocess if request.calibration else None,
         keep_on_host=list(request.keep_on_host),
         precision=precision,
+        precision_file=None,
+        recover=request.recover,
+        min_snr_db=request.min_snr_db,
+        metric=flags.metric if request.metric else None,
+        min_metric=request.min_metric,
+        test_data=None,
     )
     return narrowed.words()

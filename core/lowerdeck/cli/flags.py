@@ -29,13 +29,35 @@ class Flags:
     preprocess: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE.py:FUNCTION", help="Turns each calibration file into the model's inputs."
+            metavar="FILE.py:FUNCTION", help="Turns each data file into the model's inputs."
         ),
     ] = None
     keep_on_host: Annotated[
         list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")
     ] = None
     precision: Precision = None
+    precision_file: Annotated[
+        Path | None, typer.Option(help="A file from --save-precision, to repeat its choice.")
+    ] = None
+    recover: Annotated[
+        bool, typer.Option(help="Win accuracy back in the same formats. It needs --calibration.")
+    ] = False
+    min_snr_db: Annotated[
+        float | None, typer.Option(help="Widen the cheapest ops until the outputs reach this.")
+    ] = None
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION", help="Scores (actual, expected); higher is better."
+        ),
+    ] = None
+    min_metric: Annotated[
+        float | None, typer.Option(help="Widen the cheapest ops until --metric reaches this.")
+    ] = None
+    test_data: Annotated[
+        list[Path] | None,
+        typer.Option(help="Files or folders, as for --calibration, to judge the program on."),
+    ] = None
     fallback: Annotated[
         str | None, typer.Option(help="A second target, for what the first leaves to the host.")
     ] = None

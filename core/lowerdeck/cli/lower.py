@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lowerdeck.cli import precision_file
 from lowerdeck.cli import requests as shared
 from lowerdeck.cli.flags import Flags, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
@@ -30,6 +31,9 @@ class Lowering:
     etrecord: Annotated[
         Path | None, typer.Option(help="Also write an ETRecord, for ExecuTorch's Inspector.")
     ] = None
+    save_precision: Annotated[
+        Path | None, typer.Option(help="Write the formats that were chosen, for --precision-file.")
+    ] = None
     verify: Annotated[
         bool, typer.Option(help="Run the result against PyTorch before saving it.")
     ] = True
@@ -38,19 +42,21 @@ class Lowering:
     def outputs(self) -> list[Path]:
         """The files that `save` writes, apart from any artifacts."""
         weights = self.output.with_suffix(".ptd") if self.output and self.external_weights else None
-        return [path for path in (self.output, self.etrecord, weights) if path]
+        return [path for path in (self.output, self.etrecord, weights, self.save_precision) if path]
 
     def load(self) -> shared.Job:
         if self.etrecord and not self.output:
             raise InputError("--etrecord describes a saved program, so it needs --output")
-        files.require_writable(self.output, self.etrecord)
+        files.require_writable(self.output, self.etrecord, self.save_precision)
         job = shared.load_job(self.arguments, [self.target], self.flags)
         files.require_writable(*self.outputs)  # Only now are all the inputs known.
         return job
 
     def lower(self, job: shared.Job) -> "Lowered":
         request = dataclasses.replace(job.requests[0], external_weights=self.external_weights)
-        return request.lower(job.model)
+        lowered = request.lower(job.model)
+        job.evaluate(lowered)
+        return lowered
 
     def check(self, lowered: "Lowered") -> None:
         if self.verify:
@@ -60,6 +66,8 @@ class Lowering:
     def save(self, lowered: "Lowered") -> None:
         if self.output:
             lowered.save(self.output, etrecord=self.etrecord)
+        if self.save_precision:
+            files.write_whole(self.save_precision, precision_file.encoded(lowered.precision))
 
 
 @takes_flags

@@ -1,13 +1,15 @@
 """Turns a command's model, targets and flags into the requests that lower it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lowerdeck import registry
-from lowerdeck.cli import options
+from lowerdeck.cli import options, precision_file
 from lowerdeck.cli.flags import Flags
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
@@ -35,6 +37,17 @@ class Job:
     model: Any
     requests: list["Request"]
     target_flags: list[str]
+    test_data: Any = None  # by method, if there are several
+    metric: Any = None
+
+    def evaluate(self, lowered: Any) -> None:
+        """Puts the figures on the test data, if there is any, in the report: the worst method's."""
+        if self.test_data is None:
+            return
+        progress.announce("evaluate")
+        data = self.test_data if isinstance(self.test_data, dict) else {None: self.test_data}
+        found = [lowered.evaluate(each, self.metric, method=name) for name, each in data.items()]
+        lowered.report.evaluation = min(found, key=lambda each: each.snr_db or math.inf)
 
     def only_method(self, command: str) -> Any:
         if isinstance(self.model, dict):
@@ -51,8 +64,11 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     for name in names:
         if ":" not in name:
             registry.backend_of(name)
-    if flags.preprocess and not flags.calibration:
+    if flags.preprocess and not (flags.calibration or flags.test_data):
         raise InputError("--preprocess is for calibration files, so it needs --calibration")
+    if flags.metric and flags.min_metric is None and not flags.test_data:
+        raise InputError("--metric needs --min-metric or --test-data")
+    saved = precision_file.read(flags.precision_file) if flags.precision_file else {}
     progress.announce("load")
     from lowerdeck.cli.models import load_model, load_object
     from lowerdeck.diagnose.request import Request
@@ -71,20 +87,23 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
         name: _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
         for name in names
     }
-    quantizes = not all(target.schemes[0].is_float for target in made.values())
+    has_floor = flags.min_snr_db is not None or flags.min_metric is not None
+    reads_data = has_floor or not all(target.schemes[0].is_float for target in made.values())
     *chosen, fallback = (
         made.get(each[""]) if "" in each else {method: made[name] for method, name in each.items()}
         for each in named
     )
     name = options.only_argument(rest, "model")
     model, passes = load_model(name), list(map(load_object, flags.passes or ()))
+    metric = load_object(flags.metric) if flags.metric else None
     plain = {f.name: getattr(flags, f.name) for f in fields(Request) if hasattr(flags, f.name)}
 
     def request_for(target: Any) -> Request:
         loaded: dict[str, Any] = {
-            "calibration": _calibration(flags, model) if quantizes else None,
+            "calibration": _data(flags.calibration, flags, model) if reads_data else None,
+            "metric": None if flags.min_metric is None else metric,
             "keep_on_host": flags.keep_on_host or (),
-            "precision": dict(map(parse_precision, flags.precision or ())),
+            "precision": saved | dict(map(parse_precision, flags.precision or ())),
             "runner": runner,
             "passes": [each() if isinstance(each, type) else each for each in passes],
             "fallback": fallback,
@@ -92,7 +111,8 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
         return Request(target, **plain | loaded)
 
     requests = list(map(request_for, chosen))
-    return Job(name, model, requests, [word for word in arguments if word != name])
+    words = [word for word in arguments if word != name]
+    return Job(name, model, requests, words, _data(flags.test_data, flags, model), metric)
 
 
 def target_names(texts: Sequence[str]) -> list[str]:
@@ -117,11 +137,11 @@ def _own_target(spec: str) -> Any:
     return target
 
 
-def _calibration(flags: Flags, model: Any) -> Any:
+def _data(paths: list[Path] | None, flags: Flags, model: Any) -> Any:
     from lowerdeck.cli.models import load_object
     from lowerdeck.execute.tensor_files import CalibrationFiles
 
-    if not (paths := flags.calibration):
+    if not paths:
         return None
     preprocess = load_object(flags.preprocess) if flags.preprocess else None
     by_method = preprocess if isinstance(preprocess, dict) and isinstance(model, dict) else None

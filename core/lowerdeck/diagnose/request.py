@@ -32,6 +32,10 @@ class Request:
     repair: bool = False
     fallback: Any = None
     max_detections: int | None = None
+    recover: bool = False
+    min_snr_db: float | None = None
+    metric: Any = None
+    min_metric: float | None = None
 
     def lower(self, model: Any) -> Lowered:
         return lower(model, **vars(self))
@@ -49,6 +53,10 @@ class Request:
         return dataclasses.replace(
             self,
             calibration=None,
+            recover=False,
+            min_snr_db=None,
+            metric=None,
+            min_metric=None,
             keep_on_host=list(filter(matches, self.keep_on_host)),
             precision={key: name for key, name in self.precision.items() if matches(key)},
         )

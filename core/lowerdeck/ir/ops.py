@@ -13,6 +13,8 @@ TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 _library = torch.library.Library("lowerdeck", "DEF")
 _plain_ops: dict[Any, OpOverload] = {}
+# What each op runs. Autograd sees through these, and not through the ops.
+FUNCTIONS: dict[Any, Any] = {}
 
 
 def _define(schema: str, function: Any) -> OpOverload:
@@ -20,6 +22,7 @@ def _define(schema: str, function: Any) -> OpOverload:
     _library.impl(name, function, "CompositeExplicitAutograd")
     op = find_op("lowerdeck", name, "default")
     assert op is not None
+    FUNCTIONS[op] = function
     return op
 
 

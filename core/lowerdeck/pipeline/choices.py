@@ -1,4 +1,4 @@
-"""Finds the ops that the user means by a module, a module type, a path or an op."""
+"""Finds the ops that the user means by a module, a module type, a path, an op or "path@node"."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -87,6 +87,9 @@ def _matcher(selector: Any, models: Sequence[Any], option: str) -> Callable[[Ori
         raise InputError(f"{option} takes modules, module types, paths or ops, not {selector!r}")
     if not isinstance(selector, str):
         return _is_op(getattr(selector, "__name__", "").removeprefix("aten."))
+    path, at_sign, name = selector.rpartition("@")
+    if at_sign:
+        return lambda origin: (origin.module, origin.name) == (path, name)
     is_op, inside = _is_op(selector), _inside({selector}, {selector})
     return lambda origin: inside(origin) or is_op(origin)
 

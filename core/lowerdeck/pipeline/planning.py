@@ -1,5 +1,6 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,8 @@ from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, flat_program
 from lowerdeck.passes.attention import take_attention_apart
 from lowerdeck.passes.canonical import to_canonical_form
+from lowerdeck.passes.checks import Numerics
+from lowerdeck.passes.manager import OwnPass
 from lowerdeck.pipeline.compiling import Prove, compile_partition
 from lowerdeck.pipeline.driver import Driver
 from lowerdeck.pipeline.emit import Describe, Emitter, shape_stub
@@ -25,7 +28,8 @@ from lowerdeck.pte import exir, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.energies import widen_energies
-from lowerdeck.report import Repair
+from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.report import RecoveryStep, Repair
 from lowerdeck.target import Delegate, Partition, Rejected
 
 
@@ -71,6 +75,8 @@ class Pipeline:
         self.method, self.targets, self.calibration = method, targets, calibration
         self._host, self._driver = host, driver
         self.excluded: Exclusions = {}
+        self.recovery: list[RecoveryStep] = []
+        self._later_passes: list[OwnPass] = []
         passes, editor = canonicalizing(program, targets, host), Editor(program)
         driver.run("canonicalize", passes, editor)
         self.canonical = editor.finish()
@@ -78,7 +84,22 @@ class Pipeline:
     def restarted(self, program: ExportedProgram, driver: Driver) -> "Pipeline":
         """A pipeline for another working copy, which knows of this one's late rejections."""
         twin = Pipeline(self.method, program, self.targets, self._host, self.calibration, driver)
-        twin.excluded = self.excluded
+        for each in self._later_passes:
+            twin = twin.rewritten(each, driver.numerics)
+        twin.excluded, twin.calibration = self.excluded, self.calibration
+        return twin
+
+    def rewritten(self, each: OwnPass, numerics: Numerics | None) -> "Pipeline":
+        """A twin whose canonical graph has been through one more pass, and is not calibrated."""
+        twin, editor = copy.copy(self), Editor(copy_program(self.canonical))
+        replace(self._driver, numerics=numerics).run("canonicalize", [each], editor)
+        twin.canonical, twin.calibration = editor.finish(), self.calibration.tuned(None)
+        twin._later_passes = [*self._later_passes, each]
+        return twin
+
+    def tuned(self, tuning: Tuning) -> "Pipeline":
+        twin = copy.copy(self)
+        twin.calibration = self.calibration.tuned(tuning)
         return twin
 
     def plan(self, prove: Prove | None = None) -> Plan:

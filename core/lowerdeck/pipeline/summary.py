@@ -55,6 +55,7 @@ def summarize(
         on_fallback=[f for name, plan in plans.items() for f in _on_fallback(name, plan)],
         methods=[_interface(methods[plan.name], plan) for plan in computing],
         warnings=list(dict.fromkeys(filter(None, told))),
+        recovery=[step for m in methods.values() for step in m.pipeline.recovery],
         repairs=[repair for plan in plans.values() for repair in plan.repairs],
     )
 

@@ -154,7 +154,8 @@ class Assignment:
             ranges = []
             for node in members:
                 # Clipping the largest outputs or scores would change which one wins.
-                span = seen[node].range(levels, clip=root not in returned and node not in feeders)
+                clip = root not in returned and node not in feeders
+                span = seen[node].range(levels, clip, calibration.weighted_histogram(node))
                 if span.masked:
                     scores = [seen[s].range(levels, clip=False) for s in feeders[node]]
                     span = _with_room_for_mask(span, scores, is_scores=node in feeders[node])

@@ -1,7 +1,8 @@
 """Streams calibration batches through the float graph, and finds each value's range."""
 
+import copy
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,14 +20,17 @@ from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import Sharing
-from lowerdeck.quantize.masks import MASKED_BELOW, without_mask
+from lowerdeck.quantize.masks import MARGIN, MASKED_BELOW, without_mask
+from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.util import progress
+from lowerdeck.util.replay import replayable
 
 Method = Literal["minmax", "histogram"]
 _KEPT_BATCHES = 4
 _CANDIDATE_EDGES = 48
 # Clipping errors all have one sign, so unlike rounding errors they add up in the next layer.
 _CLIPPING_WEIGHT = 4
+_NEGLIGIBLE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,29 @@ class Statistics:
         else:
             self._observer(values)
 
-    def range(self, levels: int, clip: bool) -> Range:
-        low, high = self._observer.min_val.item(), self._observer.max_val.item()
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self._observer.min_val.item(), self._observer.max_val.item()
+
+    def range(self, levels: int, clip: bool, counts: np.ndarray | None = None) -> Range:
+        """`counts` is a histogram over the bounds that is weighted by effect, if there is one."""
+        low, high = self.bounds
         if low > high:
             return Range(0.0, 0.0, self._masked)
-        if clip and low < high and isinstance(self._observer, HistogramObserver):
-            low, high = _least_error_range(self._observer.histogram.numpy(), low, high, levels)
+        if counts is not None and self._may_hold_mask and not clip:
+            low = _lowest_that_matters(counts, low, high)
+        if counts is None and isinstance(self._observer, HistogramObserver):
+            counts = self._observer.histogram.numpy()
+        if clip and low < high and counts is not None:
+            low, high = _least_error_range(counts, low, high, levels)
         return Range(low, high, self._masked)
+
+
+def _lowest_that_matters(effects: np.ndarray, low: float, high: float) -> float:
+    """Of a softmax's scores. One far below all that have an effect may as well be less far."""
+    first = np.searchsorted(effects.cumsum(), _NEGLIGIBLE * effects.sum())
+    edge = low + (high - low) * first / len(effects)
+    return max(low, float(edge - max(MARGIN / 2, (high - edge) / 10)))
 
 
 def _least_error_range(
@@ -105,9 +125,12 @@ class Calibration:
     ) -> None:
         if isinstance(batches, Tensor):
             raise InputError("calibration must be an iterable of input tuples, not one tensor")
-        self._program, self._batches, self._method = program, batches, method
+        self._program, self._batches, self._method = program, replayable(batches), method
         self._example_inputs = example
-        self._statistics: dict[str, Statistics] = {}
+        self.seen: dict[str, Statistics] = {}
+        self.tuning = Tuning()
+        # The calls of all methods in order, if this one's data is a part of those.
+        self.sequence: Sequence[tuple[str, Any]] | None = None
         self.kept: list[list[Any]] = []
         self.count = 0
         self.sharing = Sharing()
@@ -117,6 +140,19 @@ class Calibration:
     def samples(self) -> list[list[Any]]:
         """A few calls' inputs, from the data that has been streamed, or else the example."""
         return self.kept or ([] if self._example_inputs is None else [self._example_inputs])
+
+    @property
+    def has_data(self) -> bool:
+        return self._batches is not None
+
+    def tuned(self, tuning: Tuning | None) -> "Calibration":
+        """A twin on the same data. With no tuning, it is for a graph whose values have changed."""
+        twin = copy.copy(self)
+        twin.tuning, twin.seen = (tuning, self.seen) if tuning else (Tuning(), {})
+        return twin
+
+    def weighted_histogram(self, node: Node) -> np.ndarray | None:
+        return self.tuning.histograms.get(key_of(_root(node)))
 
     def statistics(
         self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]
@@ -128,27 +164,24 @@ class Calibration:
                 found[node] = Statistics("minmax", node in mask_carriers)
                 found[node].observe(editor.constants[root])
                 continue
-            if key_of(root) not in self._statistics:
-                fresh[root] = self._statistics[key_of(root)] = Statistics(
+            if key_of(root) not in self.seen:
+                fresh[root] = self.seen[key_of(root)] = Statistics(
                     self._method, node in mask_carriers
                 )
-            found[node] = self._statistics[key_of(root)]
+            found[node] = self.seen[key_of(root)]
         if fresh:
             run = Evaluator(
                 editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
             )
             run.sharing = self.sharing
-            for inputs in self._stream():
+            for inputs in self.stream():
                 run(inputs)
         return found
 
-    def _stream(self) -> Iterator[list[Any]]:
+    def stream(self) -> Iterator[list[Any]]:
+        """The inputs of each call."""
         if self._batches is None:
             yield self._example()
-            return
-        if self.count and iter(self._batches) is self._batches:
-            # An iterator is spent by now. This is rare: a late refusal has brought in new values.
-            yield from self.kept
             return
         self.count, self.kept = 0, []
         for batch in progress.track(self._in_turn(), "calibrating"):
@@ -177,14 +210,16 @@ class Calibration:
         return example
 
 
-def checked_calls(program: ExportedProgram, batch: Any, label: str) -> list[list[Any]]:
+def checked_calls(
+    program: ExportedProgram, batch: Any, label: str, use: str = "calibration"
+) -> list[list[Any]]:
     """The inputs of each call that a batch makes. One of another size than the model's is cut."""
     try:
         calls = list(calls_in(program, batch))
     except InputError as error:
-        raise InputError(f"calibration {label}: {error}") from None
+        raise InputError(f"{use} {label}: {error}") from None
     if any(isinstance(x, Tensor) and x.isnan().any() for inputs in calls for x in inputs):
-        raise InputError(f"calibration {label} holds NaNs")
+        raise InputError(f"{use} {label} holds NaNs")
     return calls
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from lowerdeck.formats import placement
@@ -22,14 +21,14 @@ from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
 from lowerdeck.quantize.mixed_ranges import MixedRanges
 from lowerdeck.quantize.placer import Placer
 from lowerdeck.quantize.tables import quantize_tables
-from lowerdeck.quantize.weights import quantize_layer, quantized_constant
+from lowerdeck.quantize.weights import WeightStore, quantize_layer, quantized_constant
 
 _PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
 
 
 def quantize(placer: Placer, calibration: Calibration) -> None:
     editor = placer.editor
-    weights: dict[object, tuple[Tensor, Node]] = {}
+    weights = WeightStore(calibration.tuning)
     came_quantized = bool(editor.graph.find_nodes(op="call_function", target=ops.FAKE_QUANTIZE))
     if not came_quantized:
         placed = map(placement.scheme_of, filter(placement.on_target, editor.graph.nodes))
@@ -51,9 +50,7 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
 
 
 class _Inserter:
-    def __init__(
-        self, placer: Placer, assignment: Assignment, weights: dict[object, tuple[Tensor, Node]]
-    ) -> None:
+    def __init__(self, placer: Placer, assignment: Assignment, weights: WeightStore) -> None:
         self._placer, self._editor, self._assignment = placer, placer.editor, assignment
         self._grids = {placement.last_fused(n): assignment.output(n) for n in assignment.ops}
         self._converted: dict[tuple[Node, Encoding | None], Node] = {}

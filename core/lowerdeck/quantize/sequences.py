@@ -30,9 +30,9 @@ class SequenceCalibration(Calibration):
         own = [batch for each, batch in sequence.calls or () if each == name]
         super().__init__(sequence.sources[name], sequence.examples[name], own or None, method)
         self._name, self._sequence = name, sequence
-        self.sharing = Sharing(sequence.slots[name])
+        self.sharing, self.sequence = Sharing(sequence.slots[name]), sequence.calls
 
-    def _stream(self) -> Iterator[list[Any]]:
+    def stream(self) -> Iterator[list[Any]]:
         self.sharing.values.clear()
         self._others: dict[str, Evaluator] = {}
         if self._batches is None:
@@ -41,7 +41,7 @@ class SequenceCalibration(Calibration):
                 if name == self._name or self._sequence.calls:
                     break
                 self._call(name, [example] if example else [])
-        yield from super()._stream()
+        yield from super().stream()
 
     def _in_turn(self) -> Iterator[Any]:
         for position, (name, batch) in enumerate(self._sequence.calls or (), 1):

@@ -1,7 +1,6 @@
 """Chooses how an embedding table is stored, where its lookup does not compute in integers."""
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from lowerdeck.formats import placement
@@ -12,29 +11,29 @@ from lowerdeck.ir.nodes import arg, aten, shape_of
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.placer import Placer
-from lowerdeck.quantize.weights import quantize_layer, quantized_constant
+from lowerdeck.quantize.weights import WeightStore, quantize_layer, quantized_constant
 
 NIBBLE_KERNELS = ("quantized_decomposed::embedding_4bit.dtype_out", "aten::flip.out")
 _SCALING_KERNELS = ("aten::_to_copy.out", "aten::mul.out")
 
 
-def quantize_tables(placer: Placer, done: dict[object, tuple[Tensor, Node]]) -> None:
+def quantize_tables(placer: Placer, store: WeightStore) -> None:
     editor = placer.editor
     for node in editor.graph.find_nodes(op="call_function", target=aten.embedding.default):
         if not has_table(editor, node) or in_integers(node):
             continue
         if placement.on_target(node):
             if weights := placement.scheme_of(node).weights:
-                quantize_layer(editor, node, weights, None, done)
+                quantize_layer(editor, node, weights, None, store)
         elif all(kernel in placer.host for kernel in _SCALING_KERNELS):
-            _store_for_host(placer, node, done)
+            _store_for_host(placer, node, store)
 
 
-def _store_for_host(placer: Placer, node: Node, done: dict[object, tuple[Tensor, Node]]) -> None:
+def _store_for_host(placer: Placer, node: Node, store: WeightStore) -> None:
     editor, scheme = placer.editor, _wanted(placer, node)
     table = editor.constants[arg(node)]
     if scheme and scheme.weights:
-        quantize_layer(editor, node, _readable(placer, node, scheme.weights), None, done)
+        quantize_layer(editor, node, _readable(placer, node, scheme.weights), None, store)
     elif scheme and scheme.half and fits_half(table):
         node.update_arg(
             0, quantized_constant(editor, node, table, table.half(), torch.ones(1, 1), 0, 16)

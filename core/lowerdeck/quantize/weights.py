@@ -1,5 +1,7 @@
 """Quantizes the weights and biases of convolutions and linear layers, and embedding tables."""
 
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -12,13 +14,24 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import TensorType
+from lowerdeck.quantize.tuning import Tuning
 
 # Marks a layer that came quantized, in a way that its scheme cannot hold.
 ROUNDED_AGAIN = "rounded_again"
+# On a quantized weight: the `Weights` that it is in.
+WEIGHT_FORMAT = "weight_format"
 # Half of int32 is left for the sum of products.
 _LARGEST_BIAS = 2**30
 # Integer kernels cannot multiply by less. So small a weight adds nothing to the output anyway.
 _SMALLEST_RESCALE = 2.0**-28
+
+
+@dataclass
+class WeightStore:
+    """The weights of one graph that are quantized so far, so that shared ones stay shared."""
+
+    tuning: Tuning
+    done: dict[tuple[Node, Weights], tuple[Tensor, Node]] = field(default_factory=dict)
 
 
 def quantize_layer(
@@ -26,15 +39,18 @@ def quantize_layer(
     layer: Node,
     weights: Weights,
     edges: tuple[Encoding, Encoding] | None,
-    done: dict[object, tuple[Tensor, Node]],
+    store: WeightStore,
 ) -> None:
     """`edges` are the input's and the output's encodings, for a layer that computes in integers."""
-    position, counts = weight_position(layer), scale_shape(layer, weights)
+    position, counts, done = weight_position(layer), scale_shape(layer, weights), store.done
     source = arg(layer, position)
     data = editor.constants[source]
     bias = editor.constants.get(arg(layer, BIAS)) if position == WEIGHT else None
     given = _given_scale(layer, data, counts, weights)
-    scale = _fitted_scale(data, counts, weights) if given is None else given
+    tuned, shift = store.tuning.for_layer(layer, data, weights)
+    scale = (
+        tuned.scale if tuned else fitted_scale(data, counts, weights) if given is None else given
+    )
     layer.meta[ROUNDED_AGAIN] = given is None and origin_of(layer).given_weights is not None
     integer_bias = edges is not None and weights.granularity != "block"
     if edges is not None and integer_bias:
@@ -45,27 +61,44 @@ def quantize_layer(
             )
             floor = floor.maximum(needed.reshape(counts))
         scale = scale.maximum(floor)
-    scale = scale.clamp(min=torch.finfo(weights.scale_dtype).tiny).to(weights.scale_dtype).float()
-    if weights.scale_steps:
-        unit = scale.amax(1, keepdim=True) / weights.scale_steps
-        unit = unit.clamp(min=torch.finfo(torch.float32).tiny)
-        scale = (scale / unit).round().clamp(1, weights.scale_steps) * unit
+    scale = storable(scale, weights)
     key = (source, weights)
     if key not in done or not torch.equal(done[key][0], scale):
-        limit = 2 ** (weights.bits - 1)
-        blocks, per_block = ops.in_blocks(data, counts)
-        # Some kernels that compute wholly in int8 cannot take -128.
-        least = -limit if given is not None and edges is None else -min(limit, 127)
-        steps = (blocks / scale.reshape(per_block)).round_().clamp_(least, limit - 1)
-        integers = steps.to(torch.int8).reshape(data.shape)
-        done[key] = scale, quantized_constant(editor, layer, data, integers, scale, 0, weights.bits)
+        if tuned and torch.equal(tuned.scale, scale):
+            integers = tuned.integers
+        else:
+            aim = ops.DEQUANTIZE_CONSTANT(tuned.integers, tuned.scale, 0, 0) if tuned else data
+            least, most = integer_range(weights)
+            least = -most - 1 if given is not None and edges is None else least
+            blocks, per_block = ops.in_blocks(aim, counts)
+            steps = (blocks / scale.reshape(per_block)).round_().clamp_(least, most)
+            integers = steps.to(torch.int8).reshape(data.shape)
+        node = quantized_constant(editor, layer, data, integers, scale, 0, weights.bits)
+        node.meta[WEIGHT_FORMAT], done[key] = weights, (scale, node)
     if done[key][1] > layer:
         layer.prepend(done[key][1])  # A table comes before the output layer that it is tied to.
     layer.update_arg(position, done[key][1])
     if edges is not None and integer_bias and bias is not None:
         bias_scale = scale.reshape(-1) * edges[0].scale
-        integers = (bias.double() / bias_scale).round().to(torch.int32)
+        aim = bias.double() if shift is None else bias.double() + shift
+        integers = (aim / bias_scale).round().to(torch.int32)
         layer.update_arg(BIAS, quantized_constant(editor, layer, bias, integers, bias_scale, 0, 32))
+
+
+def integer_range(weights: Weights) -> tuple[int, int]:
+    """Some kernels that compute wholly in int8 cannot take -128."""
+    limit = 2 ** (weights.bits - 1)
+    return -min(limit, 127), limit - 1
+
+
+def storable(scale: Tensor, weights: Weights) -> Tensor:
+    """The nearest scales that the format can hold."""
+    scale = scale.clamp(min=torch.finfo(weights.scale_dtype).tiny).to(weights.scale_dtype).float()
+    if not weights.scale_steps:
+        return scale
+    unit = scale.amax(1, keepdim=True) / weights.scale_steps
+    unit = unit.clamp(min=torch.finfo(torch.float32).tiny)
+    return (scale / unit).round().clamp(1, weights.scale_steps) * unit
 
 
 def quantized_constant(
@@ -86,7 +119,7 @@ def quantized_constant(
     return node
 
 
-def _fitted_scale(data: Tensor, counts: list[int], weights: Weights) -> Tensor:
+def fitted_scale(data: Tensor, counts: list[int], weights: Weights) -> Tensor:
     blocks, _ = ops.in_blocks(data, counts)
     within = list(range(1, blocks.ndim, 2))
     low, high = blocks.amin(within), blocks.amax(within)

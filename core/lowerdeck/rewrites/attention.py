@@ -31,7 +31,8 @@ def attention_as_products(
     if mask is None:
         return product(torch.dropout(scores.softmax(-1), dropout, True), value)
     bias, live = bias_of(mask)
-    scores = scores + bias.to(scores.dtype)
+    if not is_constant(bias) or bias.any():
+        scores = scores + bias.to(scores.dtype)
     return only_live(product(torch.dropout(scores.softmax(-1), dropout, True), value), live)
 
 

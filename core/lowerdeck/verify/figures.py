@@ -49,11 +49,12 @@ def summary(calls: Sequence[OutputCheck], given: int) -> OutputCheck:
     return dataclasses.replace(worst, unverified=None) if is_verified else worst
 
 
-def warnings_of(check: Check) -> Iterator[str]:
+def warnings_of(check: Check, is_recovered: bool = False) -> Iterator[str]:
     """These are costs of the number formats, and not faults."""
     advice = "".join(
         f"; {x.module or x.op} ({x.source}) loses most" for x in check.worst_layers[:1]
     )
+    advice += "; try " + "recover=True, or " * (not is_recovered) + "min_snr_db= to widen layers"
     for output in check.outputs:
         what, channel = f"{output.name} of {check.method}", output.worst_channel
         if output.reference_snr_db is not None and output.reference_snr_db < POOR_QUANTIZATION_DB:

@@ -109,6 +109,10 @@ def _figures(lowered: "Lowered", report: dict[str, Any]) -> dict[str, float]:
         **report["cost"],
         "snr_db": min(ratios, default=None),
     }
+    judged = report["evaluation"] or {}
+    figures |= {
+        name: judged[name] for name in ("snr_db", "top_class_agreement", "metric") if judged
+    }
     return {name: value for name, value in figures.items() if value is not None}
 
 

@@ -1,0 +1,99 @@
+"""What `recover=True` and a floor win on pretrained models, beside other tools.
+
+python -m benchmarks.recovery [MODEL[:TARGET]]... [--way WAY]...
+"""
+
+import argparse
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lowerdeck
+from benchmarks import other_quantizers, stock_xnnpack
+from benchmarks.real_data import SUBJECTS, Subject
+
+_ROWS = (
+    "vit:xnnpack-int8",
+    "dinov2:xnnpack-int8",
+    "dinov2:ethos-u85",
+    "smollm2:xnnpack-8da4w",
+    "resnet18:xnnpack-int8",
+    "resnet18:cadence-int8",
+    "minilm:xnnpack-int8",
+    "distilgpt2:xnnpack-8da4w",
+)
+_OURS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "recover": {"recover": True},
+    "floor": {"min_snr_db": 25},
+}
+_THEIRS = {"stock": other_quantizers.stock, "nncf": other_quantizers.nncf}
+
+
+@torch.no_grad()
+def _figures(run: Callable[..., Tensor], subject: Subject, expected: list[Tensor]) -> str:
+    """Computed here, so that every tool is judged by the same few lines."""
+    sums = torch.zeros(4)
+    for inputs, exact in zip(subject.unseen, expected, strict=True):
+        rough = run(*inputs)
+        theirs, ours = exact.log_softmax(-1), rough.log_softmax(-1)
+        divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+        same = (rough.argmax(-1) == exact.argmax(-1)).float().mean()
+        sums += torch.stack(
+            [exact.square().sum(), (rough - exact).square().sum(), same, divergence]
+        )
+    signal, noise, same, divergence = sums / len(expected)
+    return f"{10 * (signal / noise).log10():.1f} dB, top class {same:.1%}, KL {divergence:.3f}"
+
+
+def _first(run: Callable[..., list[Tensor]]) -> Callable[..., Tensor]:
+    return lambda *inputs: run(*inputs)[0]
+
+
+def _measure(row: str, ways: list[str]) -> None:
+    name, target = row.split(":")
+    subject, programs = SUBJECTS[name](), {}
+    with torch.no_grad():
+        expected = [subject.model(*inputs) for inputs in subject.unseen]
+    example, data = subject.calibration[0], subject.calibration
+    for way in ways:
+        start = time.process_time()
+        if way in _OURS:
+            lowered = lowerdeck.lower(
+                subject.model, example, target, calibration=data, **_OURS[way]
+            )
+            programs[way], run = lowered, _first(lowered.run)
+            more = f", {len(lowered.buffer):,} bytes {lowered.report.cost or ''}"
+            more += "".join(f"\n    {step}" for step in lowered.report.recovery)
+        else:
+            run, more = _THEIRS[way](subject, target), ""
+        seconds = time.process_time() - start
+        print(f"{row} {way}: {_figures(run, subject, expected)}, {seconds:.0f} s{more}", flush=True)
+    if target.startswith("xnnpack") and len(programs) > 1:
+        runs = [functools.partial(each.run, *example) for each in programs.values()]
+        times = stock_xnnpack.medians(runs, rounds=15)
+        print(
+            f"{row} latency, ms:",
+            *(f"{way} {ms:.1f}" for way, ms in zip(programs, times, strict=True)),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=_ROWS, metavar="MODEL:TARGET")
+    parser.add_argument("--way", action="append", choices=[*_OURS, *_THEIRS])
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    stock_xnnpack.portable_lib._unsafe_reset_threadpool(1)
+    for row in given.rows:
+        _measure(row, given.way or ["plain", "recover"])
+
+
+if __name__ == "__main__":
+    main()

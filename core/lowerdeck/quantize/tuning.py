@@ -1,0 +1,44 @@
+"""What `recover=True` has found out about a method, for the quantization stage to follow."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+from torch.fx import Node
+
+from lowerdeck.formats.schemes import Weights
+from lowerdeck.ir.origin import origin_of
+
+# Weights are known by their content, which is the same in every attempt and every method.
+Fingerprint = tuple[tuple[int, ...], int, int]
+
+
+def fingerprint(data: Tensor) -> Fingerprint:
+    content = data.contiguous().numpy().data
+    return tuple(data.shape), zlib.crc32(content), zlib.adler32(content)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    integers: Tensor
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class Tuning:
+    roundings: dict[tuple[Fingerprint, Weights], Rounding] = field(default_factory=dict)
+    # By the layer's name in the model too, since layers with one weight read different values.
+    bias_shifts: dict[tuple[Fingerprint, str], Tensor] = field(default_factory=dict)
+    # By a value's key: its histogram, with each entry weighted by its effect on the outputs.
+    histograms: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def for_layer(
+        self, layer: Node, data: Tensor, weights: Weights
+    ) -> tuple[Rounding | None, Tensor | None]:
+        """The rounding of its weight, and what to add to its bias."""
+        if not (self.roundings or self.bias_shifts):
+            return None, None
+        known = fingerprint(data)
+        shift = self.bias_shifts.get((known, origin_of(layer).name))
+        return self.roundings.get((known, weights)), shift

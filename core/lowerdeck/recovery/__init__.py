@@ -1,0 +1,1 @@
+"""Wins back accuracy that quantization loses, and widens layers to meet a floor."""

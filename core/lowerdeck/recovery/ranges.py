@@ -1,0 +1,40 @@
+"""Chooses activations' ranges by what an error in each part of them does to the outputs.
+
+So a tail that a GELU flattens is clipped, and a rare value that the model depends on is not.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.origin import key_of
+from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.recovery.samples import Call, real_part
+from lowerdeck.recovery.sensitivity import observe_effects
+
+_BINS = 2048
+
+
+def weighted_ranges(final: Editor, calls: Sequence[Call], calibration: Calibration) -> Tuning:
+    seen = {
+        n: calibration.seen.get(key_of(n)) for n in final.graph.nodes if n not in final.constants
+    }
+    bounds = {
+        n: each.bounds for n, each in seen.items() if each and each.bounds[0] < each.bounds[1]
+    }
+    counts = {node: torch.zeros(_BINS, dtype=torch.float64) for node in bounds}
+
+    def observe(node: Node, value: Tensor, effect: Tensor) -> None:
+        low, high = bounds[node]
+        bins = ((value - low) * (_BINS / (high - low))).nan_to_num_().clamp_(0, _BINS - 1).long()
+        weights = effect.where(real_part(value), 0)
+        counts[node] += torch.bincount(bins.flatten(), weights.flatten(), _BINS)
+
+    observe_effects(final, calls, bounds, observe)
+    histograms = {key_of(node): each.numpy() for node, each in counts.items() if each.any()}
+    return dataclasses.replace(calibration.tuning, histograms=histograms)

@@ -1,0 +1,134 @@
+"""Tries each way to win accuracy back, and keeps those that help on held-out calls."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from lowerdeck.formats import placement
+from lowerdeck.formats.schemes import Scheme
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.ir.program import inputs_with_specs, user_inputs
+from lowerdeck.passes.checks import Numerics
+from lowerdeck.passes.manager import OwnPass, ResultChanged
+from lowerdeck.pipeline.planning import Pipeline
+from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.recovery.equalization import equalization
+from lowerdeck.recovery.gains import fold_gains
+from lowerdeck.recovery.keys import centering
+from lowerdeck.recovery.layers import Shared
+from lowerdeck.recovery.ranges import weighted_ranges
+from lowerdeck.recovery.refit import corrected_biases, rounded_weights
+from lowerdeck.recovery.rotation import rotate_streams
+from lowerdeck.recovery.samples import Judge, Samples
+from lowerdeck.report import RecoveryStep
+from lowerdeck.util import progress
+
+# A smaller gain may be chance.
+_LEAST_GAIN_DB = 0.05
+
+
+def recover(pipelines: Mapping[str, Pipeline]) -> dict[str, Pipeline]:
+    """Twins that lose less. Weights that methods share are rounded once, and are not rewritten."""
+    held = [Editor(each.canonical).constants.values() for each in pipelines.values()]
+    counts = Counter(address for own in held for address in {data.data_ptr() for data in own})
+    shared, done = {address for address, count in counts.items() if count > 1}, {}
+    inherited = Tuning()
+    for name, pipeline in pipelines.items():
+        done[name] = _Recovery(pipeline, shared).run(inherited)
+        inherited = Tuning(roundings=done[name].calibration.tuning.roundings)
+    # Also for a method that dropped the step, or its weights would be stored twice.
+    return {
+        name: each.tuned(
+            dataclasses.replace(each.calibration.tuning, roundings=inherited.roundings)
+        )
+        for name, each in done.items()
+    }
+
+
+def schemes_by_origin(final: Editor) -> dict[Origin, Scheme]:
+    """That of its last piece on the target, leaving data movement aside if it can."""
+    placed = filter(placement.on_target, filter(placement.is_op, final.graph.nodes))
+    own = [node for node in placed if node.target not in placement.CONVERSIONS]
+    own.sort(key=lambda node: node.target not in MOVEMENT)
+    return {origin_of(node): placement.scheme_of(node) for node in own}
+
+
+class _Recovery:
+    def __init__(self, pipeline: Pipeline, shared: Shared) -> None:
+        self._best, self._shared, self._steps = pipeline, shared, list[RecoveryStep]()
+
+    def run(self, inherited: Tuning) -> Pipeline:
+        if all(scheme.is_float for scheme in self._best.targets.named_schemes):
+            return self._best
+        self._samples = Samples.of(self._best)
+        self._final = self._best.final_graph()
+        self._judge = Judge(self._samples.held_out)
+        self._quality = self._judge.quality_db(self._final)
+        shared, calls = self._shared, self._samples.fitting
+        turn = functools.partial(rotate_streams, shared=shared, precision=self._in_8_bits())
+        has_ranges = any(each.activations for each in schemes_by_origin(self._final).values())
+        if not self._rewrite("rotate", turn) and has_ranges:
+            self._rewrite("fold_gains", functools.partial(fold_gains, shared=shared))
+        if has_ranges and (center := centering(Editor(self._best.canonical), calls, shared)):
+            self._rewrite("center_keys", center)
+        schemes = schemes_by_origin(self._final)
+        if move := equalization(Editor(self._best.canonical), schemes, calls, shared):
+            self._rewrite("equalize", move)
+        self._tune("ranges", lambda: weighted_ranges(self._final, calls, self._best.calibration))
+        self._tune("round", lambda: rounded_weights(self._final, calls, self._with(inherited)))
+        self._tune("biases", lambda: corrected_biases(self._final, calls, self._tuning))
+        self._best.recovery = self._steps
+        return self._best
+
+    @property
+    def _tuning(self) -> Tuning:
+        return self._best.calibration.tuning
+
+    def _with(self, inherited: Tuning) -> Tuning:
+        return dataclasses.replace(self._tuning, roundings=inherited.roundings)
+
+    def _in_8_bits(self) -> str | None:
+        """A layer that all of a stream goes through must not have 4-bit weights."""
+        main = self._best.targets.main
+        wide = [each for each in main.named_schemes if each.weights and each.weights.bits == 8]
+        return (
+            None if main.schemes[0] in wide or not wide else min(wide, key=lambda s: s.width).name
+        )
+
+    def _rewrite(self, name: str, edit: Callable[[Editor], object]) -> bool:
+        progress.announce(f"recover: {name}")
+        outcome: list[object] = []
+        each = OwnPass(name, lambda editor: outcome.append(edit(editor)))
+        try:
+            twin = self._best.rewritten(each, self._numerics())
+        except ResultChanged as error:
+            # Some models make much of float's own rounding.
+            step = RecoveryStep(name, self._best.method, self._quality, None, False, str(error))
+            self._steps.append(step)
+            return False
+        return outcome[0] is not False and self._keep_if_better(name, twin)
+
+    def _numerics(self) -> Numerics:
+        program, call = self._best.canonical, self._samples.held_out[0]
+        fixed, wanted = Editor(program).constants, user_inputs(program)
+        given = [node for node, _ in inputs_with_specs(program) if node not in fixed]
+        return Numerics(program, [x for node, x in zip(given, call, strict=True) if node in wanted])
+
+    def _tune(self, name: str, find: Callable[[], Tuning]) -> None:
+        progress.announce(f"recover: {name}")
+        tuning = find()
+        if list(map(len, vars(tuning).values())) != list(map(len, vars(self._tuning).values())):
+            self._keep_if_better(name, self._best.tuned(tuning))
+
+    def _keep_if_better(self, name: str, twin: Pipeline) -> bool:
+        final = twin.final_graph()
+        quality = self._judge.quality_db(final)
+        helps = quality > self._quality + _LEAST_GAIN_DB
+        self._steps.append(RecoveryStep(name, twin.method, self._quality, quality, helps))
+        progress.note(str(self._steps[-1]))
+        if helps:
+            self._best, self._final, self._quality = twin, final, quality
+        return helps

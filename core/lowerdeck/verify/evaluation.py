@@ -1,0 +1,48 @@
+"""Judges the emitted program against the float model, over a data set."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lowerdeck.errors import InputError
+from lowerdeck.execute.stock import Executor
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.quantize.calibration import checked_calls
+from lowerdeck.recovery.tally import Metric, Tally
+from lowerdeck.report import Evaluation
+from lowerdeck.util import progress
+from lowerdeck.verify.references import Chain, Subject
+
+
+def evaluate(
+    methods: Mapping[str, LoweredMethod],
+    executor: Executor,
+    calls: Iterable[tuple[str, Any]],
+    metrics: Mapping[str, Metric | None],
+) -> dict[str, Evaluation]:
+    """Makes the calls in order, from the first state, and judges the methods in `metrics`."""
+    subjects, model = {name: Subject(each) for name, each in methods.items()}, Chain(Subject.exact)
+    tallies = {name: tally_for(methods[name], metric) for name, metric in metrics.items()}
+    for count, (name, batch) in enumerate(progress.track(calls, "evaluating"), 1):
+        method, label = methods[name], getattr(batch, "label", f"batch {count}")
+        for inputs in checked_calls(method.source, batch, label, "test"):
+            method.guards.require(inputs)
+            actual, _ = method.run(executor, inputs)
+            expected = model(subjects[name], inputs)[: len(actual)]
+            if name in tallies:
+                tallies[name].add(actual, list(map(_in_type_of, expected, actual)))
+    found = {name: tally.total() for name, tally in tallies.items()}
+    if empty := [name for name, each in found.items() if not each.calls]:
+        raise InputError(f"the data has no batch for {empty[0]}")
+    return found
+
+
+def tally_for(method: LoweredMethod, metric: Metric | None) -> Tally:
+    if metric is not None and not callable(metric):
+        raise InputError(f"metric must be a function of (actual, expected), not {metric!r}")
+    return Tally(method.name, method.source.call_spec.out_spec, metric)
+
+
+def _in_type_of(expected: Any, actual: Any) -> Any:
+    return expected.to(actual.dtype) if isinstance(expected, Tensor) else expected
