@@ -51,6 +51,10 @@ class Builder:
         self._tensors: dict[Any, Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._views: dict[Any, Tensor] = {}
+        # For costs by layer: the op that each result is for, the final calls, and their names.
+        self.owners: dict[Tensor, Node] = {}
+        self.finished: list[Call] = []
+        self.names: dict[Any, str] = {}
 
     @property
     def has_real_scales(self) -> bool:
@@ -75,6 +79,7 @@ class Builder:
         assert tensor.dtype == self.dtype_of(op.output)
         tensor = self.reshape(tensor, static(op.output.shape))
         self._tensors[op.output.node] = self.relabel(tensor, encoding_of(op.output))
+        self.owners |= {call.result: op.node for call in self._calls[len(self.owners) :]}
 
     def dtype_of(self, value: Value) -> torch.dtype:
         dtype = torch.int32 if _is_position(value.node) else value.stored_dtype
@@ -213,7 +218,7 @@ class Builder:
             dataclasses.replace(value, dtype=torch.int32) if value.dtype == torch.int64 else value
             for value in partition.inputs
         ]
-        graph = serialize(calls, inputs, outputs)
+        graph, self.finished = serialize(calls, inputs, outputs, self.names), calls
         delegate = self._package(graph, dataclasses.replace(partition, inputs=stored))
         return dataclasses.replace(delegate, narrows_int64=True)
 

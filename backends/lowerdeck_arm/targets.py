@@ -20,6 +20,7 @@ from lowerdeck_arm import BACKEND, passes, vela, vgf
 from lowerdeck_arm.blob import BACKEND_ID, SCRATCH_REGION, Blob
 from lowerdeck_arm.builder import Builder, Profile
 from lowerdeck_arm.executor import as_bytes, vela_fault
+from lowerdeck_arm.layer_costs import by_op
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_name
 from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
@@ -163,6 +164,16 @@ class ArmTarget(Target):
         nothing = {"cycles": 0, "sram_bytes": 0, "flash_bytes": 0}
         return nothing | super().total_cost(delegates) | {"sram_bytes": sram}
 
+    def layer_costs(self, partition: Partition) -> dict[str, dict[Node, int]]:
+        if not self._profile.npu:
+            return {}
+        builder = Builder(self._profile, self._keep)
+        for op in partition.ops:
+            op.emit(builder)
+        graph = builder.finish(partition).blob
+        flags = self._within_sram(graph)[2] if self.max_sram else []
+        return by_op(builder, vela.estimate_operators(graph, *self._vela_settings(*flags)))
+
     def accept(self, cost: Mapping[str, int]) -> None:
         if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
             raise LoweringError(
@@ -189,7 +200,8 @@ class ArmTarget(Target):
     def _accelerator(self) -> str:
         return f"{self.name}-{self.macs}"
 
-    def _vela(self, graph: bytes, *more_flags: str) -> tuple[Blob, dict[str, int]]:
+    def _vela_settings(self, *more_flags: str) -> tuple[list[str], str | None]:
+        """Its flags, and the text of the user's own ini file."""
         flags = [
             f"--accelerator-config={self._accelerator}",
             f"--system-config={self.system_config}",
@@ -198,7 +210,10 @@ class ArmTarget(Target):
             *self.vela_flag,
             *more_flags,
         ]
-        ini = files.read_text(Path(self.vela_config)) if self.vela_config else None
+        return flags, files.read_text(Path(self.vela_config)) if self.vela_config else None
+
+    def _vela(self, graph: bytes, *more_flags: str) -> tuple[Blob, dict[str, int]]:
+        flags, ini = self._vela_settings(*more_flags)
         try:
             return vela.compile_graph(graph, flags, ini)
         except Refusal:
@@ -212,11 +227,16 @@ class ArmTarget(Target):
                 raise InputError(f"nothing compiles with {settings}: {refusal}") from None
             raise
 
-    def _compile(self, graph: bytes, partition: Partition) -> Delegate:
+    def _within_sram(self, graph: bytes) -> tuple[Blob, dict[str, int], list[str]]:
+        """Vela can often trade cycles for memory. Also gives any flag that made it do so."""
         blob, cost = self._vela(graph)
-        if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
-            # Vela can often trade cycles for memory.
-            blob, cost = self._vela(graph, f"--arena-cache-size={self.max_sram}")
+        if self.max_sram is None or cost["sram_bytes"] <= self.max_sram:
+            return blob, cost, []
+        flag = f"--arena-cache-size={self.max_sram}"
+        return *self._vela(graph, flag), [flag]
+
+    def _compile(self, graph: bytes, partition: Partition) -> Delegate:
+        blob, cost, _ = self._within_sram(graph)
         for ports, values in ((blob.inputs, partition.inputs), (blob.outputs, partition.outputs)):
             # The runtime binds them by position, and looks for them in the scratch buffer.
             sizes = [torch.Size(v.shape).numel() * v.stored_dtype.itemsize for v in values]

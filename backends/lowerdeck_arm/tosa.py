@@ -67,10 +67,16 @@ def scalar(value: float, dtype: torch.dtype, rank: int = 1) -> Tensor:
     return constant(torch.full([1] * rank, value, dtype=dtype))
 
 
-def serialize(calls: Sequence[Call], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytes:
+def serialize(
+    calls: Sequence[Call],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    names: dict[Any, str] | None = None,
+) -> bytes:
+    """`names` is filled with the name that each operand gets."""
     writer = ts.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
     block = writer.currRegion.currBasicBlock
-    names: dict[Tensor | tuple[int, ...], str] = {}
+    names = {} if names is None else names
 
     def name_of(operand: Tensor | tuple[int, ...]) -> str:
         if operand not in names:

@@ -1,12 +1,14 @@
 """Runs Vela in a worker process. Nothing here imports torch, so the worker starts quickly."""
 
+import contextlib
 import csv
 import io
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +20,44 @@ _TIME_LIMIT = 1800.0
 _worker = Worker()
 
 
+class Estimate(NamedTuple):
+    """One of the NPU's operators. `sram_bytes` is all that is in use while it runs."""
+
+    operator: str
+    result: str
+    cycles: int
+    sram_bytes: int
+
+
 def compile_graph(
     graph: bytes, flags: Sequence[str], ini: str | None = None
 ) -> tuple[Blob, dict[str, int]]:
     """The command stream and Vela's estimates. Raises `Refusal` with Vela's own message."""
+    with _compiled(graph, flags, ini) as folder:
+        results, summaries = list(folder.glob("*.npz")), list(folder.glob("*_summary_*.csv"))
+        if not (results and summaries):
+            raise InputError(f"Vela compiles nothing with the flags {' '.join(flags)}")
+        with np.load(results[0], allow_pickle=False) as arrays:
+            return _blob(arrays), read_summary(summaries[0].read_text())
+
+
+def estimate_operators(
+    graph: bytes, flags: Sequence[str], ini: str | None = None
+) -> list[Estimate]:
+    with _compiled(graph, [*flags, "--verbose-performance"], ini) as folder:
+        tables = (path.read_text().splitlines() for path in folder.glob("*_per-layer.csv"))
+        rows = (row for table in tables for row in csv.DictReader(table))
+        return [
+            Estimate(
+                x["Original Operator"], x["Name"], int(x["Op Cycles"]), int(x["Staging Usage"])
+            )
+            for x in rows
+        ]
+
+
+@contextlib.contextmanager
+def _compiled(graph: bytes, flags: Sequence[str], ini: str | None) -> Iterator[Path]:
+    """The folder of Vela's results."""
     with tempfile.TemporaryDirectory(prefix="lowerdeck-vela-") as name:
         folder = Path(name)
         source = folder / "graph.tosa"
@@ -30,11 +66,7 @@ def compile_graph(
             (folder / "vela.ini").write_text(ini, "utf-8")
             flags = [*flags, f"--config={folder / 'vela.ini'}"]
         _run([*flags, "--output-format=raw", f"--output-dir={folder}", str(source)])
-        results, summaries = list(folder.glob("*.npz")), list(folder.glob("*_summary_*.csv"))
-        if not (results and summaries):
-            raise InputError(f"Vela compiles nothing with the flags {' '.join(flags)}")
-        with np.load(results[0], allow_pickle=False) as arrays:
-            return _blob(arrays), read_summary(summaries[0].read_text())
+        yield folder
 
 
 def read_summary(text: str) -> dict[str, int]:

@@ -36,6 +36,12 @@ class Runner(ABC):
         self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
     ) -> Execution: ...
 
+    def instructions_by_call(
+        self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
+    ) -> dict[int, int]:
+        """For `explain`: what each of the method's calls executes, by its position, if counted."""
+        return {}
+
 
 def require_delegates(pte: Pte, runner: str, available: Collection[str]) -> None:
     if lacking := [name for name in pte.delegates if name not in available]:

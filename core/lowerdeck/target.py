@@ -170,6 +170,10 @@ class Target(ABC):
         names = dict.fromkeys(name for delegate in delegates for name in delegate.cost)
         return {name: sum(each.cost.get(name, 0) for each in delegates) for name in names}
 
+    def layer_costs(self, partition: Partition) -> dict[str, dict[Node, int]]:
+        """For `explain`: the vendor's estimates, by a name in `cost` and by each op's node."""
+        return {}
+
     def memory_banks(self) -> Sequence[int]:
         """The sizes of the memories that tensors are planned in, best first, if limited."""
         return ()

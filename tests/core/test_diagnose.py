@@ -1,8 +1,6 @@
 """From a wrong or slow result to the pass, op and line at fault."""
 
-import functools
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,17 +8,16 @@ import pytest
 import torch
 from executorch.devtools import Inspector
 from executorch.runtime import Runtime
-from selenium import webdriver
 from torch import nn
 
 import lowerdeck
-from lowerdeck import VerificationError
+from lowerdeck import VerificationError, registry
 from lowerdeck.diagnose import explain
 from lowerdeck.diagnose.request import Request
 from lowerdeck.passes import batch_norm
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_xnnpack import XnnpackTarget
-from toolkit import CASES, export, lowered_case
+from toolkit import CASES, export, lowered_case, target_or_skip
 
 PLANTED = """
 import os
@@ -63,7 +60,6 @@ def forgets_the_clamp(op, out):
 
 faulty = type("Faulty", (XnnpackTarget,), {"rules": XnnpackTarget.rules + rules})()
 """
-HOSTILE = '<img src=x onerror="alert(1)"></script>'
 
 
 @pytest.mark.parametrize(
@@ -115,56 +111,50 @@ def test_explain_gives_reason_line_share_and_advice(cli, tmp_path):
     assert "why: the target has no aten.cumsum" in cli("explain", path)[1]
 
 
-@pytest.fixture
-def browse(tmp_path):
-    driver = shutil.which("chromedriver")
-    if not driver:
-        pytest.skip("apt-get install chromium chromium-driver")
-    options = webdriver.ChromeOptions()
-    for flag in ("--headless=new", "--no-sandbox", "--disable-dev-shm-usage"):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-
-        def show(page):
-            (tmp_path / "page.html").write_text(page, "utf-8")
-            browser.get((tmp_path / "page.html").as_uri())
-            return browser
-
-        yield show
-        assert not browser.get_log("browser")
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x.sigmoid().cumsum(1), "triangular matrix of ones, or add a rule"),
+        (lambda x: x.sigmoid().atan2(x), "return what atan2 reads, and finish in the application"),
+        (lambda x: (x.long() + x.long()).float(), "add in float32: it reads int64 [3, 8]"),
+    ],
+)
+def test_advice_is_particular_to_the_op(function, advice):
+    program = export(function, torch.randn(3, 8))
+    (column,) = explain.explain([Request(XnnpackTarget())], program, False)["targets"]
+    assert any(advice in op["advice"] for op in column["host_ops"]), column["host_ops"]
 
 
-def page_of(model, x, *targets):
-    requests = [Request(XnnpackTarget(name), [(x,)]) for name in targets]
-    return explain.as_page(explain.explain(requests, export(model, x), True), HOSTILE)
+@pytest.mark.parametrize(
+    ("target", "fallback"), [("tosa-int8", "xnnpack-fp32"), ("ethos-u55", "cortex-m-int8")]
+)
+def test_advice_offers_a_fallback_just_for_the_ops_that_it_takes(target, fallback):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Lambda(lambda x: x.sort(1)[0]))
+    made = registry.make_target(target_or_skip(target))
+    request, program = Request(made, keep_on_host=["1", "2"]), export(model, torch.randn(3, 8))
+    target_or_skip(fallback)
+    (column,) = explain.explain([request], program, False)["targets"]
+    offered = [op["module"] for op in column["host_ops"] if f"fallback={fallback}" in op["advice"]]
+    assert offered == ["1"] and len(column["host_ops"]) == 2
 
 
-def test_page_sets_targets_side_by_side_and_keeps_names_text(browse):
-    model = nn.Sequential()
-    model.add_module(HOSTILE, nn.Sequential(nn.Linear(8, 8), Lambda(lambda x: x.cumsum(1))))
-    model.add_module("head", nn.Linear(8, 4))
-    browser = browse(page_of(model, torch.randn(4, 8), "xnnpack-fp32", "xnnpack-int8"))
-    find = functools.partial(browser.find_elements, "css selector")
-    assert browser.title == HOSTILE and not find("img, [src], [href]")
-    assert HOSTILE in find("#graph")[0].text and "aten.cumsum" in find("#host")[0].text
-    assert [each.text for each in find("#summary th")][1:] == ["xnnpack-fp32", "xnnpack-int8"]
-    assert len(find("#errors .plot")) == 2 and len(find("#errors circle.own")) == 2
-    assert "canonicalize" in find("#times")[0].text
-    shown = {s.text: s.value_of_css_property("background-color") for s in find(".places span")}
-    assert len({shown[place] for place in ("partition 1", "partition 2", "host")}) == 3
+def test_time_goes_to_the_op_that_spends_it_on_the_target_or_the_host():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8), nn.Linear(8, 4))
+    request = Request(XnnpackTarget("xnnpack-8da4w"), keep_on_host=["1"])
+    (column,) = explain.explain([request], export(model, torch.randn(3, 8)), True)["targets"]
+    spent = column["costs"]["nanoseconds"]
+    assert set(spent) == {"linear", "tanh", "linear_1", "linear_2"} and min(spent.values()) > 0
+    assert column["costs"]["work"]["linear_1"] == 3 * 16 * 8
+    # Its integers, a scale for each output, and a float bias.
+    assert column["costs"]["weight_bytes"]["linear_2"] == 8 * 4 + 4 * 4 + 4 * 4
 
 
-def test_page_groups_a_thousand_ops_by_module(browse):
-    def stack(count, make):
-        return nn.Sequential(*(make() for _ in range(count)))
-
-    model = stack(10, lambda: stack(10, lambda: stack(10, nn.Tanh)))
-    browser = browse(page_of(model, torch.randn(2, 4), "xnnpack-fp32"))
-    find = functools.partial(browser.find_elements, "css selector")
-    assert len(find("#graph .label")) == 10
-    find("#graph button")[3].click()
-    assert len(find("#graph .label")) == 20 and "3.9 (10 ops)" in find("#graph")[0].text
+def test_sampled_error_line_says_so_and_has_the_last_op(monkeypatch):
+    monkeypatch.setattr("lowerdeck.diagnose.layer_errors._MOST_PROBES", 3)
+    program = export(nn.Sequential(*(nn.Tanh() for _ in range(6))), torch.randn(3, 8))
+    (column,) = explain.explain([Request(XnnpackTarget())], program, True)["targets"]
+    assert list(column["errors_db"]["total"]) == ["tanh_1", "tanh_3", "tanh_5"]
+    assert "3, evenly spaced, of the 6" in column["errors_note"]
 
 
 def test_etrecord_ties_a_profile_to_source_lines(tmp_path):

@@ -9,6 +9,8 @@ import lowerdeck
 from benchmarks.tiny_models import TINY_MODELS, tiny_workload
 from cortex_m_oracle import on_oracle
 from lowerdeck import InputError, UnsupportedError
+from lowerdeck.diagnose.layer_costs import layer_costs
+from lowerdeck.diagnose.request import Request
 from lowerdeck.pte import Pte, describe_value, exir, kernel_name, shortcuts
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm.runner.corstone import CorstoneRunner
@@ -20,6 +22,7 @@ from toolkit import (
     ROOT,
     assert_passes,
     assert_support_table_is_current,
+    export,
     lowered_and_verified,
     lowered_case,
     needs_runner,
@@ -166,3 +169,12 @@ def test_support_table():
 
 def test_page(run_page):
     run_page(ROOT / "docs/backends/cortex-m.md")
+
+
+@needs_runner("mps2")
+def test_explain_counts_the_instructions_of_each_layer():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Flatten(), nn.Linear(128, 128), nn.Linear(128, 2))
+    request = Request(CortexMTarget(), runner=Mps2Runner())
+    lowered = request.lower(export(model, torch.randn(1, 2, 8)))
+    counts = layer_costs(request, lowered)["costs"]["instructions"]
+    assert sorted(counts, key=counts.get)[-2:] == ["linear", "linear_1"] and counts["linear_2"]

@@ -1,96 +1,127 @@
 """Gathers where each of a model's ops runs on some targets, why, and at what cost."""
 
+import contextlib
 import html
 import json
-import operator
+import math
+import warnings
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import Node
 
-from lowerdeck.diagnose.advice import advice_for
+from lowerdeck.diagnose.advice import advice_for, try_fallback
+from lowerdeck.diagnose.layer_costs import layer_costs
 from lowerdeck.diagnose.layer_errors import layer_errors
 from lowerdeck.diagnose.request import Request
-from lowerdeck.errors import InputError, LowerdeckError
+from lowerdeck.diagnose.tensors import formats, model_graph
+from lowerdeck.errors import InputError, LowerdeckError, VerificationError
 from lowerdeck.formats import placement
-from lowerdeck.ir.nodes import is_size
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.lowered import Lowered
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Plan
 from lowerdeck.pipeline.preparation import working_copy
-from lowerdeck.pipeline.summary import host_reasons
+from lowerdeck.pipeline.summary import fallback_reasons, host_reasons
 from lowerdeck.pipeline.work import work_shares
 from lowerdeck.target import Partition
+from lowerdeck.util import progress
 
 VERSION = 1
 _HOST, _EXACT_DB = "host", 160.0
+_SCRIPTS = ("common", "targets", "costs", "flow", "graph", "errors", "main")
 
 
-def explain(
-    requests: Sequence[Request], source: ExportedProgram, with_errors: bool
-) -> dict[str, Any]:
-    """The result is JSON data. With several targets, one that fails is a column that says why."""
-    columns = []
+def explain(requests: Sequence[Request], source: ExportedProgram, measure: bool) -> dict[str, Any]:
+    """The result is JSON data. With several targets, one that fails is a column that says why.
+
+    With `measure`, each program is also run, for its accuracy and for each layer's error and cost.
+    """
+    columns: list[dict[str, Any]] = []
+    graph = model_graph(working_copy(source, requests[0].passes))
     for request in requests:
         try:
-            columns.append(_column(request, source, with_errors))
+            lowered = request.lower(source)
+            measured = _measured(request, lowered) if measure else {"errors_db": {}}
+            columns.append(_column(request, lowered, graph) | measured)
         except LowerdeckError as error:
             if len(requests) == 1 or (isinstance(error, InputError) and not columns):
                 raise
             columns.append({"target": request.target.name, "error": str(error)})
-    graph = working_copy(source, requests[0].passes).graph
-    return {"version": VERSION, "ops": _ops(list(graph.nodes)), "targets": columns}
+    return {"version": VERSION, **graph, "targets": columns}
 
 
-def _ops(nodes: list[Node]) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    position: dict[Node, int] = {}
-    for node in nodes:
-        if node.target is operator.getitem and node.all_input_nodes[0] in position:
-            position[node] = position[node.all_input_nodes[0]]
-        elif node.op == "call_function" and node.users and not is_size(node):
-            origin, position[node] = origin_of(node), len(rows)
-            rows.append(
-                {
-                    "name": origin.name,
-                    "op": origin.op,
-                    "modules": list(dict.fromkeys(path for path, _ in origin.modules if path)),
-                    "source": origin.source,
-                    "reads": sorted({position[s] for s in node.all_input_nodes if s in position}),
-                }
-            )
-    return rows
-
-
-def _column(request: Request, source: ExportedProgram, with_errors: bool) -> dict[str, Any]:
-    lowered = request.lower(source)
+def _column(request: Request, lowered: Lowered, graph: dict[str, Any]) -> dict[str, Any]:
     method: LoweredMethod = lowered._methods["forward"]
-    shares = work_shares(method.pipeline.canonical)
-    host_ops = [
-        {
+    shares, on_host = work_shares(method.pipeline.canonical), host_reasons(method.plan)
+    fallback, stay = (on_host and try_fallback(request, method.source)) or (None, set())
+    by_name = {op["name"]: op for op in graph["ops"]}
+
+    def refused(origin: Origin, reason: str) -> dict[str, Any]:
+        unlisted = {"op": origin.op, "modules": [], "gives": [], "reads": [], "inputs": []}
+        advice = advice_for(reason, by_name.get(origin.name, unlisted), graph)
+        if fallback and origin.name not in stay:
+            advice += f"; or give fallback={fallback}, which takes it"
+        return {
             "name": origin.name,
             "op": origin.op,
             "module": origin.module,
             "source": origin.source,
+            "method": method.name,
             "reason": reason,
             "share": shares.get(origin.name, 0.0),
-            "advice": advice_for(reason),
+            "advice": advice,
         }
-        for origin, reason in host_reasons(method.plan).items()
-    ]
-    errors = layer_errors(request, method) if with_errors else {}
+
+    host_ops = [refused(*each) for each in on_host.items()]
     return {
         "target": request.target.name,
         "report": lowered.report.to_dict(),
+        "choices": _choices(request),
         "places": _places(method.plan) | {each["name"]: _HOST for each in host_ops},
-        "on_fallback": [vars(each) for each in lowered.report.on_fallback],
+        "formats": formats(method.plan),
+        "on_fallback": [refused(*each) for each in fallback_reasons(method.plan).items()],
         "host_ops": sorted(host_ops, key=lambda each: -each["share"]),
+    }
+
+
+def _choices(request: Request) -> dict[str, Any]:
+    """The options of `lower` that were given, apart from the target's own."""
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, dict):
+            return ", ".join(f"{key}={item}" for key, item in value.items())
+        if isinstance(value, list | tuple):
+            return ", ".join(str(shown(each)) for each in value)
+        if isinstance(value, str | int | float):
+            return value
+        return getattr(value, "name", None) or getattr(value, "__name__", "given")
+
+    plain, given = vars(Request(request.target)), vars(request) | {"target": None}
+    given["calibration"] = None if request.calibration is None else "given"
+    return {key: shown(value) for key, value in given.items() if value and value != plain[key]}
+
+
+def _measured(request: Request, lowered: Lowered) -> dict[str, Any]:
+    method: LoweredMethod = lowered._methods["forward"]
+    progress.announce("measure")
+    if method.example is not None:
+        # The report has the verdict, and the page shows a wrong result as one.
+        with contextlib.suppress(VerificationError), warnings.catch_warnings(action="ignore"):
+            lowered.verify()
+    errors, note = layer_errors(request, method)
+    return {
         "errors_db": {
-            kind: {name: max(min(db, _EXACT_DB), -_EXACT_DB) for name, db in found.items()}
+            kind: {
+                name: max(min(db, _EXACT_DB), -_EXACT_DB)
+                for name, db in found.items()
+                if not math.isnan(db)
+            }
             for kind, found in errors.items()
         },
+        "errors_note": note,
+        **layer_costs(request, lowered),
     }
 
 
@@ -129,7 +160,7 @@ def as_text(explanation: dict[str, Any]) -> str:
             lines += [
                 f"fallback {each['op']}{where} ({each['source']})",
                 f"         why: {each['reason']}",
-                f"         to move it back: {advice_for(each['reason'])}",
+                f"         to move it back: {each['advice']}",
             ]
         lines += [
             f"repaired {each['op']} ({each['source']}): {each['action']}, since {each['problem']}"
@@ -141,11 +172,14 @@ def as_text(explanation: dict[str, Any]) -> str:
 def as_page(explanation: dict[str, Any], title: str) -> str:
     """The data is JSON that cannot close its element, and the script shows it only as text."""
     folder = resources.files(__package__) / "page"
-    style, script = ((folder / name).read_text("utf-8") for name in ("style.css", "script.js"))
-    data = json.dumps(explanation).replace("<", "\\u003c")
+    style = (folder / "style.css").read_text("utf-8")
+    script = "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    # A wrong program's figures can be NaN, which Python writes and JavaScript does not read.
+    finite = json.loads(json.dumps(explanation), parse_constant=lambda _: None)
+    data = json.dumps(finite).replace("<", "\\u003c")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{html.escape(title)}</title>\n<style>{style}</style></head>\n"
         f"<body><h1>{html.escape(title)}</h1>\n"
         f'<script type="application/json" id="data">{data}</script>\n'

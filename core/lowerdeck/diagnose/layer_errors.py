@@ -1,6 +1,7 @@
 """Measures how error builds up along a model, on the target's own executor."""
 
 import dataclasses
+import math
 import warnings
 from typing import Any
 
@@ -23,39 +24,51 @@ from lowerdeck.quantize.loss import layer_losses
 from lowerdeck.quantize.masks import MASKED_BELOW
 from lowerdeck.util import compare, progress
 
-_MOST_PROBES = 64
+_MOST_PROBES = 256
+Decibels = dict[str, float]
 
 
-def layer_errors(request: Request, method: LoweredMethod) -> dict[str, dict[str, float]]:
-    """Decibels by the model's op: "total" up to and including it, and its "own" rounding."""
+def layer_errors(request: Request, method: LoweredMethod) -> tuple[dict[str, Decibels], str]:
+    """By the model's op, the "total" up to and including it, and its "own" rounding.
+
+    The sentence says which ops the total was measured at.
+    """
     if method.example is None:
-        return {"total": {}, "own": {}}
-    own = layer_losses(method.plan.editor.program, method.example)
-    return {
-        "total": _accumulated(request, method, method.example),
-        "own": {origin.name: ratio for origin, ratio in own},
-    }
+        return {"total": {}, "own": {}}, "Not measured: the model has no example inputs."
+    losses = layer_losses(method.plan.editor.program, method.example)
+    own, source = {origin.name: ratio for origin, ratio in losses}, working_copy(method.source)
+    ends = _ends(source, method)
+    # Counted from the end, so that the last one is among them.
+    names = ends[:: -max(1, math.ceil(len(ends) / _MOST_PROBES))][::-1]
+    if not names:
+        return {"total": {}, "own": own}, "Only the outputs were measured."
+    try:
+        total = _accumulated(request, source, names, method.example)
+    except LowerdeckError as error:
+        # More outputs can break a memory budget, or the demand for integer outputs.
+        return {"total": {}, "own": own}, f"Only the outputs were measured. With more, {error}"
+    which = "all" if names == ends else f"{len(names)}, evenly spaced, of the"
+    return {"total": total, "own": own}, f"Measured at {which} {len(ends)} results that it stores."
 
 
-def _accumulated(request: Request, method: LoweredMethod, inputs: list[Any]) -> dict[str, float]:
-    """Lowers the model again with more outputs, taken only where no fusion is lost by it."""
+def _ends(source: ExportedProgram, method: LoweredMethod) -> list[str]:
+    """The model's values that can become outputs with no fusion lost."""
     ends = {
         key_of([m for m in placement.with_fused(node) if m.target is not ops.FAKE_QUANTIZE][-1])
         for node in method.plan.editor.graph.nodes
         if placement.is_op(node) and node.target not in (*MOVEMENT, *placement.CONVERSIONS)
     }
-    source = working_copy(method.source)
-    names = [node.name for node in source.graph.nodes if is_float(node) and node.name in ends]
-    names = names[:: -(len(names) // -_MOST_PROBES) or 1]
-    if not names:
-        return {}
+    return [node.name for node in source.graph.nodes if is_float(node) and node.name in ends]
+
+
+def _accumulated(
+    request: Request, source: ExportedProgram, names: list[str], inputs: list[Any]
+) -> Decibels:
+    """Lowers the model again, with these values as more outputs."""
     probed = _with_outputs(source, names)
     expected = dict(zip(names, Evaluator(probed)(inputs)[-len(names) :], strict=True))
-    try:
-        with progress.hidden(), warnings.catch_warnings(action="ignore"):
-            actual = request.lower(probed).run(*inputs)[-len(names) :]
-    except LowerdeckError:
-        return {}  # More outputs can break a memory budget, or the demand for integer outputs.
+    with progress.hidden(), warnings.catch_warnings(action="ignore"):
+        actual = request.lower(probed).run(*inputs)[-len(names) :]
     ratios = {}
     for name, value in zip(names, actual, strict=True):
         real = expected[name] > MASKED_BELOW

@@ -17,10 +17,15 @@ from lowerdeck.ir.shapes import example_numel, example_size
 
 def work_shares(canonical: ExportedProgram) -> dict[str, float]:
     """By the names of the model's ops, at the example's sizes. The shares add up to 1."""
+    work = work_by_op(canonical)
+    return {name: amount / (work.total() or 1) for name, amount in work.items()}
+
+
+def work_by_op(canonical: ExportedProgram) -> Counter[str]:
     work = Counter[str]()
     for node in filter(placement.is_op, canonical.graph.nodes):
         work[origin_of(node).name] += operations(node)
-    return {name: amount / (work.total() or 1) for name, amount in work.items()}
+    return work
 
 
 def operations(node: Node) -> int:

@@ -101,7 +101,8 @@ class Needs:
     constants: dict[bytes, str] = field(default_factory=dict)
     scratch_bytes: int = 0
     data_prefix: str = "model_data"
-    steps: list[str] | None = None  # the title of each op, if they are to be profiled
+    # The position in its method and the title of each op, if they are to be profiled.
+    steps: list[tuple[int, str]] | None = None
 
     def address(self, tensor: Tensor) -> str:
         """A constant takes up flash only once something points to it."""

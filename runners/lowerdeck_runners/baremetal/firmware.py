@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -134,6 +134,14 @@ class FirmwareRunner(Runner):
         with tempfile.TemporaryDirectory() as folder, self.boot(pte, artifacts, Path(folder)) as on:
             outputs = on.run(method, inputs)
             return Execution(outputs, {"instructions": on.instructions, **on.profile})
+
+    def instructions_by_call(
+        self, pte: Pte, artifacts: Mapping[str, bytes], method: str, inputs: Sequence[Any]
+    ) -> dict[int, int]:
+        profiled = replace(self, profile=True)
+        with tempfile.TemporaryDirectory() as tmp, profiled.boot(pte, artifacts, Path(tmp)) as on:
+            on.run(method, inputs)
+            return dict(on.by_position)
 
     @contextlib.contextmanager
     def boot(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Iterator[Session]:

@@ -30,7 +30,7 @@ class Program:
     # With what aligning each array may add.
     padded_weight_bytes: int
     padded_arena_bytes: int
-    steps: list[str]  # what each op is, if the program is profiled
+    steps: list[tuple[int, str]]  # where and what each op is, if the program is profiled
 
 
 def generate(

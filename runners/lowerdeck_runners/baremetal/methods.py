@@ -68,7 +68,7 @@ class MethodWriter:
         labels = {jump.destination_instruction for jump in jumps}
         for position, call in enumerate([*self._calls, None]):
             body += [f"step_{position}:;"] if position in labels else []
-            body += self._step(call) if call else []
+            body += self._step(position, call) if call else []
         outputs = [self._value(index) for index in plan.outputs]
         ports = self._ports("inputs", inputs), self._ports("outputs", outputs)
         return Method(plan.name, inputs, outputs, ports, self._setup.lines, body)
@@ -84,7 +84,7 @@ class MethodWriter:
                 f"the program is corrupt: its {side} do not fit their scales"
             ) from None
 
-    def _step(self, call: Any) -> list[str]:
+    def _step(self, position: int, call: Any) -> list[str]:
         code, title = Code(self._needs), self._title(call)
         try:
             self._instruction(code, call)
@@ -98,7 +98,7 @@ class MethodWriter:
             return []
         if (steps := self._needs.steps) is not None:
             code.lines.append(f"ld_step_done({len(steps)});")
-            steps.append(title)
+            steps.append((position, title))
         return [syntax.comment(title), "{", *(f"  {line}" for line in code.lines), "}"]
 
     def _title(self, call: Any) -> str:

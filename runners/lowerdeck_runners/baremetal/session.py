@@ -40,11 +40,12 @@ class Session:
         methods: Sequence[Method],
         timeout: float,
         services: Mapping[int, Service] | None = None,
-        steps: Sequence[str] = (),
+        steps: Sequence[tuple[int, str]] = (),
     ) -> None:
         """`timeout` is how many seconds the image may stay silent. `steps` are a profile's ops."""
         self.instructions = 0  # of the last run
         self.profile: Counter[str] = Counter()  # those of each of its ops, by number and title
+        self.by_position: Counter[int] = Counter()  # the same, by the call's place in the .pte
         self._methods, self._timeout, self._steps = methods, timeout, steps
         self._services = {**(services or {}), _STEP_DONE: Session._count_step}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -80,7 +81,7 @@ class Session:
         pairs = zip(chosen.inputs, inputs, strict=True)
         data = [_stored(slot, value) for slot, value in pairs if isinstance(slot, Tensor)]
         self.write(b"".join([struct.pack("<I", number), *data]))
-        self.profile = Counter()
+        self.profile, self.by_position = Counter(), Counter()
         while (tag := self.read_numbers("I")[0]) != _FINISHED:
             if tag not in self._services:
                 self._process.kill()
@@ -95,7 +96,9 @@ class Session:
 
     def _count_step(self) -> None:
         step, instructions = self.read_numbers("IQ")
-        self.profile[f"{step} {self._steps[step]}"] += instructions
+        position, title = self._steps[step]
+        self.profile[f"{step} {title}"] += instructions
+        self.by_position[position] += instructions
 
     def read_numbers(self, layout: str) -> tuple[int, ...]:
         return struct.unpack(f"<{layout}", self.read(struct.calcsize(f"<{layout}")))
