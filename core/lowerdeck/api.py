@@ -164,7 +164,7 @@ def lower(
         )
     emit = functools.partial(Lowered, methods, stopwatch, constant_methods=constant_methods)
     lowered, late = proving.finish(methods, stopwatch, lambda: emit(False), runner, repair)
-    proving.require_kernels(methods, lowered.report.kernels, host)
+    proving.require_kernels(methods, lowered.report.kernels, host, runner is not None)
     if external_weights:
         # Split only now: a trial run from a .ptd would hold one more copy of the weights.
         del lowered

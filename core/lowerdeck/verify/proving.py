@@ -47,10 +47,15 @@ def finish(
     return lowered, told
 
 
-def require_kernels(methods: dict[str, LoweredMethod], kernels: list[str], host: Host) -> None:
+def require_kernels(
+    methods: dict[str, LoweredMethod], kernels: list[str], host: Host, has_runner: bool
+) -> None:
     """Every op has been placed, so one that is missing writes to a buffer, or converts an edge."""
+    # A fallback that is made of kernels brings them along, unless a runner says what there is.
+    delegates = (each for method in methods.values() for each in method.plan.delegates.values())
+    own = {each.backend_id for each in delegates if each.kernel_calls and not has_runner}
     for kernel in kernels:
-        if kernel not in host and not is_built_in(kernel):
+        if kernel not in host and not is_built_in(kernel) and kernel.partition("::")[0] not in own:
             ops = (op for method in methods.values() if (op := method.op_that_needs(kernel)))
             target = next(iter(methods.values())).pipeline.targets.main
             raise UnsupportedError(
