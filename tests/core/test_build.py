@@ -81,7 +81,8 @@ model = "models.py:pickled"
 target = ["xnnpack-fp32", "xnnpack-int8"]
 calibration = "data"
 external_weights = true
-budget.min-snr-db = 25
+test-data = "unseen.npy"
+budget = { min-snr-db = 25, min-top-class-agreement = 0.5 }
 
 [jobs.native]
 model = "models.py:native"
@@ -100,6 +101,7 @@ GOOD = ["plain", "pickled-xnnpack-fp32", "pickled-xnnpack-int8", "native", "neig
 
 
 def write_project(folder, jobs):
+    torch.manual_seed(0)
     for place, width in ((folder, 8), (folder / "other", 16)):
         place.mkdir(exist_ok=True)
         (place / "models.py").write_text(MODELS)
@@ -109,6 +111,7 @@ def write_project(folder, jobs):
     save_file(weights, folder / "weights.safetensors")
     (folder / "data").mkdir()
     np.save(folder / "data" / "0.npy", np.linspace(-4, 4, 16, dtype=np.float32).reshape(2, 8))
+    np.save(folder / "unseen.npy", torch.randn(2, 8).numpy())
     (folder / "notes.txt").write_text("read by native code")
     (folder / "lowerdeck.toml").write_text(jobs)
 
@@ -153,6 +156,17 @@ def test_programs_are_those_of_their_own_models(built):
     assert jobs["plain"]["figures"]["bytes"] == (folder / "build/plain.pte").stat().st_size
 
 
+def test_accuracy_is_that_on_the_test_data(built):
+    folder, _, jobs = built
+    job, x = jobs["pickled-xnnpack-int8"], torch.from_numpy(np.load(folder / "unseen.npy"))
+    (found,) = StockExecutor(*((folder / y).read_bytes() for y in job["outputs"])).run(
+        "forward", [x]
+    )
+    expected = torch.nn.functional.linear(x, **torch.load(folder / "weights.pt"))
+    ratio = 20 * (expected.norm() / (found - expected).norm()).log10().item()
+    assert job["figures"]["snr_db"] == pytest.approx(ratio, abs=0.01)
+
+
 def test_failures_are_named_and_write_nothing(built):
     folder, done, jobs = built
     assert done.returncode == 2 and not json.loads(done.stdout)["ok"]
@@ -191,6 +205,7 @@ def test_nothing_to_do_imports_no_torch(project, monkeypatch):
         ("weights.pt", {"pickled-xnnpack-fp32", "pickled-xnnpack-int8"}),
         ("data/0.npy", {"pickled-xnnpack-fp32", "pickled-xnnpack-int8"}),
         ("data/1.npy", {"pickled-xnnpack-fp32", "pickled-xnnpack-int8"}),
+        ("unseen.npy", {"pickled-xnnpack-fp32", "pickled-xnnpack-int8"}),
         ("weights.safetensors", {"native"}),
         ("later.safetensors", {"native"}),
         ("notes.txt", {"plain"}),

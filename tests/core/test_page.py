@@ -1,6 +1,7 @@
 """The page of `lowerdeck explain`, in a real browser, at a phone's width and a laptop's."""
 
 import functools
+import re
 import shutil
 
 import pytest
@@ -37,14 +38,16 @@ def explanation():
     model = nn.Sequential()
     model.add_module("stem", nn.Conv2d(3, 4, 1))
     model.add_module("block", Block())
-    model.add_module(HOSTILE, nn.Sequential(nn.Flatten(), Lambda(lambda x: x.cumsum(1))))
+    model.add_module(HOSTILE, nn.Sequential(nn.Flatten(), Lambda(lambda x: x.sort(1)[0])))
     model.add_module("head", nn.Linear(256, 2))
     with torch.no_grad():
         # One huge weight that meets a dead channel leaves few steps for the layer's others.
         model.block.widen.bias[0] = -100
         model.block.narrow.weight[:, 0] = 40
     requests = [Request(XnnpackTarget(name)) for name in ("xnnpack-fp32", "xnnpack-int8")]
-    return explain.explain(requests, export(model, torch.randn(1, 3, 8, 8)), True)
+    unseen = [(torch.randn(1, 3, 8, 8),) for _ in range(4)]
+    program = export(model, torch.randn(1, 3, 8, 8))
+    return explain.explain(requests, program, True, lambda lowered: lowered.evaluate(unseen))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +100,8 @@ def test_names_stay_text_and_nothing_is_out_of_sight(find, browser):
     names = [each for each in find("#graph .name") if "<img" not in each.text]
     assert {"input input_1", "block.widen · conv2d", "output 0"} <= set(texts(names))
     lines = find("#host .line")
-    assert lines[0].text.startswith("test_page.py:") and "canonicalize" in browser.page_source
+    assert re.fullmatch(r"tools.py:\d+", lines[0].text)
+    assert "canonicalize" in find("#times")[0].get_attribute("textContent")
     assert all(browser.execute_script(IS_WHOLLY_SHOWN, each) for each in names + lines)
     bars = {s.get_attribute("title"): s.get_attribute("style") for s in find(".row .places span")}
     assert len({bars[f"xnnpack-int8, {x}: 1"] for x in ("partition 1", "partition 2", "host")}) == 3
@@ -117,6 +121,9 @@ def test_which_target_is_best(find):
     assert rows[""][:2] == ["xnnpack-fp32", "xnnpack-int8"]
     ratios = [each["report"]["verification"][0]["outputs"][0]["snr_db"] for each in targets]
     assert rows["accuracy"][:2] == [f"{ratio:.1f} dB" for ratio in ratios]
+    judged = [each["report"]["evaluation"] for each in targets]
+    assert rows["on the data"][:2] == [f"{each['snr_db']:.1f} dB" for each in judged]
+    assert rows["top class"][0] == "100.0%"
     assert all(all(cells[:2]) for cells in rows.values())
     assert find(".winners li")[0].text.startswith("Most accurate: xnnpack-fp32")
     first, second = (texts(plot.find_elements("css selector", ".tick")) for plot in find(".plot"))

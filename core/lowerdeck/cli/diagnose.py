@@ -53,7 +53,7 @@ def explain(
         job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
 
-        found = pages.explain(job.requests, job.only_method("explain"), measure=bool(html))
+        found = pages.explain(job.requests, job.only_method("explain"), bool(html), job.evaluate)
         if html:
             files.write_whole(html, pages.as_page(found, job.model_name).encode(errors="replace"))
         out.json(found) if as_json else out.text(pages.as_text(found))

@@ -1,11 +1,12 @@
 """Gathers where each of a model's ops runs on some targets, why, and at what cost."""
 
 import contextlib
+import dataclasses
 import html
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -25,6 +26,7 @@ from lowerdeck.pipeline.planning import Plan
 from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.pipeline.summary import fallback_reasons, host_reasons
 from lowerdeck.pipeline.work import work_shares
+from lowerdeck.report import Evaluation
 from lowerdeck.target import Partition
 from lowerdeck.util import progress
 
@@ -33,16 +35,23 @@ _HOST, _EXACT_DB = "host", 160.0
 _SCRIPTS = ("common", "targets", "costs", "flow", "graph", "errors", "main")
 
 
-def explain(requests: Sequence[Request], source: ExportedProgram, measure: bool) -> dict[str, Any]:
+def explain(
+    requests: Sequence[Request],
+    source: ExportedProgram,
+    measure: bool,
+    evaluate: Callable[[Lowered], object] = lambda lowered: None,
+) -> dict[str, Any]:
     """The result is JSON data. With several targets, one that fails is a column that says why.
 
     With `measure`, each program is also run, for its accuracy and for each layer's error and cost.
+    `evaluate` may add the figures on test data to a program's report.
     """
     columns: list[dict[str, Any]] = []
     graph = model_graph(working_copy(source, requests[0].passes))
     for request in requests:
         try:
             lowered = request.lower(source)
+            evaluate(lowered)
             measured = _measured(request, lowered) if measure else {"errors_db": {}}
             columns.append(_column(request, lowered, graph) | measured)
         except LowerdeckError as error:
@@ -110,7 +119,11 @@ def _measured(request: Request, lowered: Lowered) -> dict[str, Any]:
         # The report has the verdict, and the page shows a wrong result as one.
         with contextlib.suppress(VerificationError), warnings.catch_warnings(action="ignore"):
             lowered.verify()
-    errors, note = layer_errors(request, method)
+    # Another search for a floor would see other outputs, so its choice is repeated instead.
+    settled = dataclasses.replace(
+        request, precision=lowered.precision, min_snr_db=None, metric=None, min_metric=None
+    )
+    errors, note = layer_errors(settled, method)
     return {
         "errors_db": {
             kind: {
@@ -148,6 +161,8 @@ def as_text(explanation: dict[str, Any]) -> str:
             f"{column['target']}: {count} partitions, and {len(host_ops)} host ops "
             f"with {share:.1%} of the work"
         )
+        if judged := column["report"]["evaluation"]:
+            lines.append(f"evaluated {Evaluation(**judged)}")
         for each in host_ops:
             where = each["module"] and f" in {each['module']}"
             lines += [

@@ -14,7 +14,7 @@ from lowerdeck.util import files
 
 VERSION = 1
 _OWN_FILE, _PROJECT_FILE = "lowerdeck.toml", "pyproject.toml"
-_DESTINATIONS = ("output", "etrecord", "runner-output")
+_DESTINATIONS = ("output", "etrecord", "save-precision", "runner-output")
 
 
 @dataclasses.dataclass(frozen=True)

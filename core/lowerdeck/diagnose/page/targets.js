@@ -15,9 +15,14 @@ function verdict(target) {
 // `absent` says why a target can lack the figure. `best` names the target with the lowest, or highest.
 function figures() {
   const estimates = [...new Set(lowered.flatMap((each) => Object.keys(each.report.cost)))];
+  const judged = (name) => (t) => t.report.evaluation?.[name] ?? undefined, isJudged = lowered.some(judged("snr_db"));
+  const onTestData = { higher: true, absent: "its outputs give none" };
   return [
+    { name: "test accuracy", of: judged("snr_db"), shown: decibels, best: "Most accurate", about: "against float, on the test data", ...onTestData },
+    { name: "top class", of: judged("top_class_agreement"), shown: percent, about: "the share of the test data with float's", ...onTestData },
+    { name: "metric", of: judged("metric"), shown: (value) => value.toPrecision(4), about: "your own, on the test data", ...onTestData },
     { name: "accuracy", of: (t) => least(outputChecks(t).map((x) => x.snr_db)), shown: decibels, higher: true,
-      best: "Most accurate", about: "of the worst output against float, on the example inputs", absent: "it has no float output, or no example" },
+      best: !isJudged && "Most accurate", about: "of the worst output against float, on the example inputs", absent: "it has no float output, or no example" },
     { name: "same choices", of: (t) => least(outputChecks(t).map((x) => x.agreement)), shown: percent, higher: true,
       about: "the indices and booleans that equal PyTorch's", absent: "it did not run" },
     { name: "verify", of: verdict },
