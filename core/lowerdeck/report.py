@@ -197,6 +197,7 @@ class Check:
     worst_layers: list[LayerLoss]
     cause: Cause | None = None
     calls: int = 1
+    left_out: list[str] = field(default_factory=list)  # inputs that PyTorch refuses, and why
 
 
 @dataclass
@@ -280,6 +281,7 @@ class Report:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():
             lines += [f"verify      {check.method} {x.name}: {_verdict(x)}" for x in check.outputs]
+            lines += [f"not tried   {check.method} on {inputs}" for inputs in check.left_out]
             lines += [f"cause       {check.cause}"] * bool(check.cause)
             lines += [
                 f"  {x.snr_db:5.1f} dB in {x.module or 'the model'}, {x.op} ({x.source})"

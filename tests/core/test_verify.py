@@ -292,3 +292,25 @@ def test_a_narrow_part_of_the_last_cat_does_not_coarsen_its_source():
     # 16 bits give about 85 dB. An input on the result's scale would give about 52.
     assert snr_db(actual[:, :4], model(x)[:, :4]) > 75
     assert snr_db(actual[..., :4], model(x)[..., :4]) > 25
+
+
+def test_inputs_that_the_model_refuses_are_reported():
+    def forward(x):
+        if not torch.compiler.is_exporting() and (x.diff() < 0).any():
+            raise KeyError("not sorted")
+        return x * 2
+
+    lowered = lowerdeck.lower(Lambda(forward), (torch.arange(9.0),))
+    (check,) = lowered.verify()
+    assert check.left_out == ["other values like the example's: KeyError: 'not sorted'"]
+    assert check.calls == 1 and f"not tried   forward on {check.left_out[0]}" in str(lowered.report)
+    with pytest.raises(lowerdeck.InputError, match=r"cannot run the model .*not sorted"):
+        lowered.verify(torch.arange(9.0).flip(0))
+
+
+@pytest.mark.parametrize("good_calls", [0, 1])
+def test_a_bug_around_the_models_call_is_not_taken_for_its_refusal(good_calls, monkeypatch):
+    lowered, states = lowerdeck.lower(nn.ReLU(), (torch.randn(9),)), [{}] * good_calls
+    monkeypatch.setattr("lowerdeck.ir.state.Sharing.written", lambda _: states.pop())
+    with pytest.raises(IndexError):
+        lowered.verify()

@@ -103,6 +103,7 @@ class Eager:
     def __init__(self, snapshot: Snapshot, program: ExportedProgram) -> None:
         self._state, self._spec = snapshot.twin(), program.call_spec.in_spec
         self.sharing = Sharing()
+        self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers its call alone
         self.inputs_after: list[Any] = []
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -111,7 +112,9 @@ class Eager:
         with self._state.in_place() as module, torch.no_grad(), _without_fused_attention():
             for name, data in self.sharing.written().items():
                 operator.attrgetter(name)(module).copy_(data)
-            outputs = [private_copy(x) for x in pytree.tree_leaves(module(*args, **kwargs))]
+            with self.around_model():
+                returned = module(*args, **kwargs)
+            outputs = [private_copy(x) for x in pytree.tree_leaves(returned)]
             for name, slot in self.sharing.slots.items():
                 self.sharing.values[slot] = operator.attrgetter(name)(module)
             return outputs

@@ -1,6 +1,7 @@
 """Runs a program in PyTorch, on flat inputs, leaving the program and the inputs as they were."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,25 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter, Node
 
 from lowerdeck.constants import stored_tensor
+from lowerdeck.errors import first_line
 from lowerdeck.ir.nodes import leaves, map_nested
 from lowerdeck.ir.program import user_outputs
 from lowerdeck.ir.state import Sharing
 
 Visitor = Callable[[Node, Any], None]
+
+
+class ModelRefuses(Exception):
+    """The user's own model raised, as opposed to our code around it."""
+
+
+@contextlib.contextmanager
+def as_refusal() -> Iterator[None]:
+    """For `around_model`, where the model may not take its inputs."""
+    try:
+        yield
+    except Exception as error:  # A model refuses in whatever way it likes.
+        raise ModelRefuses(first_line(error)) from error
 
 
 class Evaluator(Interpreter):
@@ -30,6 +45,7 @@ class Evaluator(Interpreter):
             if spec.kind != InputKind.USER_INPUT
         }
         self.sharing = Sharing()
+        self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers the ops alone
         self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
         self._in_place = any(map(_writes_in_place, program.graph.nodes))
         if self._in_place:
@@ -61,7 +77,8 @@ class Evaluator(Interpreter):
         return map_nested(private_copy, user_outputs(self._program, values))
 
     def run_node(self, node: Node) -> Any:
-        value = super().run_node(node)
+        with self.around_model():
+            value = super().run_node(node)
         if self._visit:
             self._visit(node, value)
         return value

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from lowerdeck.errors import ExecutionError, LoweringError, UnsupportedError
 from lowerdeck.execute.stock import Executor
-from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
 from lowerdeck.ir.nodes import dtype_of, is_tensor
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.method import LoweredMethod
@@ -102,9 +102,11 @@ def _trial_failure(
             try:
                 executor.run(name, method.as_stored(method.trial_inputs))
             except ExecutionError as error:
+                model = Evaluator(method.source)
+                model.around_model = as_refusal
                 try:
-                    Evaluator(method.source)(method.trial_inputs)
-                except Exception:
+                    model(method.trial_inputs)
+                except ModelRefuses:
                     continue  # PyTorch refuses these inputs too, so they prove nothing.
                 return method, error
     return None

@@ -16,7 +16,7 @@ from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.eager import Eager
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.evaluate import Evaluator, as_refusal
 from lowerdeck.ir.lengths import axes_from_data, lengths_around
 from lowerdeck.ir.marks import CHOOSES, is_marked
 from lowerdeck.ir.nodes import arg, aten, is_float, is_tensor
@@ -59,9 +59,14 @@ class Subject:
         self._detects = any(n.target == NMS for n in method.pipeline.canonical.graph.nodes)
 
     def exact(self) -> Eager | Evaluator:
-        """The model, or where the model itself rounds, the nearest thing to it that does not."""
+        """The model, or where the model itself rounds, the nearest thing to it that does not.
+
+        It raises `ModelRefuses` for inputs that the model does not take.
+        """
         rounds = self.came_quantized or self.method.was_widened
-        return Evaluator(self._unrounded_source) if rounds else self.method.pytorch()
+        run = Evaluator(self._unrounded_source) if rounds else self.method.pytorch()
+        run.around_model = as_refusal
+        return run
 
     @functools.cached_property
     def _unrounded_source(self) -> ExportedProgram:

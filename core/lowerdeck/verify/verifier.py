@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from lowerdeck.errors import InputError, first_line
-from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.errors import InputError
+from lowerdeck.ir.evaluate import Evaluator, ModelRefuses
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.loss import layer_losses
@@ -46,6 +46,7 @@ class Verifier:
         self._needed_db = min(each.needed_db for each in subjects)
         self._made: list[Call] = []
         self._float = Chain(Subject.exact)
+        self._left_out: dict[str, list[str]] = {}
         # The first wrong call, after the earlier ones if they matter.
         self.failing_calls: list[Call] = []
 
@@ -84,7 +85,8 @@ class Verifier:
         given = sum(not each.label for each in calls if each.subject.method.name == name)
         outputs = [figures.summary(column, given) for column in zip(*rows, strict=False)]
         made = sum(each.subject.method.name == name for each in self._made)
-        return Check(name, outputs, [], calls=made)
+        left_out = list(dict.fromkeys(self._left_out.get(name, ())))
+        return Check(name, outputs, [], calls=made, left_out=left_out)
 
     def calls(self, given: Sequence[Request], vary: bool, repeat: bool = True) -> list[Call]:
         """With `vary`, other inputs like these follow. With `repeat`, state has them given twice.
@@ -97,10 +99,8 @@ class Verifier:
             subject = self._subjects[method.name]
             try:
                 calls.append(Call(subject, inputs, self._float(subject, inputs)))
-            except Exception as error:
-                raise InputError(
-                    f"PyTorch cannot run the model on these inputs: {first_line(error)}"
-                ) from error
+            except ModelRefuses as why:
+                raise InputError(f"PyTorch cannot run the model on these inputs: {why}") from why
         for method, inputs in given if vary else ():
             for label, candidates in _others(method, inputs):
                 calls += self._first_taken(self._subjects[method.name], candidates, label, calls)
@@ -109,15 +109,19 @@ class Verifier:
     def _first_taken(
         self, subject: Subject, candidates: list[list[Any]], label: str, before: list[Call]
     ) -> list[Call]:
+        refusals = []
         for inputs in candidates:
             try:
                 expected = self._float(subject, inputs)
-            except Exception:  # The model's own code refuses them, in whatever way it likes.
+            except ModelRefuses as why:
+                refusals.append(f"{label}: {why}")
+                # The call may have written to the state before it stopped.
                 self._float = Chain(Subject.exact)
                 for call in before if self._stateful else ():
                     self._float(call.subject, call.inputs)
             else:
                 return [Call(subject, inputs, expected, label, label != _CALIBRATION)]
+        self._left_out.setdefault(subject.method.name, []).extend(refusals[:1])
         return []
 
     def _check_call(self, call: Call) -> list[OutputCheck]:
@@ -183,7 +187,8 @@ class Verifier:
             return [dataclasses.replace(output, is_made_up=True) for output in first]
         subject = call.subject
         more = other_inputs.jittered(subject.method.source, call.inputs, count)
-        runs = [first, *(self._make(Call(subject, x, self._float(subject, x))) for x in more)]
+        taken = (self._first_taken(subject, [x], "slightly smaller inputs", []) for x in more)
+        runs = [first, *(self._make(Call(subject, c.inputs, c.expected)) for t in taken for c in t)]
         return [_stacked(column) for column in zip(*runs, strict=True)]
 
     def _own_rounding_problems(self, calls: list[Call]) -> Iterator[list[str | None]]:
