@@ -218,3 +218,14 @@ def test_repair_does_not_trade_sixteen_bits_for_fp16():
     assert lowered.report.repairs
     assert lowered.report.verification[0].outputs[0].snr_db > 60
     assert "fp16" not in lowered.report.repairs[0].action
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_first_quarter_of_an_odd_number_of_rows(target):
+    shapes = [(33, 4), (1, 169, 8), (2, 5, 5, 16), (17, 32), (17, 64)]
+    lowered = lowered_and_verified(
+        lambda *xs: [x[..., : x.shape[-1] // 4] for x in xs],
+        *(spread(*shape) for shape in shapes),
+        target=target,
+    )
+    assert not host_ops(lowered)

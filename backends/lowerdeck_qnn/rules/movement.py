@@ -1,5 +1,6 @@
 """QNN's rules for ops that move data and compute nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,7 +80,20 @@ def slice_(op: Op, out: Builder) -> None:
     computed(op.output)
     ranges = np.array([(0, size, 1) for size in source.shape], np.int32)
     ranges[op.dim] = op.start, op.end, op.step
+    if _loses_last_row(op, source.shape):
+        # A gather of one column would become that slice again, so a spare one goes first.
+        columns = constant(torch.arange(-1, op.end, dtype=torch.int32).abs())
+        wider = source.shaped((*source.shape[:-1], op.end + 1))
+        source = out.add("Gather", [source, columns], wider, axis=np.int32(len(ranges) - 1))
+        ranges[-1] = 1, op.end + 1, 1
     out.emit(op, "StridedSlice", [source], ranges=ranges)
+
+
+def _loses_last_row(op: Op, shape: Sequence[int]) -> bool:
+    """The HTP's slice of the first quarter of short rows may spoil the last of an odd number."""
+    *rows, width = shape
+    is_quarter = (op.dim % len(shape), op.start, op.step, 4 * op.end) == (len(rows), 0, 1, width)
+    return is_quarter and width in (4, 8, 16, 32, 64) and math.prod(rows) > 1 and rows[-1] % 2 == 1
 
 
 @rules.add(aten.expand.default)
