@@ -56,6 +56,22 @@ def test_max_detections_is_a_count(most):
         lowerdeck.lower(suppression(), scene(5), max_detections=most)
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x, mask: x[mask], torch.masked_select, lambda x, mask: x[mask.nonzero()[:, 0]]],
+    ids=["index", "masked_select", "nonzero"],
+)
+def test_a_threshold_after_suppression(pick):
+    def forward(boxes, scores):
+        kept = vision.nms(boxes, scores, 0.3)
+        return boxes[pick(kept, scores[kept] > scores.mean())]
+
+    model, inputs = Lambda(forward), scene(30)
+    lowered = lowerdeck.lower(model, inputs)
+    assert torch.equal(lowered.run(*inputs)[0], model(*inputs))
+    assert sum(lowered.report.arena_bytes) < 10_000
+
+
 def test_classes_of_many_boxes_after_a_threshold():
     """torchvision's own `batched_nms` does not export with so many, nor with an unknown number."""
 

@@ -13,6 +13,9 @@ from torch.utils._sympy.value_ranges import bound_sympy
 from lowerdeck.ir.nodes import leaves, shape_of
 from lowerdeck.ir.shapes import Size
 
+# PyTorch bounds what is picked from an unknown number of things by about the largest int64.
+_NO_BOUND = 2**62
+
 
 def bounds_of(size: Size) -> tuple[int, int | None]:
     """The least and the greatest that a size can be. Nothing may be known of the greatest."""
@@ -22,7 +25,7 @@ def bounds_of(size: Size) -> tuple[int, int | None]:
     low, high = (
         int(x) if isinstance(x, sympy.Integer) else None for x in (found.lower, found.upper)
     )
-    return max(low or 0, 0), high
+    return max(low or 0, 0), high if high is not None and high < _NO_BOUND else None
 
 
 def sizes_in(value: Any) -> list[Any]:
