@@ -7,7 +7,7 @@ clears whatever rounding alone can explain.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,8 @@ class Output:
     actual: Any
     expected: Any
     needed_db: float
-    # Its values when the final graph rounds at random. That is slow, so it is called on demand.
-    rounded_otherwise: Callable[[], Sequence[Any]]
+    # Its values when the final graph rounds at random. That is slow, so each is made on demand.
+    rounded_otherwise: Callable[[], Iterable[Any]]
     references: Sequence[Any] = ()  # for a quantized program, the final graph's own result first
     step: float | None = None  # of the integer grid that it leaves the target on
     is_choice: bool = False  # integers that name a position, where one off is no nearer than ten
@@ -48,10 +48,12 @@ class Output:
 
     @functools.cached_property
     def others(self) -> Tensor:
-        """Stacked. A run in which even the shape changed counts as one that gave the reference."""
+        return torch.stack(list(self.each_other()))
+
+    def each_other(self) -> Iterator[Tensor]:
+        """A run in which even the shape changed counts as one that gave the reference."""
         own = self.references[0] if self.references else self.expected
-        runs = [x if x.shape == own.shape else own for x in self.rounded_otherwise()]
-        return torch.stack([_real(x) for x in runs])
+        return (_real(x if x.shape == own.shape else own) for x in self.rounded_otherwise())
 
 
 def judge(output: Output) -> Verdict:
@@ -64,7 +66,8 @@ def judge(output: Output) -> Verdict:
     if not verdict.problem:
         return verdict
     reference = next(iter(output.references), None)
-    return judge_as_set(axis, actual, expected, reference, output.rounded_otherwise()) or verdict
+    others = list(output.rounded_otherwise())
+    return judge_as_set(axis, actual, expected, reference, others) or verdict
 
 
 def _without_rows(axis: int, *values: Any) -> list[Any]:
@@ -98,7 +101,13 @@ def _judge_float(output: Output) -> Verdict:
     if not (whole.problem or suspect.any()):
         return whole
     # The runs are of our own graph, which may be wrong. So only their spread explains anything.
-    spread = _distance(output.others, output.others[:1]).amax(0)
+    runs, spread = output.each_other(), torch.zeros_like(error)
+    first = next(runs)
+    for run in runs:
+        spread = spread.maximum(_distance(run, first))
+        # More runs could only widen it.
+        if not whole.problem and (error <= _VALUE_SPREAD * spread)[suspect].all():
+            return whole
     overflows = output.others.isinf().any(0) & (output.needed_db < compare.FP32_DB)
     # At a boundary, as in `floor`, each run gives either PyTorch's value or the program's.
     theirs, ours = (_distance(output.others, x) <= error / 20 for x in (expected, actual))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -169,16 +169,16 @@ class Verifier:
 
     def _rounded_otherwise(
         self, graph: Callable[[Subject], ExportedProgram], calls: Sequence[Call]
-    ) -> Callable[[int], list[Any]]:
+    ) -> Callable[[int], Iterable[Any]]:
         """A function that gives one output of the last call, from each randomly rounded run."""
         calls = list(calls if self._stateful else calls[-1:])
 
+        @functools.cache
         def last_outputs(run: int) -> list[Any]:
             chain = Chain(lambda each: rounding.RandomRounding(graph(each), run))
             return [chain(call.subject, call.inputs) for call in calls][-1]
 
-        runs = functools.cache(lambda: list(map(last_outputs, range(rounding.RUNS))))
-        return lambda index: [outputs[index] for outputs in runs()]
+        return lambda index: (last_outputs(run)[index] for run in range(rounding.RUNS))
 
     def _pooled(self, call: Call, first: list[Output], count: int) -> list[Output]:
         """The same outputs, each stacked with those of slightly smaller inputs."""
@@ -221,7 +221,7 @@ class Verifier:
 
 
 def _problems(
-    actual: list[Any], call: Call, needed_db: float, others: Callable[[int], list[Any]]
+    actual: list[Any], call: Call, needed_db: float, others: Callable[[int], Iterable[Any]]
 ) -> Iterator[str | None]:
     for index, pair in enumerate(zip(actual, call.expected, strict=False)):
         output = Output(*pair, needed_db, functools.partial(others, index))
