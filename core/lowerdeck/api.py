@@ -213,6 +213,8 @@ def _check_constants(constant_methods: Mapping[str, Any], methods: Collection[st
         if not isinstance(name, str) or name in methods:
             raise InputError(f"constant_methods: {name!r} is not a name that is still free")
         leaves = pytree.tree_leaves(value)
+        if any(isinstance(x, int) and not -(2**63) <= x < 2**63 for x in leaves):
+            raise InputError(f"constant_methods: {name} does not fit in 64 bits")
         if not leaves or not all(isinstance(x, torch.Tensor | int | float | str) for x in leaves):
             raise InputError(
                 f"constant_methods: {name} must be a number, a string, a tensor or a list of those"

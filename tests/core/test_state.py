@@ -123,3 +123,16 @@ def test_constant_methods(target):
 def test_a_bad_constant_method_is_named(given):
     with pytest.raises(InputError, match=f"constant_methods: '?{next(iter(given))}"):
         lowerdeck.lower(nn.ReLU(), (X,), constant_methods=given)
+
+
+def test_constant_methods_on_the_command_line(cli, tmp_path):
+    torch.export.save(torch.export.export(nn.ReLU(), (X,)), tmp_path / "m.pt2")
+    given = ["size=128", "ids=[2, 7]", "cached=true", "label=a=b"]
+    words = ["lower", tmp_path / "m.pt2", "-o", tmp_path / "m.pte"]
+    assert cli(*words, *(f"--constant-methods={each}" for each in given))[0] == 0
+    executor = loading.load((tmp_path / "m.pte").read_bytes(), ["XnnpackBackend"], {})
+    found = [executor.run(name, []) for name in ("size", "ids", "cached", "label")]
+    assert found == [[128], [2, 7], [True], ["a=b"]]
+    for bad in ("size", "=3", "size=null", f"size={2**63}"):
+        status, _, error = cli(*words, "--constant-methods", bad)
+        assert status == 2 and "constant" in error, bad

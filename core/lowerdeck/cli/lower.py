@@ -1,8 +1,9 @@
 """`lowerdeck lower`."""
 
 import dataclasses
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,6 +29,10 @@ class Lowering:
     external_weights: Annotated[
         bool, typer.Option("--external-weights", help="Put the weights in a .ptd beside the .pte.")
     ] = False
+    constant_methods: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Add a method that returns this JSON or text."),
+    ] = None
     etrecord: Annotated[
         Path | None, typer.Option(help="Also write an ETRecord, for ExecuTorch's Inspector.")
     ] = None
@@ -53,7 +58,10 @@ class Lowering:
         return job
 
     def lower(self, job: shared.Job) -> "Lowered":
-        request = dataclasses.replace(job.requests[0], external_weights=self.external_weights)
+        constants = dict(map(_parse_constant, self.constant_methods or ()))
+        request = dataclasses.replace(
+            job.requests[0], external_weights=self.external_weights, constant_methods=constants
+        )
         lowered = request.lower(job.model)
         job.evaluate(lowered)
         return lowered
@@ -68,6 +76,16 @@ class Lowering:
             lowered.save(self.output, etrecord=self.etrecord)
         if self.save_precision:
             files.write_whole(self.save_precision, precision_file.encoded(lowered.precision))
+
+
+def _parse_constant(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise InputError(f"--constant-methods takes NAME=VALUE, such as get_rate=16, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
 
 
 @takes_flags

@@ -29,6 +29,7 @@ class Request:
     runner: str | Runner | None = None
     passes: Sequence[Pass] = ()
     external_weights: bool = False
+    constant_methods: Mapping[str, Any] | None = None
     repair: bool = False
     fallback: Any = None
     max_detections: int | None = None
