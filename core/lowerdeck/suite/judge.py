@@ -50,7 +50,11 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
         if flow.refuses_random_programs and case.startswith("fuzz/"):
             result.expected, result.expected_reason = Outcome.REFUSED, "its host has few kernels"
         return result
-    problem, ratio = _compared(flow, trial.outputs, expected, flow.needed_db(sample, len(expected)))
+    needed_db = flow.needed_db(sample, len(expected))
+    if any(hasattr(weight, "__tensor_flatten__") for weight in sample.model.parameters()):
+        # From torchao's `quantize_`: it rounds its own activations, and a program need not.
+        needed_db = [min(each, compare.FP16_DB) for each in needed_db]
+    problem, ratio = _compared(flow, trial.outputs, expected, needed_db)
     wholly = trial.partitions and not trial.host_ops
     outcome = (
         Outcome.MISMATCH if problem else Outcome.PASSED if wholly else Outcome.PASSED_WITH_HOST_OPS

@@ -1,4 +1,4 @@
-"""Features of models as people really have them: caches, audio front ends, detectors, cameras."""
+"""Features of models as people really have them: caches, sound, detectors, cameras, checkpoints."""
 
 import importlib.util
 
@@ -180,3 +180,42 @@ if importlib.util.find_spec("torchvision"):
 module("warped_by_flow", _warp, (1, 3, 10, 14))
 module("camera_frame", _camera, integers(0, 256, 1, 18, 20, 3, dtype=torch.uint8))
 module("norms_without_weights", _style_block, (2, 3, 9, 11))
+
+# Checkpoints
+
+
+def _gated_block(tokens: Tensor, positions: Tensor, places: Tensor, **layers: nn.Module) -> Tensor:
+    normed = layers["norm"](layers["words"](tokens) + places[positions])
+    return layers["narrow"](F.silu(layers["widen"](normed)))
+
+
+def _decoder_in_bf16() -> nn.Module:
+    block = Lambda(
+        _gated_block,
+        words=nn.Embedding(30, 24),
+        places=torch.randn(9, 24),
+        norm=nn.RMSNorm(24, eps=1e-6),
+        widen=nn.Linear(24, 40),
+        narrow=nn.Linear(40, 24),
+    )
+    return block.to(torch.bfloat16)
+
+
+def _tied() -> nn.Module:
+    words, scores = nn.Embedding(200, 32), nn.Linear(32, 200, bias=False)
+    scores.weight = words.weight
+    return nn.Sequential(words, nn.Tanh(), scores)
+
+
+def _by_torchao() -> nn.Module:
+    from torchao import quantization as ao
+
+    model = nn.Sequential(nn.Embedding(48, 96), nn.Linear(96, 64), nn.SiLU(), nn.Linear(64, 48))
+    int4 = torch.int4  # type: ignore[attr-defined]
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(int4, ao.PerGroup(32)))
+    return model
+
+
+module("decoder_in_bf16", _decoder_in_bf16, integers(0, 30, 1, 5), integers(0, 9, 5))
+module("tied_table", _tied, integers(0, 200, 1, 6))
+module("torchao_8da4w", _by_torchao, integers(0, 48, 1, 5))
