@@ -12,15 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from scipy.io import wavfile
-from scipy.signal import resample_poly
 from torch import Tensor, nn
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.cache_utils import Cache, EncoderDecoderCache, StaticLayer
 
 import lowerdeck
+from examples.speech import NAME, RATE, read_samples
 
-NAME, RATE = "openai/whisper-tiny", 16_000
 _OPENING = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
 
@@ -79,14 +77,6 @@ def lower(whisper: Any, features: Tensor) -> lowerdeck.Lowered:
     return lowerdeck.lower(methods, {"encode": (features,), "decode": first}, runner="llm")
 
 
-def features_of(processor: Any, path: str) -> Tensor:
-    """From a WAV file of 16-bit samples."""
-    rate, samples = wavfile.read(path)
-    mono = samples.reshape(len(samples), -1).mean(1) / 2**15
-    audio = resample_poly(mono, RATE, rate)
-    return processor(audio, sampling_rate=RATE, return_tensors="pt").input_features
-
-
 def lowered_steps(lowered: lowerdeck.Lowered, features: Tensor) -> Callable[[int, int], Tensor]:
     lowered.run(features, method="encode")
     return lambda token, at: lowered.run(
@@ -126,9 +116,12 @@ def transcript(
 def both_transcripts(path: str) -> dict[str, tuple[str, float]]:
     processor = WhisperProcessor.from_pretrained(NAME)
     whisper = WhisperForConditionalGeneration.from_pretrained(NAME).eval()
-    features = features_of(processor, path)
+    samples = read_samples(path).numpy()
+    features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
     lowered = lower(whisper, features)
-    lowered.verify()
+    opening = torch.tensor(processor.tokenizer.convert_tokens_to_ids(_OPENING))
+    first = [("decode", (x.view(1, 1), torch.tensor([at]))) for at, x in enumerate(opening)]
+    lowered.verify(calls=[("encode", (features,)), *first])
     steps = {"lowered": lowered_steps(lowered, features), "eager": eager_steps(whisper, features)}
     return {name: transcript(processor, step) for name, step in steps.items()}
 

@@ -59,7 +59,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/python
-      - run: scripts/install-toolchains && scripts/install-toolchains aarch64
+      - run: scripts/install-toolchains && scripts/install-toolchains aarch64 speech
       - run: scripts/test -m slow
 
   fuzz:

@@ -1,6 +1,5 @@
 """`lowerdeck llm` and `lowerdeck generate`, on tiny models of the library's own classes."""
 
-import shutil
 import subprocess
 import sys
 
@@ -189,14 +188,3 @@ def test_pretrained_in_bf16(by_torchao):
         sum(each.ops.get("aten.linear.default", 0) for each in lowered.report.partitions) == layers
     )
     assert not lowered.report.substitutions and lowered.run(**given)[0].dtype == torch.bfloat16
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng speaks the recording")
-def test_whisper_shares_a_cache_between_encoder_and_decoder(tmp_path):
-    from examples import transcribe
-
-    path, words = tmp_path / "speech.wav", "The weather is cold today, so please close the window."
-    subprocess.run(["espeak-ng", "-s", "140", "-w", path, words], check=True)
-    (ours, _), (theirs, _) = transcribe.both_transcripts(path).values()
-    assert ours == theirs and "window" in ours

@@ -1,5 +1,8 @@
 """Pretrained models on real photographs and sentences. Their weights are downloaded."""
 
+import shutil
+import subprocess
+
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity
@@ -59,3 +62,39 @@ def test_distilgpt2_in_four_bits_takes_other_lengths():
 def test_digits_lose_at_most_a_point():
     in_float, as_lowered = digits.accuracies("xnnpack-int8")
     assert in_float > 97 and as_lowered >= in_float - 1
+
+
+@pytest.fixture
+def recording(tmp_path):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng speaks the recording: scripts/install-toolchains speech")
+    path, words = tmp_path / "speech.wav", "The weather is cold today, so please close the window."
+    subprocess.run(["espeak-ng", "-s", "140", "-w", path, words], check=True)
+    return path
+
+
+def test_whisper_encodes_raw_samples(recording):
+    from examples import speech
+
+    lowered, actual, expected = speech.both_encodings(recording)
+    assert snr_db(actual, expected) > 70 and not lowered.report.warnings
+
+
+def test_whisper_shares_a_cache_between_encoder_and_decoder(recording):
+    from examples import transcribe
+
+    (ours, _), (theirs, _) = transcribe.both_transcripts(recording).values()
+    assert ours == theirs and "window" in ours
+
+
+def test_detector_finds_torchvisions_boxes():
+    from examples import detector
+
+    ssd, frames = detector.untrained_ssdlite(), detector.frames()
+    lowered = lowerdeck.lower(detector.Detector(ssd).eval(), (frames[:1],), max_detections=20)
+    lowered.verify()
+    assert not lowered.report.warnings
+    for frame in frames:
+        (theirs,) = ssd([frame.permute(2, 0, 1) / 255])
+        expected = [theirs[name][:20] for name in ("boxes", "scores", "labels")]
+        torch.testing.assert_close(lowered.run(frame[None]), expected, rtol=1e-3, atol=1e-2)
