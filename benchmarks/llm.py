@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks import llama_cpp
 from benchmarks.forking import in_fork
 from benchmarks.measure import timed
 from benchmarks.stock_xnnpack import medians
@@ -93,3 +95,9 @@ def compare(out: Output) -> None:
         row[name] = f"{a:.2f} / {b:.2f} ({b / a:.2f})"
     out.text("\nllm, on xnnpack-8da4w (stock / Lowerdeck)\n")
     out.text(f"| {' | '.join(row)} |\n|{'---|' * len(row)}\n| {' | '.join(row.values())} |")
+    if not shutil.which(llama_cpp.PROGRAM):
+        out.text(f"\nllama.cpp is left out, since {llama_cpp.PROGRAM} is not on the PATH")
+        return
+    size, times = llama_cpp.figures(SIZES, CONTEXT, CHUNK, _POSITIONS)
+    cells = ["llama.cpp, Q4_0", "", "", f"{size >> 10}", *(f"{each:.2f}" for each in times)]
+    out.text(f"| {' | '.join(cells)} |")
