@@ -159,9 +159,8 @@ def test_programs_are_those_of_their_own_models(built):
 def test_accuracy_is_that_on_the_test_data(built):
     folder, _, jobs = built
     job, x = jobs["pickled-xnnpack-int8"], torch.from_numpy(np.load(folder / "unseen.npy"))
-    (found,) = StockExecutor(*((folder / y).read_bytes() for y in job["outputs"])).run(
-        "forward", [x]
-    )
+    pte, ptd = ((folder / name).read_bytes() for name in job["outputs"])
+    (found,) = StockExecutor(pte, ptd).run("forward", [x])
     expected = torch.nn.functional.linear(x, **torch.load(folder / "weights.pt"))
     ratio = 20 * (expected.norm() / (found - expected).norm()).log10().item()
     assert job["figures"]["snr_db"] == pytest.approx(ratio, abs=0.01)

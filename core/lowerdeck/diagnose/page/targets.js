@@ -18,9 +18,9 @@ function figures() {
   const judged = (name) => (t) => t.report.evaluation?.[name] ?? undefined, isJudged = lowered.some(judged("snr_db"));
   const onTestData = { higher: true, absent: "its outputs give none" };
   return [
-    { name: "test accuracy", of: judged("snr_db"), shown: decibels, best: "Most accurate", about: "against float, on the test data", ...onTestData },
-    { name: "top class", of: judged("top_class_agreement"), shown: percent, about: "the share of the test data with float's", ...onTestData },
-    { name: "metric", of: judged("metric"), shown: (value) => value.toPrecision(4), about: "your own, on the test data", ...onTestData },
+    { name: "on the data", of: judged("snr_db"), shown: decibels, best: "Most accurate", about: "accuracy on the test data, or else on the data that a floor was met on", ...onTestData },
+    { name: "top class", of: judged("top_class_agreement"), shown: percent, about: "the share of that data with float's", ...onTestData },
+    { name: "metric", of: judged("metric"), shown: (value) => value.toPrecision(4), about: "your own, on that data", ...onTestData },
     { name: "accuracy", of: (t) => least(outputChecks(t).map((x) => x.snr_db)), shown: decibels, higher: true,
       best: !isJudged && "Most accurate", about: "of the worst output against float, on the example inputs", absent: "it has no float output, or no example" },
     { name: "same choices", of: (t) => least(outputChecks(t).map((x) => x.agreement)), shown: percent, higher: true,
@@ -68,13 +68,14 @@ function comparison() {
 }
 
 function remarks(target) {
-  const { warnings, repairs, substitutions, options, verification } = target.report, cause = verification?.[0]?.cause;
+  const { warnings, repairs, substitutions, widened, options, verification } = target.report, cause = verification?.[0]?.cause;
   const item = (kind, text) => make("li", { class: kind }, withoutFolders(text));
   const counted = (texts) => [...new Set(texts)].map((text) => `${texts.filter((each) => each === text).length} × ${text}`);
   const items = [
     outputChecks(target).filter((x) => x.problem).map((x) => item("problem", `${x.name} ${x.problem}`)),
     cause && item("problem", `The cause is the ${cause.kind} ${cause.name}, at ${cause.module} (${cause.source}). ${cause.detail}`),
     warnings.map((text) => item("warning", text)),
+    counted(Object.values(widened).map((name) => `widened to ${name}, to meet the floor`)).map((text) => item("", text)),
     repairs.map((x) => item("", `Repaired ${x.op} (${x.source}): ${x.action}, since ${x.problem}`)),
     counted(substitutions.map((x) => `${shortOp(x.op)} in ${x.precision}: ${x.reason}`)).map((text) => item("", text)),
   ].flat().filter(Boolean);
