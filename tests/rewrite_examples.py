@@ -29,9 +29,9 @@ def _add(owner, name, model, *inputs):
     EXAMPLES.module(f"{owner}/{name}", lambda: Branches(*branches), *inputs)
 
 
-shared, arm, cadence, coreml, qnn, xnnpack = (
+shared, arm, cadence, coreml, cortex_m, qnn, xnnpack = (
     functools.partial(_add, owner)
-    for owner in ("shared", "arm", "cadence", "coreml", "qnn", "xnnpack")
+    for owner in ("shared", "arm", "cadence", "coreml", "cortex_m", "qnn", "xnnpack")
 )
 
 
@@ -334,6 +334,8 @@ arm(
     [nn.AdaptiveMaxPool2d((1, 2), True), nn.AdaptiveMaxPool3d((2, 7, 3), True)],
     IMAGE,
 )
+
+cortex_m("whole_average_as_mean", nn.AvgPool2d((5, 4)), (2, 3, 5, 4))
 
 cadence("clamp_as_hardtanh", calls(torch.clamp, (-1, 2), (None, 1), (0,)), wide)
 cadence("linear_as_mm", [nn.Linear(6, 3), nn.Linear(6, 2, bias=False)], IMAGE)

@@ -7,9 +7,10 @@ import pytest
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
 
+from lowerdeck.kernel_calls import fixed_point
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
-from lowerdeck_cadence.builder import cadence, fixed_point
+from lowerdeck_cadence.builder import cadence
 from lowerdeck_cadence.runner.kernels import KERNELS
 from lowerdeck_runners.baremetal.native import CHECKED, NativeExecutor
 

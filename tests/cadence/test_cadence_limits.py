@@ -229,7 +229,8 @@ def test_fmod_of_other_floats():
     def function(a, b):
         return a.double().fmod(b.double()), a.half().fmod(b.half())
 
-    inputs = torch.randn(3, 4) * 9, torch.randn(4)
+    # A model's float16 is computed in float32, so these are exact in both.
+    inputs = (torch.randn(3, 4) * 9).half().float(), torch.randn(4).half().float()
     lowered = lowerdeck.lower(Lambda(function), inputs, "cadence-int8", keep_on_host=Lambda)
     assert "aten::div.out_mode" in lowered.report.kernels
     torch.testing.assert_close(lowered.run(*inputs), function(*inputs))

@@ -154,10 +154,12 @@ def others(calls):
     for start in ((noise(6).int(), None), (None, noise(1, 6).int() * 50)):
         numbers = (-zero(), 0, 3, *([each] for each in calls.factor(-9)), 110, -90)
         calls.add(ops.quantized_linear, rows, noise(6, depth), *start, *numbers)
-    ties = (torch.arange(-130, 130) + 0.5) * 0.03
+    # The wheel inverts a scale in float64 and the runtime in float32, so it is exact in both.
+    scale = torch.tensor(0.03).item()
+    ties = (torch.arange(-130, 130) + 0.5) * scale
     extremes = torch.tensor([0, -0.0, 1e-42, -1e-20, 1e9, -3e38, torch.inf])
     real = torch.cat([torch.randn(37), ties, ties.nextafter(ties * 2), extremes])
-    calls.add(ops.quantize_per_tensor, given(real), 0.03, 3, -128, 127, torch.int8)
+    calls.add(ops.quantize_per_tensor, given(real), scale, 3, -128, 127, torch.int8)
     calls.add(ops.dequantize_per_tensor, a, 0.5, 3, -128, 127, torch.int8)
 
 

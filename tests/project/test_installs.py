@@ -13,7 +13,10 @@ from toolkit import ROOT
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
     "optional-dependencies"
 ]
-BACKENDS = {path.name.removeprefix("lowerdeck_") for path in ROOT.glob("backends/lowerdeck_*")}
+BACKENDS = {
+    path.name.removeprefix("lowerdeck_").replace("_", "-")
+    for path in ROOT.glob("backends/lowerdeck_*")
+}
 # Debian 12 and Ubuntu 22.04 have at least this glibc.
 SYSTEMS = ["x86_64-manylinux_2_35", "aarch64-manylinux_2_35", "aarch64-apple-darwin"]
 # It is published only as source, and is pure Python.
