@@ -49,7 +49,7 @@ function comparison() {
     if (values.every((value) => value === undefined)) continue;
     // A wrong program wins nothing.
     const rivals = values.map((value, at) => (outputChecks(lowered[at]).some((x) => x.problem) ? undefined : value));
-    const top = new Set(numbers).size > 1 ? (higher ? Math.max : Math.min)(...rivals.filter((x) => x !== undefined)) : NaN;
+    const top = new Set(numbers.map(shown)).size > 1 ? (higher ? Math.max : Math.min)(...rivals.filter((x) => x !== undefined)) : NaN;
     const names = lowered.filter((_, at) => rivals[at] === top).map((each) => each.target);
     if (best && names.length) winners.push(make("li", {}, `${best}: `, make("b", {}, names.join(", ")), ` (${shown(top)}${name === "file bytes" ? " bytes" : ""})`));
     const cell = (value, at) => (value === undefined ? make("span", { class: "note" }, "n/a")
