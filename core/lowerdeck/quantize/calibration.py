@@ -26,6 +26,8 @@ from lowerdeck.util import progress
 from lowerdeck.util.replay import replayable
 
 Method = Literal["minmax", "histogram"]
+# A histogram over a value's bounds, and how much more an error from clipping counts in it.
+Weighted = tuple[np.ndarray, float]
 _KEPT_BATCHES = 4
 _CANDIDATE_EDGES = 48
 # Clipping errors all have one sign, so unlike rounding errors they add up in the next layer.
@@ -65,17 +67,16 @@ class Statistics:
     def bounds(self) -> tuple[float, float]:
         return self._observer.min_val.item(), self._observer.max_val.item()
 
-    def range(self, levels: int, clip: bool, counts: np.ndarray | None = None) -> Range:
-        """`counts` is a histogram over the bounds that is weighted by effect, if there is one."""
+    def range(self, levels: int, clip: bool, weighted: Weighted | None = None) -> Range:
         low, high = self.bounds
         if low > high:
             return Range(0.0, 0.0, self._masked)
-        if counts is not None and self._may_hold_mask and not clip:
-            low = _lowest_that_matters(counts, low, high)
-        if counts is None and isinstance(self._observer, HistogramObserver):
-            counts = self._observer.histogram.numpy()
-        if clip and low < high and counts is not None:
-            low, high = _least_error_range(counts, low, high, levels)
+        if weighted and self._may_hold_mask and not clip:
+            low = _lowest_that_matters(weighted[0], low, high)
+        if not weighted and isinstance(self._observer, HistogramObserver):
+            weighted = self._observer.histogram.numpy(), _CLIPPING_WEIGHT
+        if clip and low < high and weighted:
+            low, high = _least_error_range(weighted[0], low, high, levels, weighted[1])
         return Range(low, high, self._masked)
 
 
@@ -87,7 +88,7 @@ def _lowest_that_matters(effects: np.ndarray, low: float, high: float) -> float:
 
 
 def _least_error_range(
-    counts: np.ndarray, low: float, high: float, levels: int
+    counts: np.ndarray, low: float, high: float, levels: int, clipping_weight: float
 ) -> tuple[float, float]:
     """The range with the least squared error from clipping and rounding together.
 
@@ -104,7 +105,7 @@ def _least_error_range(
     above = moments[:, -1:] - moments[:, np.searchsorted(centers, highs, side="right")]
 
     def clipped(tail: np.ndarray, edge: np.ndarray) -> np.ndarray:
-        return _CLIPPING_WEIGHT * (tail[2] - 2 * edge * tail[1] + edge**2 * tail[0])
+        return clipping_weight * (tail[2] - 2 * edge * tail[1] + edge**2 * tail[0])
 
     step = (highs[None, :] - lows[:, None]) / levels
     inside = moments[0, -1] - below[0][:, None] - above[0][None, :]
@@ -151,8 +152,9 @@ class Calibration:
         twin.tuning, twin.seen = (tuning, self.seen) if tuning else (Tuning(), {})
         return twin
 
-    def weighted_histogram(self, node: Node) -> np.ndarray | None:
-        return self.tuning.histograms.get(key_of(_root(node)))
+    def weighted_histogram(self, node: Node) -> Weighted | None:
+        counts = self.tuning.histograms.get(key_of(_root(node)))
+        return None if counts is None else (counts, self.tuning.clipping_weight)
 
     def statistics(
         self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]

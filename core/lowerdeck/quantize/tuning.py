@@ -32,6 +32,7 @@ class Tuning:
     bias_shifts: dict[tuple[Fingerprint, str], Tensor] = field(default_factory=dict)
     # By a value's key: its histogram, with each entry weighted by its effect on the outputs.
     histograms: dict[str, np.ndarray] = field(default_factory=dict)
+    clipping_weight: float = 1.0  # of an error from clipping in those, beside one from rounding
 
     def for_layer(
         self, layer: Node, data: Tensor, weights: Weights

@@ -6,6 +6,7 @@ So a tail that a GELU flattens is clipped, and a rare value that the model depen
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -17,10 +18,12 @@ from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.recovery.samples import Call, real_part
 from lowerdeck.recovery.sensitivity import observe_effects
 
-_BINS = 2048
+_BINS, _CLIPPING_WEIGHTS = 2048, (2.0, 0.4, 0.08)
+_STRETCH, _STRETCHED_SHARE = 1.4, 0.1
 
 
-def weighted_ranges(final: Editor, calls: Sequence[Call], calibration: Calibration) -> Tuning:
+def weighted_ranges(final: Editor, calls: Sequence[Call], calibration: Calibration) -> list[Tuning]:
+    """Each clips more boldly than the one before, since slopes say little about large errors."""
     seen = {
         n: calibration.seen.get(key_of(n)) for n in final.graph.nodes if n not in final.constants
     }
@@ -36,5 +39,17 @@ def weighted_ranges(final: Editor, calls: Sequence[Call], calibration: Calibrati
         counts[node] += torch.bincount(bins.flatten(), weights.flatten(), _BINS)
 
     observe_effects(final, calls, bounds, observe)
-    histograms = {key_of(node): each.numpy() for node, each in counts.items() if each.any()}
-    return dataclasses.replace(calibration.tuning, histograms=histograms)
+    histograms = {key_of(n): _with_margin(x, *bounds[n]) for n, x in counts.items() if x.any()}
+    return [
+        dataclasses.replace(calibration.tuning, histograms=histograms, clipping_weight=weight)
+        for weight in _CLIPPING_WEIGHTS * bool(histograms)
+    ]
+
+
+def _with_margin(counts: Tensor, low: float, high: float) -> np.ndarray:
+    """Few values may matter, and in other data some of those will be larger."""
+    edges = np.linspace(low, high, _BINS + 1)
+    larger = ((edges[:-1] + edges[1:]) * _STRETCH / 2).clip(low, high)
+    return (
+        counts.numpy() + _STRETCHED_SHARE * np.histogram(larger, edges, weights=counts.numpy())[0]
+    )

@@ -23,7 +23,7 @@ from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.quantize.tuning import Rounding, Tuning, fingerprint
 from lowerdeck.quantize.weights import WEIGHT_FORMAT
 from lowerdeck.recovery.layers import came_quantized
-from lowerdeck.recovery.rounding import Moments, Rounder, nearest
+from lowerdeck.recovery.rounding import Moments, Rounder, nearest, tamed
 from lowerdeck.recovery.samples import Call, arguments
 from lowerdeck.util import progress
 
@@ -98,7 +98,7 @@ def _quantized_layers(final: Editor) -> list[Node]:
 
 
 @torch.no_grad()
-def rounded_weights(final: Editor, calls: Sequence[Call], tuning: Tuning) -> Tuning:
+def rounded_weights(final: Editor, calls: Sequence[Call], tuning: Tuning) -> list[Tuning]:
     """A weight that `tuning` has already is another method's too, and stays as it is."""
     lockstep, found = _Lockstep(final, calls), dict(tuning.roundings)
     every = [n for n in final.graph.nodes if WEIGHT_FORMAT in n.meta]
@@ -127,11 +127,11 @@ def rounded_weights(final: Editor, calls: Sequence[Call], tuning: Tuning) -> Tun
             moments = _add_rows(Moments.empty(), layer, lockstep)
             last, rounder = reads, Rounder(moments) if moments.rows else None
         settle(arg(layer, WEIGHT), rounder)
-    return dataclasses.replace(tuning, roundings=found)
+    return [dataclasses.replace(tuning, roundings=found)] * bool(found)
 
 
 @torch.no_grad()
-def corrected_biases(final: Editor, calls: Sequence[Call], tuning: Tuning) -> Tuning:
+def corrected_biases(final: Editor, calls: Sequence[Call], tuning: Tuning) -> list[Tuning]:
     """Gives each integer layer's channels the means of float's (Nagel et al., 2019)."""
     lockstep, shifts = _Lockstep(final, calls), {}
     layers = [
@@ -143,7 +143,8 @@ def corrected_biases(final: Editor, calls: Sequence[Call], tuning: Tuning) -> Tu
     for layer in lockstep.visit(layers, "correcting biases"):
         axis = 1 if layer.target is aten.convolution.default else -1
         pairs = zip(lockstep.results(layer, 0), lockstep.results(layer, 1), strict=True)
-        errors = [(x - y).movedim(axis, 0).reshape(x.shape[axis], -1).mean(1) for x, y in pairs]
+        rows = ((x - y).movedim(axis, -1).reshape(-1, x.shape[axis]) for x, y in pairs)
+        errors = [tamed(each).mean(0) if len(each) else each.sum(0) for each in rows]
         each = torch.stack(errors).nan_to_num(0, 0, 0)
         # The part of the mean that is only the chance of these calls is left out.
         mean, chance = each.mean(0), each.var(0, correction=0).mean() / max(len(each) - 1, 1)
@@ -151,7 +152,7 @@ def corrected_biases(final: Editor, calls: Sequence[Call], tuning: Tuning) -> Tu
         shifts[fingerprint(arg(layer, WEIGHT).meta["exact"]), origin_of(layer).name] = shift
         bias = arg(layer, BIAS).meta["exact"] + shift
         lockstep.fitted[arg(layer, BIAS)] = bias.clone
-    return dataclasses.replace(tuning, bias_shifts=shifts)
+    return [dataclasses.replace(tuning, bias_shifts=shifts)] * bool(shifts)
 
 
 def _real(rounding: Rounding) -> Tensor:

@@ -6,9 +6,8 @@ is the computational invariance of SliceGPT and QuaRot (Ashkboos et al., 2024).
 """
 
 import dataclasses
-import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.fx import Node
 
 from lowerdeck.formats.weights import has_weights, weight_position
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_size, rank_of, shape_of
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import example_numel, inverse, same_size
@@ -24,51 +24,62 @@ from lowerdeck.pipeline.work import operations
 from lowerdeck.recovery.axes import kept_axes
 from lowerdeck.recovery.gains import ROW_NORMS, fold_gains, gain_of, spell_out_gain
 from lowerdeck.recovery.layers import Shared, channel_axis, owns_weights
+from lowerdeck.recovery.samples import Call, run_call
+from lowerdeck.recovery.spreading import spreading
 
 # Where something else than a layer meets the stream, a new layer turns it. All of those together
 # may add this share to the model's weights, and to its work.
 _MOST_ADDED = 0.015
-_NARROWEST = 16
+_NARROWEST, _CALLS = 16, 4
 TURNED = "_turned"  # ends the name of such a layer
 _Value = tuple[Node, int]  # with its axis of channels
 
 
-def rotate_streams(editor: Editor, shared: Shared, precision: str | None) -> bool:
+def rotate_streams(
+    editor: Editor, calls: Sequence[Call], shared: Shared, precision: str | None
+) -> bool:
     """Says whether it has turned any. `precision` is for the layers that it adds."""
     fold_gains(editor, shared)
     layers = [node for node in editor.graph.nodes if has_weights(editor, node)]
     weights_left = _MOST_ADDED * sum(example_numel(shape_of(arg(n, 1))) for n in layers)
     work_left = _MOST_ADDED * sum(map(operations, layers))
+    starts = dict(filter(None, map(_normalized, editor.graph.nodes)))
+    peaks = _largest_rows(editor, calls, starts) if starts else {}
     seen, turned = set[Node](), False
-    for node in list(editor.graph.nodes):
-        start = _normalized(node)
-        if start is None or start[0] in seen or start[0] in editor.constants:
+    for start in peaks:
+        if start in seen:
             continue
-        stream = _Stream(editor, start, shared)
+        stream = _Stream(editor, (start, starts[start]), shared)
         seen |= stream.axes.keys()
         if stream.is_sound and stream.weights <= weights_left and stream.work <= work_left:
             weights_left, work_left = weights_left - stream.weights, work_left - stream.work
-            stream.turn(precision)
+            own = [node for node in peaks if stream.axes.get(node) == starts[node]]
+            stream.turn(spreading(torch.cat([peaks[node] for node in own])), precision)
             turned = True
     fold_into_weights(editor)
     return turned
 
 
-@functools.lru_cache(1)
-def _rotation(width: int) -> Tensor:
-    """A Hartley transform with random signs: no entry is large, whatever the width."""
-    steps = torch.arange(width, dtype=torch.float64)
-    angles = torch.outer(steps, steps) * (2 * math.pi / width)
-    signs = torch.randint(2, (width, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    matrix = signs * (angles.cos() + angles.sin()) / math.sqrt(width)
-    # A reflection brings the all-ones direction back to where it was.
-    normal = torch.nn.functional.normalize(matrix.sum(0) - 1, dim=0)
-    return (matrix - 2 * torch.outer(matrix @ normal, normal)).float()
+def _largest_rows(
+    editor: Editor, calls: Sequence[Call], axes: dict[Node, int]
+) -> dict[Node, Tensor]:
+    """For each value that is not a constant or empty, its largest row in each call."""
+    found: dict[Node, list[Tensor]] = {}
+
+    def keep(node: Node, value: Any) -> None:
+        if node in axes and node not in editor.constants and value.numel():
+            rows = value.movedim(axes[node], -1).reshape(-1, value.shape[axes[node]])
+            rows = rows.nan_to_num(0, 0, 0)
+            found.setdefault(node, []).append(rows[rows.norm(dim=1).argmax()].clone())
+
+    with torch.no_grad():
+        for call in calls[:: -(len(calls) // -_CALLS)]:
+            run_call(Evaluator(editor.program, keep), editor, call)
+    return {node: torch.stack(rows) for node, rows in found.items()}
 
 
-def _turned(data: Tensor, axis: int) -> Tensor:
-    moved = data.movedim(axis, -1) @ _rotation(data.shape[axis])
-    return moved.movedim(-1, axis).contiguous()
+def _turned(data: Tensor, axis: int, rotation: Tensor) -> Tensor:
+    return (data.movedim(axis, -1) @ rotation).movedim(-1, axis).contiguous()
 
 
 def _normalized(node: Node) -> _Value | None:
@@ -174,27 +185,27 @@ class _Stream:
         axes = range(rank_of(user)) if is_tensor else ()
         return next((at for at in axes if value in (self._operands(user, at) or ())), None)
 
-    def turn(self, precision: str | None) -> None:
+    def turn(self, rotation: Tensor, precision: str | None) -> None:
         editor, held = self._editor, self._editor.constants
         for layer in self._readers:
-            layer.update_arg(1, editor.constant(_turned(held[arg(layer, 1)], 1)))
+            layer.update_arg(1, editor.constant(_turned(held[arg(layer, 1)], 1, rotation)))
         for layer in self._writers:
             is_table = weight_position(layer) == 0
             for position, axis in [(0, 1)] if is_table else [(1, 0), (2, 0)]:
                 if arg(layer, position) is not None:
-                    data = _turned(held[arg(layer, position)], axis)
+                    data = _turned(held[arg(layer, position)], axis, rotation)
                     layer.update_arg(position, editor.constant(data))
         for user, source, axis in self._constants:
-            user.replace_input_with(source, editor.constant(_turned(held[source], axis)))
+            user.replace_input_with(source, editor.constant(_turned(held[source], axis, rotation)))
         for norm in self._gained:
             spell_out_gain(editor, norm)
             self._exits[norm] = list(norm.users)
         inside = self.axes.keys() - {*self._entries, *self._writers} | {*self._readers}
         for node in self._entries:
             users = [user for user in node.users if user in inside]
-            self._convert(node, users, _rotation(self._width).T.contiguous(), precision)
+            self._convert(node, users, rotation.T.contiguous(), precision)
         for node, users in self._exits.items():
-            self._convert(node, users, _rotation(self._width).clone(), precision)
+            self._convert(node, users, rotation.clone(), precision)
 
     def _convert(
         self, node: Node, users: list[Node], weight: Tensor, precision: str | None

@@ -16,6 +16,7 @@ from lowerdeck.quantize.weights import fitted_scale, integer_range, storable
 
 _SCALES = {4: (1.0, 1.12, 1.06, 0.95, 0.9, 0.85, 0.8, 0.74), 8: (1.0, 0.9, 0.8, 0.65, 0.5)}
 _COLUMNS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**22
+_MOST_TIMES_USUAL = 2.0
 _DAMPING, _TABLE_DAMPING, _DOUBT_IN_ROUNDING, _DOUBT_IN_AMENDS = 0.01, 0.3, 0.1, 2.0
 
 
@@ -34,8 +35,18 @@ class Moments:
     def add(self, exact: Tensor, rough: Tensor) -> None:
         """Each is [groups, rows, columns]."""
         self.rough = (rough.mT @ rough).add_(self.rough).nan_to_num_(0, 0, 0)
-        self.lost = ((exact - rough).mT @ rough).add_(self.lost).nan_to_num_(0, 0, 0)
+        self.lost = (tamed(exact - rough).mT @ rough).add_(self.lost).nan_to_num_(0, 0, 0)
         self.rows += rough.shape[1]
+
+
+def tamed(errors: Tensor) -> Tensor:
+    """Rows of errors, none much larger than the usual one.
+
+    A few tokens of a transformer are huge and get clipped. Making up for that would spoil the rest.
+    """
+    sizes = errors.norm(dim=-1, keepdim=True)
+    limit = _MOST_TIMES_USUAL * sizes.median(-2, keepdim=True).values
+    return errors * (limit / sizes).nan_to_num(0).clamp(max=1)
 
 
 def searched_scale(data: Tensor, counts: list[int], weights: Weights, matter: Tensor) -> Tensor:

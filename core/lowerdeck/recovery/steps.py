@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -68,7 +69,9 @@ class _Recovery:
         self._judge = Judge(self._samples.held_out)
         self._quality = self._judge.quality_db(self._final)
         shared, calls = self._shared, self._samples.fitting
-        turn = functools.partial(rotate_streams, shared=shared, precision=self._in_8_bits())
+        turn = functools.partial(
+            rotate_streams, calls=calls, shared=shared, precision=self._in_8_bits()
+        )
         has_ranges = any(each.activations for each in schemes_by_origin(self._final).values())
         if not self._rewrite("rotate", turn) and has_ranges:
             self._rewrite("fold_gains", functools.partial(fold_gains, shared=shared))
@@ -117,18 +120,22 @@ class _Recovery:
         given = [node for node, _ in inputs_with_specs(program) if node not in fixed]
         return Numerics(program, [x for node, x in zip(given, call, strict=True) if node in wanted])
 
-    def _tune(self, name: str, find: Callable[[], Tuning]) -> None:
+    def _tune(self, name: str, find: Callable[[], list[Tuning]]) -> None:
         progress.announce(f"recover: {name}")
-        tuning = find()
-        if list(map(len, vars(tuning).values())) != list(map(len, vars(self._tuning).values())):
-            self._keep_if_better(name, self._best.tuned(tuning))
+        if tunings := find():
+            self._keep_if_better(name, *map(self._best.tuned, tunings))
 
-    def _keep_if_better(self, name: str, twin: Pipeline) -> bool:
-        final = twin.final_graph()
-        quality = self._judge.quality_db(final)
+    def _keep_if_better(self, name: str, *twins: Pipeline) -> bool:
+        """Of several, each is tried only if the one before it was the best so far."""
+        quality, best, final = -math.inf, self._best, self._final
+        for twin in twins:
+            graph = twin.final_graph()
+            if (found := self._judge.quality_db(graph)) <= quality:
+                break
+            quality, best, final = found, twin, graph
         helps = quality > self._quality + _LEAST_GAIN_DB
-        self._steps.append(RecoveryStep(name, twin.method, self._quality, quality, helps))
+        self._steps.append(RecoveryStep(name, best.method, self._quality, quality, helps))
         progress.note(str(self._steps[-1]))
         if helps:
-            self._best, self._final, self._quality = twin, final, quality
+            self._best, self._final, self._quality = best, final, quality
         return helps
