@@ -128,14 +128,21 @@ class _Search:
     def _is_enough(self, final: Editor) -> bool:
         if not self._expected:
             self._expected = [_outputs(UnroundedRun, final, call) for call in self._calls]
-        # Recovery has fitted itself to the other calls, which flatter it.
-        unseen = held_out(len(self._calls)) if self._method.pipeline.recovery else 0
-        tallies = [tally_for(self._method, self._floor.metric) for _ in range(1 + bool(unseen))]
-        for at, (call, expected) in enumerate(zip(self._calls, self._expected, strict=True)):
-            actual = _outputs(Evaluator, final, call)
-            for tally in tallies if at >= len(self._calls) - unseen else tallies[:1]:
-                tally.add(actual, expected)
-        return not any(self._floor.shortfall(tally.total()) for tally in tallies)
+        actual = [_outputs(Evaluator, final, call) for call in self._calls]
+        pairs, count = list(zip(actual, self._expected, strict=True)), held_out(len(actual))
+        # What holds in each quarter of the data is likelier to hold on other data. A metric, such
+        # as an accuracy, may mean little on so few calls.
+        quarters = [pairs[max(end - count, 0) : end] for end in range(len(pairs), 0, -count)]
+        in_decibels = Floor(self._floor.min_snr_db, None, None)
+        return self._holds(self._floor, pairs) and all(
+            self._holds(in_decibels, x) for x in quarters
+        )
+
+    def _holds(self, floor: Floor, pairs: list[tuple[list[object], list[object]]]) -> bool:
+        tally = tally_for(self._method, floor.metric)
+        for pair in pairs:
+            tally.add(*pair)
+        return not floor.shortfall(tally.total())
 
 
 def _outputs(kind: type[Evaluator], final: Editor, call: Call) -> list[object]:
