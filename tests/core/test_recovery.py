@@ -8,6 +8,8 @@ from torch import nn
 import lowerdeck
 from lossy_models import WIDTH, SpelledNorm, Transformer, Uneven, batches, correlated
 from lowerdeck import InputError
+from lowerdeck.diagnose.layer_errors import layer_errors
+from lowerdeck.diagnose.request import Request
 from lowerdeck.ir.nodes import aten
 from lowerdeck.recovery import gains, rotation, steps
 from lowerdeck.suite.cases import fuzz
@@ -206,3 +208,12 @@ def test_a_generator_is_read_whole_each_time():
     )
     assert from_generator.buffer == from_list.buffer
     assert snr_db(from_generator.run(*data[-1])[0], model(*data[-1])) > 20
+
+
+def test_explain_shows_the_errors_of_the_recovered_program():
+    model, data = Transformer().eval(), batches(2, 12, 8)
+    request = Request(INT8, calibration=data, recover=True)
+    lowered = request.lower(torch.export.export(model, data[0]))
+    errors, _ = layer_errors(request, lowered._methods["forward"])
+    last = list(errors["total"].values())[-1]
+    assert last == pytest.approx(lowered.evaluate(data[:1]).snr_db, abs=1.5)

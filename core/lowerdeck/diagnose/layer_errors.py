@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from lowerdeck.diagnose.request import Request
@@ -22,6 +23,7 @@ from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.preparation import working_copy
 from lowerdeck.quantize.loss import layer_losses
 from lowerdeck.quantize.masks import MASKED_BELOW
+from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.util import compare, progress
 
 _MOST_PROBES = 256
@@ -42,6 +44,10 @@ def layer_errors(request: Request, method: LoweredMethod) -> tuple[dict[str, Dec
     names = ends[:: -max(1, math.ceil(len(ends) / _MOST_PROBES))][::-1]
     if not names:
         return {"total": {}, "own": own}, "Only the outputs were measured."
+    if request.recover or request.min_snr_db is not None or request.metric:
+        # With more outputs, those would come to another program.
+        total = _in_reference(method.plan.editor.program, names, method.example)
+        return {"total": total, "own": own}, "Measured on the quantized reference, in PyTorch."
     try:
         total = _accumulated(request, source, names, method.example)
     except LowerdeckError as error:
@@ -59,6 +65,23 @@ def _ends(source: ExportedProgram, method: LoweredMethod) -> list[str]:
         if placement.is_op(node) and node.target not in (*MOVEMENT, *placement.CONVERSIONS)
     }
     return [node.name for node in source.graph.nodes if is_float(node) and node.name in ends]
+
+
+def _in_reference(final: ExportedProgram, names: list[str], inputs: list[Any]) -> Decibels:
+    exact, ratios = dict[Node, Any](), {}
+
+    def keep(node: Node, value: Any) -> None:
+        if key_of(node) in names and is_float(node):
+            exact[node] = value
+
+    def judge(node: Node, value: Any) -> None:
+        if node in exact:
+            real = exact[node] > MASKED_BELOW
+            ratios[key_of(node)] = compare.snr_db(value[real], exact.pop(node)[real])
+
+    UnroundedRun(final, keep)(inputs)
+    Evaluator(final, judge)(inputs)
+    return ratios
 
 
 def _accumulated(
