@@ -15,6 +15,7 @@ from torch import Tensor
 
 import lowerdeck
 from benchmarks import other_quantizers, stock_xnnpack
+from benchmarks.measure import timed
 from benchmarks.real_data import SUBJECTS, Subject
 
 _ROWS = (
@@ -64,11 +65,12 @@ def _measure(row: str, ways: list[str]) -> None:
     for way in ways:
         start = time.process_time()
         if way in _OURS:
-            lowered = lowerdeck.lower(
-                subject.model, example, target, calibration=data, **_OURS[way]
-            )
+            options = {"calibration": data, **_OURS[way]}
+            work = functools.partial(lowerdeck.lower, subject.model, example, target, **options)
+            lowered, _, peak = timed(work)
             programs[way], run = lowered, _first(lowered.run)
-            more = f", {len(lowered.buffer):,} bytes {lowered.report.cost or ''}"
+            more = f", peak {peak >> 20} MiB, {len(lowered.buffer):,} bytes"
+            more += "".join(f", {kind} {count:,}" for kind, count in lowered.report.cost.items())
             more += "".join(f"\n    {step}" for step in lowered.report.recovery)
         else:
             run, more = _THEIRS[way](subject, target), ""
@@ -76,7 +78,7 @@ def _measure(row: str, ways: list[str]) -> None:
         print(f"{row} {way}: {_figures(run, subject, expected)}, {seconds:.0f} s{more}", flush=True)
     if target.startswith("xnnpack") and len(programs) > 1:
         runs = [functools.partial(each.run, *example) for each in programs.values()]
-        times = stock_xnnpack.medians(runs, rounds=15)
+        times = stock_xnnpack.medians(runs, 15, time.process_time)
         print(
             f"{row} latency, ms:",
             *(f"{way} {ms:.1f}" for way, ms in zip(programs, times, strict=True)),

@@ -75,12 +75,16 @@ def _onnx_runtime(work: Workload) -> Callable[[], Any]:
     return functools.partial(session.run, None, feed)
 
 
-def medians(runs: Sequence[Callable[[], Any]], rounds: int = _ROUNDS) -> list[float]:
+def medians(
+    runs: Sequence[Callable[[], Any]],
+    rounds: int = _ROUNDS,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Milliseconds. The runs are interleaved, so that all see the same machine."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(_WARM_UP_ROUNDS + rounds):
         for run, samples in zip(runs, times, strict=True):
-            start = time.perf_counter()
+            start = clock()
             run()
-            samples.append(time.perf_counter() - start)
+            samples.append(clock() - start)
     return [1000 * statistics.median(samples[_WARM_UP_ROUNDS:]) for samples in times]

@@ -97,10 +97,13 @@ class Pipeline:
         twin._later_passes = [*self._later_passes, each]
         return twin
 
-    def tuned(self, tuning: Tuning) -> "Pipeline":
+    def calibrated_by(self, calibration: Calibration) -> "Pipeline":
         twin = copy.copy(self)
-        twin.calibration = self.calibration.tuned(tuning)
+        twin.calibration = calibration
         return twin
+
+    def tuned(self, tuning: Tuning) -> "Pipeline":
+        return self.calibrated_by(self.calibration.tuned(tuning))
 
     def plan(self, prove: Prove | None = None) -> Plan:
         """Each late rejection restarts from the canonical graph, leaving no fragments behind."""

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,13 +21,13 @@ from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import Sharing
 from lowerdeck.quantize.masks import MARGIN, MASKED_BELOW, without_mask
-from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.quantize.tuning import Tuning, Weighted
 from lowerdeck.util import progress
 from lowerdeck.util.replay import replayable
 
 Method = Literal["minmax", "histogram"]
-# A histogram over a value's bounds, and how much more an error from clipping counts in it.
-Weighted = tuple[np.ndarray, float]
+# Runs a graph on some data.
+Feed = Callable[[Evaluator, Editor], None]
 _KEPT_BATCHES = 4
 _CANDIDATE_EDGES = 48
 # Clipping errors all have one sign, so unlike rounding errors they add up in the next layer.
@@ -71,12 +71,14 @@ class Statistics:
         low, high = self.bounds
         if low > high:
             return Range(0.0, 0.0, self._masked)
-        if weighted and self._may_hold_mask and not clip:
-            low = _lowest_that_matters(weighted[0], low, high)
-        if not weighted and isinstance(self._observer, HistogramObserver):
-            weighted = self._observer.histogram.numpy(), _CLIPPING_WEIGHT
-        if clip and low < high and weighted:
-            low, high = _least_error_range(weighted[0], low, high, levels, weighted[1])
+        if weighted:
+            span = (weighted.counts, weighted.low, weighted.high)
+            best = _least_error_range(*span, levels, weighted.clipping_weight)
+            low, high = best if clip else (min(low, best[0]), max(high, best[1]))
+            low = max(low, _lowest_that_matters(*span)) if self._may_hold_mask and not clip else low
+        elif clip and low < high and isinstance(self._observer, HistogramObserver):
+            counts = self._observer.histogram.numpy()
+            low, high = _least_error_range(counts, low, high, levels, _CLIPPING_WEIGHT)
         return Range(low, high, self._masked)
 
 
@@ -130,6 +132,7 @@ class Calibration:
         self._example_inputs = example
         self.seen: dict[str, Statistics] = {}
         self.tuning = Tuning()
+        self._feed: Feed | None = None
         # The calls of all methods in order, if this one's data is a part of those.
         self.sequence: Sequence[tuple[str, Any]] | None = None
         self.kept: list[list[Any]] = []
@@ -152,9 +155,14 @@ class Calibration:
         twin.tuning, twin.seen = (tuning, self.seen) if tuning else (Tuning(), {})
         return twin
 
+    def fed_by(self, feed: Feed | None) -> "Calibration":
+        """A twin that has seen nothing, and gets its data that way, or else all of its own."""
+        twin = copy.copy(self)
+        twin._feed, twin.seen = feed, {}
+        return twin
+
     def weighted_histogram(self, node: Node) -> Weighted | None:
-        counts = self.tuning.histograms.get(key_of(_root(node)))
-        return None if counts is None else (counts, self.tuning.clipping_weight)
+        return self.tuning.histograms.get(key_of(_root(node)))
 
     def statistics(
         self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]
@@ -175,10 +183,13 @@ class Calibration:
             run = Evaluator(
                 editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
             )
-            run.sharing = self.sharing
-            for inputs in self.stream():
-                run(inputs)
+            (self._feed or self._feed_all)(run, editor)
         return found
+
+    def _feed_all(self, run: Evaluator, _: Editor) -> None:
+        run.sharing = self.sharing
+        for inputs in self.stream():
+            run(inputs)
 
     def stream(self) -> Iterator[list[Any]]:
         """The inputs of each call."""

@@ -26,13 +26,21 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Weighted:
+    """A value's histogram, in which each entry counts as much as its effect on the outputs."""
+
+    counts: np.ndarray
+    low: float
+    high: float
+    clipping_weight: float  # of an error from clipping, beside one from rounding
+
+
+@dataclass(frozen=True)
 class Tuning:
     roundings: dict[tuple[Fingerprint, Weights], Rounding] = field(default_factory=dict)
     # By the layer's name in the model too, since layers with one weight read different values.
     bias_shifts: dict[tuple[Fingerprint, str], Tensor] = field(default_factory=dict)
-    # By a value's key: its histogram, with each entry weighted by its effect on the outputs.
-    histograms: dict[str, np.ndarray] = field(default_factory=dict)
-    clipping_weight: float = 1.0  # of an error from clipping in those, beside one from rounding
+    histograms: dict[str, Weighted] = field(default_factory=dict)  # by a value's key
 
     def for_layer(
         self, layer: Node, data: Tensor, weights: Weights

@@ -26,6 +26,7 @@ from lowerdeck.recovery.sensitivity import observe_effects
 
 # A norm of this order stands for the largest entry, and has a slope in all of them.
 _ORDER = 8
+_CAUTION = 6  # in trusting that a quiet channel stays quiet
 _ROWS, _STEPS, _PACE, _MOST_LOG = 48, 50, 0.15, 4.0
 
 
@@ -61,7 +62,8 @@ class _Measures:
 
     def __init__(self, shapes: Mapping[Node, Sequence[int]], by_row: set[Node]) -> None:
         self._shapes, self._by_row, self._dice = shapes, by_row, torch.Generator().manual_seed(0)
-        self.largest, self.power, self.effect = (defaultdict[Node, Tensor](_zero) for _ in range(3))
+        self.power, self.effect = (defaultdict[Node, Tensor](_zero) for _ in range(2))
+        self._largest = defaultdict[Node, list[Tensor]](list)  # in each call
         self.rows = defaultdict[Node, list[tuple[Tensor, Tensor]]](list)
         self.signed = set[Node]()
 
@@ -73,7 +75,7 @@ class _Measures:
             return
         value, effect = (x[None] for x in (value.where(real_part(value), 0), effect))
         others = [0, *(axis for axis, size in enumerate(shape, 1) if size == 1)]
-        self.largest[node] = value.abs().amax(others).flatten().maximum(self.largest[node])
+        self._largest[node].append(value.abs().amax(others).flatten())
         self.power[node] = self.power[node] + value.square().mean(others).flatten()
         self.effect[node] = self.effect[node] + effect.sum(others).flatten()
         self.signed |= {node} if value.min() < 0 else set()
@@ -81,6 +83,17 @@ class _Measures:
             value, effect = value.flatten(0, -2), effect.flatten(0, -2).sum(1)
             picked = torch.randint(len(value), (4,), generator=self._dice)
             self.rows[node].append((value[picked].abs(), effect[picked]))
+
+    def largest(self, node: Node) -> Tensor:
+        """To expect on other data, where a channel that was quiet here may not be.
+
+        So each is raised towards the largest of all, by as much as the calls disagree.
+        """
+        each = torch.stack(self._largest[node])
+        top = each.max().clamp(min=1e-30)
+        logs = torch.stack([x.amax(0) / top for x in each.chunk(2)]).clamp(min=1e-3).log()
+        alike = logs.corrcoef().min().nan_to_num(0).clamp(min=0) if logs.shape[1] > 1 else 0
+        return (logs.amax(0) * alike**_CAUTION).exp() * top
 
 
 def _zero() -> Tensor:
@@ -156,7 +169,7 @@ def _noises(
         kinds = [kind for n in (node, *node.users) if (kind := scheme_of(n).activations)]
         if kinds and not is_fused:
             steps = 2 ** (torch.iinfo(kinds[0].dtype).bits - (node in measures.signed))
-            sizes = measures.largest[node].reshape(1, 1, 1, -1)
+            sizes = measures.largest(node).reshape(1, 1, 1, -1)
             yield _Noise.of(sizes, steps, numbers, effect, torch.ones(1))
         if node in by_row and numbers.numel() == node.meta["val"].shape[-1]:
             sizes, of_rows = (torch.cat(each) for each in zip(*measures.rows[node], strict=True))

@@ -22,6 +22,7 @@ from lowerdeck.ir.shapes import example_numel
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.quantize.masks import MASKED_BELOW
 from lowerdeck.quantize.reference import UnroundedRun
+from lowerdeck.util import progress
 
 # The inputs and the state that one call starts from, so that calls can be run in any order.
 Call = list[Any]
@@ -47,6 +48,12 @@ class Samples:
             )
         held = held_out(len(calls))
         return cls(calls[:-held], calls[-held:])
+
+    def feed(self, run: Evaluator, editor: Editor) -> None:
+        """Calibrates on the fitting calls alone, or a range that is too tight would not show."""
+        with torch.no_grad():
+            for call in progress.track(self.fitting, "calibrating"):
+                run_call(run, editor, call)
 
 
 def held_out(count: int) -> int:

@@ -20,7 +20,7 @@ from lowerdeck.recovery.equalization import equalization
 from lowerdeck.recovery.gains import fold_gains
 from lowerdeck.recovery.keys import centering
 from lowerdeck.recovery.layers import Shared
-from lowerdeck.recovery.ranges import weighted_ranges
+from lowerdeck.recovery.ranges import CLIPPING_WEIGHTS, weighted_ranges
 from lowerdeck.recovery.refit import corrected_biases, rounded_weights
 from lowerdeck.recovery.rotation import rotate_streams
 from lowerdeck.recovery.samples import Judge, Samples
@@ -65,6 +65,7 @@ class _Recovery:
         if all(scheme.is_float for scheme in self._best.targets.named_schemes):
             return self._best
         self._samples = Samples.of(self._best)
+        self._best = self._best.calibrated_by(self._best.calibration.fed_by(self._samples.feed))
         self._final = self._best.final_graph()
         self._judge = Judge(self._samples.held_out)
         self._quality = self._judge.quality_db(self._final)
@@ -80,11 +81,24 @@ class _Recovery:
         schemes = schemes_by_origin(self._final)
         if move := equalization(Editor(self._best.canonical), schemes, calls, shared):
             self._rewrite("equalize", move)
-        self._tune("ranges", lambda: weighted_ranges(self._final, calls, self._best.calibration))
+        self._tune(
+            "ranges",
+            lambda: weighted_ranges(self._final, calls, self._best.calibration, CLIPPING_WEIGHTS),
+        )
         self._tune("round", lambda: rounded_weights(self._final, calls, self._with(inherited)))
         self._tune("biases", lambda: corrected_biases(self._final, calls, self._tuning))
         self._best.recovery = self._steps
-        return self._best
+        return self._with_ranges_of_all_data()
+
+    def _with_ranges_of_all_data(self) -> Pipeline:
+        plain = dataclasses.replace(self._tuning, histograms={})
+        best = self._best.calibrated_by(self._best.calibration.fed_by(None)).tuned(plain)
+        if not self._tuning.histograms:
+            return best
+        del self._final
+        calls = self._samples.fitting + self._samples.held_out
+        chosen = next(iter(self._tuning.histograms.values())).clipping_weight
+        return best.tuned(*weighted_ranges(best.final_graph(), calls, best.calibration, [chosen]))
 
     @property
     def _tuning(self) -> Tuning:
@@ -126,7 +140,7 @@ class _Recovery:
             self._keep_if_better(name, *map(self._best.tuned, tunings))
 
     def _keep_if_better(self, name: str, *twins: Pipeline) -> bool:
-        """Of several, each is tried only if the one before it was the best so far."""
+        """Of several, the first that is worse than the one before it ends the search."""
         quality, best, final = -math.inf, self._best, self._final
         for twin in twins:
             graph = twin.final_graph()
