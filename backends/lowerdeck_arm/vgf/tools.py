@@ -28,9 +28,13 @@ DRIVER = Requirement(
 )
 
 
+def layer_folder() -> Path:
+    return Path(str(importlib.resources.files("emulation_layer")), "deploy")
+
+
 def emulation_environment() -> dict[str, str]:
     """Libraries are looked up by the environment that a process started with."""
-    layers = importlib.resources.files("emulation_layer") / "deploy"
+    layers = layer_folder()
     libraries = [layers / "lib", layers / "lib64", _DRIVER_FOLDER / "lib"]
     paths = [*map(str, libraries), os.environ.get("LD_LIBRARY_PATH")]
     return {
