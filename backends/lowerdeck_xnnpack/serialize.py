@@ -1,10 +1,11 @@
 """Writes a subgraph in the format that ExecuTorch's `XnnpackBackend` reads."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Union, get_origin, get_type_hints
 
 import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
@@ -51,7 +52,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     nodes: list[Any] = []
     packings: dict[Tensor, str] = {}
     for call in _live(calls, outputs):
-        fields = {
+        given = {
             name: ids.setdefault(v, len(ids))
             if isinstance(v, Tensor)
             else _NO_ID
@@ -64,7 +65,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
         bounds = call.clamp and schema.OutputMinMax(
             *(b if math.isfinite(b) else f"{b:+}" for b in call.clamp)
         )
-        nodes.append(schema.XNode(getattr(schema, f"XNN{call.kind}")(**fields), len(nodes), bounds))
+        nodes.append(schema.XNode(getattr(schema, f"XNN{call.kind}")(**given), len(nodes), bounds))
     constants = _Constants()
     values = []
     for tensor, index in ids.items():
@@ -74,9 +75,30 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
         "0", nodes, values, len(externals), list(range(len(inputs))),
         list(range(len(inputs), len(externals))), constants.entries,
     )  # fmt: skip
-    return Delegate(
-        "XnnpackBackend", serialize_xnnpack_binary(graph, bytearray()), named_data=constants.named
-    )
+    blob = serialize_xnnpack_binary(schema.XNNGraph(**_as_json(graph)), bytearray())
+    return Delegate("XnnpackBackend", blob, named_data=constants.named)
+
+
+def _as_json(value: Any) -> Any:
+    """ExecuTorch's own encoder reads a class's type hints anew for each field of each object."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if not is_dataclass(value):
+        return value
+    members = {}
+    for name, member in vars(value).items():
+        members[name] = _as_json(member)
+        if name in _unions(type(value)):
+            members[f"{name}_type"] = type(member).__name__
+    return members
+
+
+@functools.cache
+def _unions(kind: Any) -> set[str]:
+    """A flatbuffer's JSON names the type of these. The schema gives their own types as strings."""
+    hints = get_type_hints(kind)
+    quoted = (each.name for each in fields(kind) if isinstance(each.type, str))
+    return {name for name in quoted if get_origin(hints[name]) is Union}
 
 
 def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:

@@ -18,6 +18,7 @@ from lowerdeck.ir.program import adopt, copy_program, inputs_with_specs, results
 from lowerdeck.ir.state import is_shared
 from lowerdeck.passes.blocks import inline_idle_blocks
 from lowerdeck.passes.llama_ops import spell_out_llama_ops
+from lowerdeck.passes.view_writes import spell_out_view_writes
 
 # Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
 _ALWAYS_FRESH = (
@@ -35,6 +36,8 @@ def remove_mutation(program: ExportedProgram) -> None:
         for node, spec in inputs_with_specs(program)
         if spec.kind == InputKind.BUFFER and spec.target not in written
     }
+    writes = [n for n in program.graph.nodes if _writes(n) and is_tensor(n) and _keeps_dtype(n)]
+    spell_out_view_writes(program.graph, writes, _may_alias)
     swaps = _unobserved_writes(program.graph, set(buffers))
     bodies = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)][1:]
     writes_within = any(_writes(node) for body in bodies for node in body.graph.nodes)
