@@ -141,15 +141,24 @@ class Editor:
                 if schema is None or (schema.returns and not schema.is_mutable):
                     self.graph.erase_node(node)
 
-    def finish(self) -> ExportedProgram:
-        """Drop what is no longer used, and bring the signature and the code up to date."""
-        self.remove_dead_code()
-        unused = [node for node in self.constants if not node.users]
+    def set_operand(self, node: Node, position: int, data: torch.Tensor) -> None:
+        """Give a node another constant. The old one's memory is free at once, if it is unused."""
+        old = node.args[position]
+        node.update_arg(position, self.constant(data))
+        if isinstance(old, Node) and old in self.constants and not old.users:
+            self._release([old])
+
+    def _release(self, unused: list[Node]) -> None:
         constants.unregister(self.program, {node.name for node in unused})
         for node in unused:
             self._holders.pop(id(self.constants.pop(node)), None)
             self.graph.erase_node(node)
-        self._scalars = {key: node for key, node in self._scalars.items() if node.users}
+        self._scalars = {key: node for key, node in self._scalars.items() if not node._erased}
+
+    def finish(self) -> ExportedProgram:
+        """Drop what is no longer used, and bring the signature and the code up to date."""
+        self.remove_dead_code()
+        self._release([node for node in self.constants if not node.users])
         sync_signature(self.program)
         self.program.graph_module.recompile()
         return self.program

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -83,21 +84,22 @@ class Numerics:
         self._moments = moments
         return None
 
-    def _first_change(self, program: Program, moments: dict[str, Tensor]) -> Origin | None:
+    def _first_change(self, program: Program, moments: dict[str, list[float]]) -> Origin | None:
         for node in program.graph.nodes:
             now, before = moments.get(key_of(node)), self._moments.get(key_of(node))
-            if None not in (now, before) and not torch.allclose(now, before, 1e-3, 0, True):  # type: ignore[arg-type]
+            if now and before and not np.allclose(now, before, 1e-3, 0, True):
                 return node.meta.get("origin") or describe(node)
         return None
 
-    def _run(self, program: Program) -> tuple[list[Any], dict[str, Tensor]]:
+    def _run(self, program: Program) -> tuple[list[Any], dict[str, list[float]]]:
         """The outputs, and for each value two sums that no change of layout alters."""
         moments = {}
 
         def visit(node: Node, value: Any) -> None:
             if node.op == "call_function" and is_float(node) and node.target not in MOVEMENT:
-                wide = value.double()
-                moments[key_of(node)] = torch.stack([wide.abs().sum(), wide.square().sum()])
+                # As plain numbers: tiny tensors between large ones keep their memory from reuse.
+                sums = (torch.linalg.vector_norm(value, n, dtype=torch.double) ** n for n in (1, 2))
+                moments[key_of(node)] = list(map(float, sums))
 
         # State and random numbers start alike each time.
         with torch.random.fork_rng(devices=[]), torch.no_grad():

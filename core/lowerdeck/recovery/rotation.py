@@ -188,13 +188,13 @@ class _Stream:
     def turn(self, rotation: Tensor, precision: str | None) -> None:
         editor, held = self._editor, self._editor.constants
         for layer in self._readers:
-            layer.update_arg(1, editor.constant(_turned(held[arg(layer, 1)], 1, rotation)))
+            editor.set_operand(layer, 1, _turned(held[arg(layer, 1)], 1, rotation))
         for layer in self._writers:
             is_table = weight_position(layer) == 0
             for position, axis in [(0, 1)] if is_table else [(1, 0), (2, 0)]:
                 if arg(layer, position) is not None:
                     data = _turned(held[arg(layer, position)], axis, rotation)
-                    layer.update_arg(position, editor.constant(data))
+                    editor.set_operand(layer, position, data)
         for user, source, axis in self._constants:
             user.replace_input_with(source, editor.constant(_turned(held[source], axis, rotation)))
         for norm in self._gained:

@@ -150,14 +150,18 @@ class Judge:
         noise, signal = torch.zeros(2, len(watched), dtype=torch.float64)
         for call, expected in zip(self._calls, self._exact, strict=True):
             for at, (rough, exact) in enumerate(zip(run(Evaluator, call), expected, strict=True)):
-                real, error = (
-                    real_part(exact),
-                    rough - exact if rough.shape == exact.shape else exact,
-                )
-                noise[at] += error.where(real, 0).nan_to_num().double().square().sum()
-                signal[at] += exact.where(real, 0).double().square().sum()
-        ratio = (noise / signal)[signal > 0].mean().nan_to_num(0).item()
+                real = real_part(exact)
+                error = rough - exact if rough.shape == exact.shape else exact
+                noise[at] += _length(error.where(real, 0).nan_to_num_())
+                signal[at] += _length(exact.where(real, 0))
+        ratio = (noise / signal)[signal > 0].square().mean().nan_to_num(0).item()
         return -10 * math.log10(ratio) if ratio else math.inf
+
+
+def _length(values: Tensor) -> Tensor:
+    """Of all rows, added up. In a sum of squares, a few tokens that flip by chance would decide."""
+    rows = values.flatten(2) if values.ndim > 3 else torch.atleast_1d(values)
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.double).sum()
 
 
 @torch.no_grad()

@@ -1,7 +1,9 @@
 """Tries each way to win accuracy back, and keeps those that help on held-out calls."""
 
+import ctypes
 import dataclasses
 import functools
+import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -29,6 +31,7 @@ from lowerdeck.util import progress
 
 # A smaller gain may be chance.
 _LEAST_GAIN_DB = 0.05
+_BYTES_WORTH_COLLECTING = 2**22
 
 
 def recover(pipelines: Mapping[str, Pipeline]) -> dict[str, Pipeline]:
@@ -74,12 +77,17 @@ class _Recovery:
             rotate_streams, calls=calls, shared=shared, precision=self._in_8_bits()
         )
         has_ranges = any(each.activations for each in schemes_by_origin(self._final).values())
+        self._begin("rotate")
         if not self._rewrite("rotate", turn) and has_ranges:
+            self._begin("fold_gains")
             self._rewrite("fold_gains", functools.partial(fold_gains, shared=shared))
+        self._begin("center_keys")
         if has_ranges and (center := centering(Editor(self._best.canonical), calls, shared)):
             self._rewrite("center_keys", center)
         schemes = schemes_by_origin(self._final)
+        self._begin("equalize")
         if move := equalization(Editor(self._best.canonical), schemes, calls, shared):
+            self._free_memory()
             self._rewrite("equalize", move)
         self._tune(
             "ranges",
@@ -88,6 +96,7 @@ class _Recovery:
         self._tune("round", lambda: rounded_weights(self._final, calls, self._with(inherited)))
         self._tune("biases", lambda: corrected_biases(self._final, calls, self._tuning))
         self._best.recovery = self._steps
+        self._free_memory()
         return self._with_ranges_of_all_data()
 
     def _with_ranges_of_all_data(self) -> Pipeline:
@@ -115,8 +124,18 @@ class _Recovery:
             None if main.schemes[0] in wide or not wide else min(wide, key=lambda s: s.width).name
         )
 
-    def _rewrite(self, name: str, edit: Callable[[Editor], object]) -> bool:
+    def _begin(self, name: str) -> None:
         progress.announce(f"recover: {name}")
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        """Graphs have cycles, so the weights of those that were dropped wait for the collector."""
+        if sum(data.nbytes for data in self._final.constants.values()) > _BYTES_WORTH_COLLECTING:
+            gc.collect()
+            # glibc keeps what a pass over the data has freed, and the next weights go elsewhere.
+            getattr(ctypes.pythonapi, "malloc_trim", id)(0)
+
+    def _rewrite(self, name: str, edit: Callable[[Editor], object]) -> bool:
         outcome: list[object] = []
         each = OwnPass(name, lambda editor: outcome.append(edit(editor)))
         try:
@@ -135,7 +154,7 @@ class _Recovery:
         return Numerics(program, [x for node, x in zip(given, call, strict=True) if node in wanted])
 
     def _tune(self, name: str, find: Callable[[], list[Tuning]]) -> None:
-        progress.announce(f"recover: {name}")
+        self._begin(name)
         if tunings := find():
             self._keep_if_better(name, *map(self._best.tuned, tunings))
 
@@ -143,6 +162,7 @@ class _Recovery:
         """Of several, the first that is worse than the one before it ends the search."""
         quality, best, final = -math.inf, self._best, self._final
         for twin in twins:
+            self._free_memory()
             graph = twin.final_graph()
             if (found := self._judge.quality_db(graph)) <= quality:
                 break

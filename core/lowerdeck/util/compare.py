@@ -13,21 +13,26 @@ FP32_DB, FP16_DB = 60.0, 35.0
 QUANTIZED_SLACK_DB = 3.0
 # An all-zero output has no signal to compare the noise with, so this stands for its level.
 _SILENCE = 1e-4
+_VALUES_AT_ONCE = 2**20
 
 
 def snr_db(actual: Tensor, expected: Tensor) -> float:
     """Signal-to-noise ratio. Infinities and NaNs must match, and then are left out."""
     actual, expected = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, expected))
-    actual, expected = actual.double().reshape(-1), expected.double().reshape(-1)
-    finite = expected.isfinite()
-    if not finite.all():
-        if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
-            return -math.inf
-        actual, expected = actual[finite], expected[finite]
-    noise = (actual - expected).square().sum().item()
+    noise = signal = count = 0.0
+    pieces = (x.reshape(-1).split(_VALUES_AT_ONCE) for x in (actual, expected))
+    for pair in zip(*pieces, strict=True):
+        ours, theirs = (x.double() for x in pair)
+        finite = theirs.isfinite()
+        if not finite.all():
+            if not torch.allclose(ours[~finite], theirs[~finite], equal_nan=True):
+                return -math.inf
+            ours, theirs = ours[finite], theirs[finite]
+        noise += (ours - theirs).square().sum().item()
+        signal, count = signal + theirs.square().sum().item(), count + len(theirs)
     if not math.isfinite(noise):
         return -math.inf
-    signal = expected.square().sum().item() or _SILENCE**2 * len(expected)
+    signal = signal or _SILENCE**2 * count
     return 10 * math.log10(signal / noise) if noise else math.inf
 
 
