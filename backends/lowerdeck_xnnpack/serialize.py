@@ -85,10 +85,11 @@ def _as_json(value: Any) -> Any:
         return list(map(_as_json, value))
     if not is_dataclass(value):
         return value
-    members = {}
+    members: dict[str, Any] = {}
+    kind: Any = type(value)
     for name, member in vars(value).items():
         members[name] = _as_json(member)
-        if name in _unions(type(value)):
+        if name in _unions(kind):
             members[f"{name}_type"] = type(member).__name__
     return members
 
