@@ -200,3 +200,11 @@ def test_long_softmax_and_layer_norm():
 def test_manual(run_page):
     run_page(ROOT / "docs/backends/arm.md")
     assert_support_table_is_current("arm")
+
+
+@pytest.mark.parametrize("join", [torch.maximum, lambda a, b: torch.cat([a, b])])
+def test_a_wide_neighbour_does_not_coarsen_an_operand_for_its_other_readers(join):
+    model = Lambda(lambda x, y, head: (x.tanh(), head(join(x, y))), head=torch.nn.Linear(16, 4))
+    inputs = torch.randn(8, 16), 100 * torch.randn(8, 16)
+    lowered = lowerdeck.lower(model, inputs, "tosa-int8", calibration=[inputs])
+    assert lowered.verify()[0].outputs[0].snr_db > 35

@@ -25,6 +25,7 @@ from lowerdeck.quantize.masks import MARGIN, softmax_feeders
 _Slot = tuple[Node, Activations]
 # How many times wider than the other one end of a carried state may be calibrated.
 _STATE_SPREAD = 8
+_MOST_COARSER = 16
 
 
 def quantized_operands(editor: Editor, node: Node) -> list[Node]:
@@ -65,6 +66,24 @@ class Assignment:
     def operand(self, node: Node, source: Node) -> Encoding:
         shared = self.output(node) if self._shares_scale(node) else None
         return shared or self._encodings[self._groups[source, _activations(node)]]
+
+    def coarsened(self) -> set[tuple[Node, Node]]:
+        """Each op with an operand that sharing its scale makes far too coarse for other readers."""
+        found = set()
+        for node in filter(self._shares_scale, self.ops):
+            operands, grid = quantized_operands(self._editor, node), self.output(node)
+            for operand in operands if len(operands) > 1 else ():
+                source, is_read_elsewhere = operand, len(operand.users) > 1
+                while source not in self.seen and source.target in MOVEMENT:
+                    source = arg(source)
+                    is_read_elsewhere |= len(source.users) > 1
+                is_computed = source in self.seen and source not in self._editor.constants
+                if grid and is_read_elsewhere and is_computed:
+                    low, high = self.seen[source].bounds
+                    own = Encoding.for_range(low, high, _activations(node))
+                    if low < high and own.scale * _MOST_COARSER <= grid.scale:
+                        found.add((node, operand))
+        return found
 
     def keep_state_on_one_scale(self, calibration: Calibration) -> None:
         """For integer inputs and outputs, which leave no float to carry state between calls."""

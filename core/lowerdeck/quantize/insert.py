@@ -41,6 +41,7 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
     assignment = Assignment(editor, placer.targets, calibration, mixed.watched() if mixed else ())
     if mixed:
         is_widened, apart = mixed.widen(placer, assignment.seen), mixed.kept_apart(assignment.seen)
+        apart |= assignment.coarsened()
         if is_widened or apart:
             assignment = Assignment(editor, placer.targets, calibration, apart=apart)
     if placer.targets.main.integer_io:
