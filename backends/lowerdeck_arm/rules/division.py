@@ -12,6 +12,7 @@ from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
+from lowerdeck.tables import has_one_tensor
 from lowerdeck_arm.builder import Builder, encoding_of
 from lowerdeck_arm.rules.arithmetic import (
     BYTES,
@@ -24,7 +25,7 @@ from lowerdeck_arm.rules.arithmetic import (
     rescale,
     table,
 )
-from lowerdeck_arm.rules.elementwise import function_of_one_tensor, has_one_tensor
+from lowerdeck_arm.rules.elementwise import function_of_one_tensor
 from lowerdeck_arm.tosa import Tensor, scalar
 
 DIVISION_RULES = rules = Rules()

@@ -1,13 +1,13 @@
 """Rules for elementwise arithmetic and activations."""
 
 import dataclasses
-from typing import Any
 
 import torch
 
+from lowerdeck import tables
 from lowerdeck.errors import require
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import aten, clamp_bounds, parameters
+from lowerdeck.ir.nodes import aten, clamp_bounds
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_arm.builder import Builder, encoding_of
 from lowerdeck_arm.rules import arithmetic
@@ -23,65 +23,16 @@ _FLOAT_UNARY = {
         *("reciprocal", "rsqrt", "sigmoid", "sin", "tanh"),
     )
 }
-# In integers, any function of one tensor is a table.
-_TABLES = [
-    *_FLOAT_UNARY,
-    *(
-        getattr(aten, name).default
-        for name in (
-            *("acos", "acosh", "asin", "asinh", "atan", "atanh", "celu", "cosh", "elu", "erfc"),
-            *("exp2", "expm1", "frac", "gelu", "hardshrink", "hardsigmoid", "hardswish"),
-            *("leaky_relu", "log10", "log1p", "log2", "log_sigmoid", "logit", "mish", "neg"),
-            *("round", "sign", "silu", "sinh", "softplus", "softshrink", "sqrt", "tan"),
-            *("threshold", "trunc"),
-            *("digamma", "erfinv", "i0", "lgamma", "sinc"),
-        )
-    ),
-    *(aten.round.decimals, aten.pow.Tensor_Scalar, aten.pow.Scalar),
-    aten.div.Tensor,
-]
-
-
-def _is_number(value: Value) -> bool:
-    return value.data is not None and value.data.numel() == 1
-
-
-def _tensors(op: Op) -> list[Value]:
-    arguments = (getattr(op, name) for name, _, _ in parameters(op.target))
-    return [v for v in arguments if isinstance(v, Value) and not _is_number(v)]
-
-
-def has_one_tensor(op: Op) -> bool:
-    return len({value.node for value in _tensors(op)}) == 1
 
 
 def _as_table(op: Op, out: Builder) -> Tensor:
-    """The op itself fills the table, from its one computed operand and its constant numbers."""
-    to = encoding_of(op.output)
-    arguments = {name: getattr(op, name) for name, _, _ in parameters(op.target)}
-    require(has_one_tensor(op), "it has two tensor operands")
-    tensors = _tensors(op)
-    require(to and tensors[0].encoding, f"the target does not have it for {tensors[0].dtype}")
+    """In integers, any function of one tensor is a table."""
+    (operand, function), to = tables.as_function(op), encoding_of(op.output)
     assert to is not None
-
-    def function(x: torch.Tensor) -> torch.Tensor:
-        def given(value: Any) -> Any:
-            if not isinstance(value, Value):
-                return value
-            grid = encoding_of(value)
-            if value.data is None or grid is None:
-                return x if value.data is None else value.data.reshape([])
-            return grid.dequantize(value.data).reshape([])
-
-        flags = [(name, keyword) for name, _, keyword in parameters(op.target)]
-        positional = [given(arguments[name]) for name, keyword in flags if not keyword]
-        keywords = {name: given(arguments[name]) for name, keyword in flags if keyword}
-        return op.target(*positional, **keywords).clamp(*op.clamp)
-
-    return arithmetic.table(out, out.as_produced(out.read(tensors[0]))[0], function, to)
+    return arithmetic.table(out, out.as_produced(out.read(operand))[0], function, to)
 
 
-@rules.add(*_TABLES)
+@rules.add(*tables.FUNCTIONS)
 def function_of_one_tensor(op: Op, out: Builder) -> None:
     if op.output.encoding:
         out.write(op, _as_table(op, out))
@@ -117,7 +68,9 @@ def add_subtract_multiply(op: Op, out: Builder) -> None:
         f"the target has no arithmetic in {op.output.dtype}",
     )
     # A table is free where it follows another op, and costs nothing if it changes no integer.
-    if a.dtype == torch.int8 and (_is_number(op.input) or _is_number(op.other) or a is b):
+    if a.dtype == torch.int8 and (
+        tables.is_number(op.input) or tables.is_number(op.other) or a is b
+    ):
         out.write(op, _as_table(op, out))
         return
     a, b = out.as_produced(a, b)
