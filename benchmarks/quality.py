@@ -1,5 +1,6 @@
-"""Accuracy of trained models on real data: `python -m benchmarks.quality`."""
+"""Accuracy of trained models on real data: `python -m benchmarks.quality [--recover]`."""
 
+import argparse
 import warnings
 
 import torch
@@ -18,12 +19,12 @@ def _placement(lowered: lowerdeck.Lowered) -> str:
     return f"{len(lowered.report.partitions)} partitions, {len(lowered.report.fallbacks)} host ops"
 
 
-def _resnet() -> None:
+def _resnet(recover: bool) -> None:
     """Tests on one photograph, and calibrates on the others."""
     model, (photo,) = pretrained.resnet18()
     others = [(x,) for x in pretrained.photographs().values() if not torch.equal(x, photo)]
     for target in _FOR_RESNET:
-        lowered = lowerdeck.lower(model, (photo,), target, calibration=others)
+        lowered = lowerdeck.lower(model, (photo,), target, calibration=others, recover=recover)
         (actual,), expected = lowered.run(photo), model(photo)
         top = "the same" if actual.argmax() == expected.argmax() else "another"
         ratio = snr_db(actual, expected)
@@ -43,12 +44,12 @@ def _resnet_beside_stock() -> None:
             print(f"resnet18 xnnpack-int8 on {name}: stock {theirs:.1f} dB, ours {mine:.1f} dB")
 
 
-def _minilm() -> None:
+def _minilm(recover: bool) -> None:
     """Tests on one sentence, and calibrates on the others."""
     model, example = pretrained.minilm()
     others = [pretrained.tokenized(sentence) for sentence in pretrained.SENTENCES[1:]]
     for target in _FOR_MINILM:
-        lowered = lowerdeck.lower(model, example, target, calibration=others)
+        lowered = lowerdeck.lower(model, example, target, calibration=others, recover=recover)
         (actual,), expected = lowered.run(*example), model(*example)
         ratio, cosine = snr_db(actual, expected), cosine_similarity(actual, expected).item()
         print(f"minilm {target}: {ratio:.1f} dB, cosine {cosine:.4f}, {_placement(lowered)}")
@@ -66,13 +67,19 @@ def _distilgpt2() -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recover", action="store_true", help="for the models that have data")
+    recover = parser.parse_args().recover
     warnings.simplefilter("ignore")
     for target in ("xnnpack-int8", "cadence-int8"):
-        in_float, as_lowered = digits.accuracies(target)
+        in_float, as_lowered = digits.accuracies(target, recover=recover)
         print(f"digits {target}: {as_lowered:.1f}%, and {in_float:.1f}% in PyTorch")
     with torch.no_grad():
-        for measure in (_resnet, _resnet_beside_stock, _minilm, _distilgpt2):
-            measure()
+        _resnet(recover)
+        _minilm(recover)
+        if not recover:
+            _resnet_beside_stock()
+            _distilgpt2()
 
 
 if __name__ == "__main__":
