@@ -47,9 +47,8 @@ def accuracies(target: str, recover: bool = False) -> tuple[float, float]:
     """Held-out accuracy in percent, in PyTorch and as lowered."""
     model, example = trained()
     images, _, held_out, labels = split()
-    lowered = lowerdeck.lower(
-        model, example, target, calibration=[(x,) for x in images[:128].split(1)]
-    )
+    batches = [(x,) for x in images[:128].split(1)]
+    lowered = lowerdeck.lower(model, example, target, calibration=batches, recover=recover)
     lowered.verify()
 
     def accuracy(classify: Callable[[Tensor], Tensor]) -> float:
