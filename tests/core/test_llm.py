@@ -1,5 +1,6 @@
 """`lowerdeck llm` and `lowerdeck generate`, on tiny models of the library's own classes."""
 
+import json
 import subprocess
 import sys
 
@@ -188,3 +189,22 @@ def test_pretrained_in_bf16(by_torchao):
         sum(each.ops.get("aten.linear.default", 0) for each in lowered.report.partitions) == layers
     )
     assert not lowered.report.substitutions and lowered.run(**given)[0].dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["qnn-16a4w", "coreml-fp16"])
+def test_two_pretrained_layers_are_one_partition_for_each_method(target, cli, tmp_path):
+    name, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "cut"
+    transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    pte, flags = tmp_path / "cut.pte", ["--max-context", 64, "--chunk", 8, "--json"]
+    status, report, error = cli("llm", folder, "-t", target_or_skip(target), "-o", pte, *flags)
+    assert status == 0, error
+    report = json.loads(report)
+    assert sorted(each["method"] for each in report["partitions"]) == ["decode", "prefill"]
+    assert len(report["verification"]) == 2
+    prompt = "The history of the bicycle begins in the early years of the"
+    status, text, error = cli("generate", pte, "--prompt", prompt, "--max-tokens", 2)
+    assert status == 0 and text.strip(), error
