@@ -22,6 +22,8 @@ MASKS = {
     "from a table": lambda at: torch.ones(ROOM, ROOM).tril().bool()[at],
     "additive": lambda at: torch.where(at[:, None] >= SLOTS, 0.0, -math.inf)[None, None],
     "window": lambda at: (at[:, None] >= SLOTS) & (at[:, None] - 14 < SLOTS),
+    "narrow": lambda at: (at[:, None] >= SLOTS) & (at[:, None] - 3 < SLOTS),
+    "narrow with a sink": lambda at: MASKS["narrow"](at) | (SLOTS == 0),
     "prefix": lambda at: (at[:, None] >= SLOTS) | (SLOTS < 3),
     "empty first row": lambda at: at[:, None] > SLOTS,
     "by head": lambda at: (at[:, None] >= SLOTS) * torch.arange(1.0, 5.0)[:, None, None],
@@ -74,12 +76,13 @@ def lowered_and_run(model, runner=LlmRunner(), takes_all_positions=False):  # no
 
 
 def attention_calls(lowered):
-    """For each call of the kernel, whether it is causal, and so reads only what is filled."""
+    """For each call of the kernel, "causal" if it reads what is filled, or else how many rows."""
     plan = Pte(lowered.buffer).plans["forward"]
     calls = [each.instr_args for each in plan.chains[0].instructions]
     calls = [each for each in calls if isinstance(each, schema.KernelCall)]
     own = [each for each in calls if plan.operators[each.op_index].name == "llama::custom_sdpa"]
-    return [plan.values[each.args[6]].val.bool_val for each in own]
+    given = [[plan.values[at].val for at in each.args] for each in own]
+    return ["causal" if args[6].bool_val else args[1].sizes[1] for args in given]
 
 
 @pytest.mark.parametrize("time_first", [False, True])
@@ -88,15 +91,15 @@ def test_a_cache_is_written_and_read_in_place(mask, time_first):
     lowered = lowered_and_run(Layer(mask, time_first))
     assert "llama::update_cache.out" in lowered.report.kernels
     assert not {"aten::copy_", "aten::index_put.out"} & set(lowered.report.kernels)
-    is_causal = mask in ("causal", "from a table", "additive")
-    assert attention_calls(lowered) == ([] if mask == "by head" else [is_causal])
+    read = dict.fromkeys(("causal", "from a table", "additive"), "causal") | {"narrow": 3 + 8 - 1}
+    assert attention_calls(lowered) == ([] if mask == "by head" else [read.get(mask, ROOM)])
 
 
 @pytest.mark.parametrize("time_first", [False, True])
 def test_positions_that_may_come_in_any_order(time_first):
     lowered = lowered_and_run(Layer("causal", time_first, True), takes_all_positions=True)
     assert "llama::update_cache_with_indices.out" in lowered.report.kernels
-    assert attention_calls(lowered) == [False]
+    assert attention_calls(lowered) == [ROOM]
 
 
 def test_a_plain_runtime_needs_no_cache_kernel():
@@ -127,7 +130,7 @@ class CallsTheKernels(Layer):
 def test_a_model_that_calls_the_kernels_itself(runner, in_one):
     load_llm_kernels()
     lowered = lowered_and_run(CallsTheKernels(in_one), runner)
-    assert attention_calls(lowered) == ([True] if runner else [])
+    assert attention_calls(lowered) == (["causal"] if runner else [])
 
 
 def test_one_method_attends_to_all_that_another_has_cached():
@@ -149,4 +152,4 @@ def test_one_method_attends_to_all_that_another_has_cached():
     inputs = {"fill": (torch.randn(1, 2, ROOM, WIDTH),), "forward": (torch.randn(1, 2, 3, WIDTH),)}
     lowered = lowerdeck.lower(models, inputs, runner=LlmRunner())
     lowered.verify()
-    assert attention_calls(lowered) == [False]
+    assert attention_calls(lowered) == [ROOM]

@@ -26,6 +26,8 @@ from lowerdeck.rewrites.attention import attention_as_products, bias_of, only_li
 ATTENTION = aten.scaled_dot_product_attention.default
 KERNEL_REASON = "the runner has a kernel that works on the cache in place"
 _HEADS_FIRST = [0, 2, 1, 3]
+# With a mask the kernel reads all that it is given. Copying a window out pays if so many would fit.
+_WINDOWS_IN_CACHE = 2
 
 
 def take_attention_apart(editor: Editor) -> None:
@@ -136,17 +138,24 @@ class _CacheKernels:
         fits = axis == other_axis and shape_of(key) == shape_of(value) and len(query) == 4
         if not (is_state and fits and same_size(query[0], shape_of(key)[0])) or arg(node, 4):
             return
-        positions = self._written.get(key)
-        is_causal = bool(mask and positions and positions.is_causal(mask))
-        is_causal = is_causal and same_size(query[2], shape_of(positions.node)[0])  # type: ignore[union-attr]
-        keys, values = (self._tracer.wrap(each) for each in (key, value))
+        positions, capacity = self._written.get(key), shape_of(key)[axis]
+        is_aligned = positions and same_size(query[2], shape_of(positions.node)[0])
+        window = positions.window(mask) if positions and is_aligned and mask else None
 
         def attend(query: Tensor, *args: Any, scale: float | None = None, **_: Any) -> Tensor:
-            start = self._tracer.wrap(positions.node).long()[0] if is_causal and positions else None
+            keys, values = (self._tracer.wrap(each) for each in (key, value))
+            start, mask = None, args[2]
+            if positions and window:
+                first = self._tracer.wrap(positions.node).long()[0]
+                reach = window + positions.counts[1] - 1
+                if window == capacity:
+                    start, mask = first, None
+                elif reach * _WINDOWS_IN_CACHE <= capacity:
+                    rows = (first - (window - 1)).clamp(0, capacity - reach) + torch.arange(reach)
+                    keys, values = (each.index_select(axis, rows) for each in (keys, values))
+                    mask = mask.index_select(-1, rows)
             start = torch.tensor(0) if is_top_left else start
-            return _on_kernel(
-                query, keys, values, axis, start, None if is_causal else args[2], scale
-            )
+            return _on_kernel(query, keys, values, axis, start, mask, scale)
 
         _replace(self._tracer, node, attend)
 

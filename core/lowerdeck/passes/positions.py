@@ -1,4 +1,4 @@
-"""Finds out whether a cache's positions count up, and whether a mask is the causal one for them.
+"""Finds out whether a cache's positions count up, and whether a mask is causal or a window.
 
 Models spell both in many ways. So the ops that make them are run, for each position of the cache.
 """
@@ -34,7 +34,7 @@ class Positions:
         self._editor, self.node, self._capacity = editor, node, capacity
         self._count = settled(shape_of(node)[0])
         self._first: Node | None = None  # the one integer that they are made from
-        self._causal: dict[Node, bool] = {}
+        self._windows: dict[Node, int | None] = {}
 
     @functools.cached_property
     def count_up(self) -> bool:
@@ -42,22 +42,39 @@ class Positions:
             return True
         return self._holds(self.node, lambda value, wanted: value.equal(wanted))
 
-    def is_causal(self, mask: Node) -> bool:
-        """Whether each row sees all positions up to its own, and no others."""
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The fewest and the most positions in one call."""
+        ends = (self._count,) * 2 if isinstance(self._count, int) else size_range(self._count)
+        least, most = (min(max(int(count), 1), self._capacity) for count in ends)
+        return least, most
+
+    def window(self, mask: Node) -> int | None:
+        """How many positions each row sees, if they are the last ones up to its own.
+
+        For a causal mask, that is the capacity.
+        """
+        if mask not in self._windows:
+            is_own = self._holds(self.node, lambda value, wanted: value.equal(wanted))
+            self._windows[mask] = self._window(mask) if is_own else None
+        return self._windows[mask]
+
+    def _window(self, mask: Node) -> int | None:
+        width = 0
 
         def matches(value: Tensor, positions: Tensor) -> bool:
-            seen = torch.arange(self._capacity) <= positions[:, None]
-            if value.numel() != seen.numel() or value.shape[-1] != self._capacity:
+            nonlocal width
+            age = positions[:, None] - torch.arange(self._capacity)
+            if value.numel() != age.numel() or value.shape[-1] != self._capacity:
                 return False
-            value = value.reshape(seen.shape)
-            if value.dtype == torch.bool:
-                return value.equal(seen)
-            return bool(torch.where(seen, value == 0, value <= _SHUT_OUT).all())
+            value = value.reshape(age.shape)
+            is_bool = value.dtype == torch.bool
+            is_open, is_shut = (value, ~value) if is_bool else (value == 0, value <= _SHUT_OUT)
+            # The first case ends at the cache's last position, whose row shows a whole window.
+            width = width or int(is_open[-1].sum())
+            return width > 0 and bool(is_open.where((age >= 0) & (age < width), is_shut).all())
 
-        if mask not in self._causal:
-            is_own = self._holds(self.node, lambda value, wanted: value.equal(wanted))
-            self._causal[mask] = is_own and self._holds(mask, matches)
-        return self._causal[mask]
+        return width if self._holds(mask, matches) else None
 
     def _holds(self, node: Node, test: Any) -> bool:
         try:
@@ -71,8 +88,7 @@ class Positions:
 
     def _cases(self) -> Iterator[tuple[int, int]]:
         """The longest calls that fill the cache, and the shortest at either end."""
-        ends = (self._count,) * 2 if isinstance(self._count, int) else size_range(self._count)
-        least, most = (min(max(int(count), 1), self._capacity) for count in ends)
+        least, most = self.counts
         step = max(most, self._capacity // _MOST_RUNS)
         yield from ((self._capacity - most, most), (self._capacity - least, least), (0, least))
         yield from ((first, most) for first in range(0, self._capacity - most, step))
