@@ -81,6 +81,14 @@ def test_a_program_for_the_plain_runtime(target, methods):
         next(made.after([3] * 24, 1))
 
 
+def test_recovery_and_repair_take_a_model_with_a_cache():
+    job = LanguageModel(tiny(), registry.make_target("xnnpack-8da4w"), 24, 4)
+    text = torch.randint(96, (200,), generator=torch.Generator().manual_seed(0)).tolist()
+    plain, better = job.lower(text), job.lower(text, recover=True, repair=True)
+    before, after = (x.verify(calls=job.first_calls(text))[0].outputs[0] for x in (plain, better))
+    assert after.snr_db > before.snr_db and not better.report.repairs
+
+
 def test_generation_stops_at_an_end_token():
     model = tiny()
     expected = greedy(model, PROMPT, 6)

@@ -13,6 +13,12 @@ _SELECTOR = "a module's path or class name, or an op such as aten.softmax"
 Precision = Annotated[
     list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
 ]
+Recover = Annotated[
+    bool, typer.Option(help="Win accuracy back in the same formats. It needs --calibration.")
+]
+Repair = Annotated[
+    bool, typer.Option(help="Run each compiled partition, and work around a miscompiled op.")
+]
 Command = Callable[..., Any]
 T = TypeVar("T")
 
@@ -39,9 +45,7 @@ class Flags:
     precision_file: Annotated[
         Path | None, typer.Option(help="A file from --save-precision, to repeat its choice.")
     ] = None
-    recover: Annotated[
-        bool, typer.Option(help="Win accuracy back in the same formats. It needs --calibration.")
-    ] = False
+    recover: Recover = False
     min_snr_db: Annotated[
         float | None, typer.Option(help="Widen the cheapest ops until the outputs reach this.")
     ] = None
@@ -69,9 +73,7 @@ class Flags:
         list[str] | None,
         typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
     ] = None
-    repair: Annotated[
-        bool, typer.Option(help="Run each compiled partition, and work around a miscompiled op.")
-    ] = True
+    repair: Repair = True
     max_detections: Annotated[
         int | None, typer.Option(min=1, help="The most boxes that non-maximum suppression keeps.")
     ] = None

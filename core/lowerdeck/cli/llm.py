@@ -9,7 +9,7 @@ import typer
 from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli import requests as shared
-from lowerdeck.cli.flags import Precision
+from lowerdeck.cli.flags import Precision, Recover, Repair
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
@@ -42,6 +42,8 @@ def llm(
         Path | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
     ] = None,
     precision: Precision = None,
+    recover: Recover = False,
+    repair: Repair = False,
     verify: Annotated[bool, typer.Option(help="Check a prompt and a few steps.")] = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -62,10 +64,13 @@ def llm(
         name, made = options.only_argument(rest, "model"), registry.make_target(target, **settings)
         job = LanguageModel(hub.load_model(name), made, max_context, chunk, cache_kernels)
         tokenizer = hub.load_tokenizer(name)
-        if made.schemes[0].activations and not calibration:
-            progress.warn("ranges come from the prompt alone: give --calibration some real text")
+        if (made.schemes[0].activations or recover) and not calibration:
+            progress.warn(
+                "only the prompt is there to calibrate on: give --calibration some real text"
+            )
         chosen = dict(map(shared.parse_precision, precision or ()))
-        lowered = job.lower(tokenizer.encode(passage), precision=chosen)
+        tokens = tokenizer.encode(passage)
+        lowered = job.lower(tokens, precision=chosen, recover=recover, repair=repair)
         if verify:
             progress.announce("verify")
             lowered.verify(calls=job.first_calls(tokenizer.encode(prompt)))
