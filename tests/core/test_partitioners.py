@@ -152,6 +152,13 @@ def test_a_rewrite_into_an_op_that_is_no_edge_op_either():
     assert_matches(run(edge, *inputs)[1], model(*inputs), 40)
 
 
+@pytest.mark.parametrize("size, with_indices", [(4, False), (5, False), (5, True)])
+def test_an_op_that_decomposes_into_no_edge_op(size, with_indices):
+    model, x = torch.nn.AdaptiveMaxPool1d(size, with_indices), torch.randn(2, 3, 12)
+    edge = to_edge_transform_and_lower(export(model, x), partitioner=[partitioner("xnnpack-fp32")])
+    assert_matches(run(edge, x)[1], model(x))
+
+
 def test_several_methods():
     models = {"a": mlp(), "b": mlp()}
     programs = {name: export(model, X) for name, model in models.items()}

@@ -21,11 +21,15 @@ from lowerdeck.passes.canonical import apply_forms
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.target import Target
 
+# PyTorch writes each of these with an op that has no edge form.
+_WITHIN = {aten.adaptive_max_pool1d.default: aten.adaptive_max_pool2d.default}
+
 
 def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgram:
     """A copy, or the program itself if it has no such op."""
     present = {node.target for node in source.graph.nodes}
     stuck = {op for op in present if _has_no_edge_form(op) and target.rewrites.of(op)}
+    stuck |= {op for outer in present if (op := _WITHIN.get(outer))}
     turns = target.rules.get(AS_STORED) is None and any(map(_is_turned, user_inputs(source)))
     if not (stuck or turns or ATTENTION in present):
         return source
@@ -33,7 +37,7 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
     remove_mutation(program)
     editor = Editor(program)
     # Our results have other strides than PyTorch's, which a later view may count on.
-    apply_forms(editor, only={*stuck, ATTENTION, aten.view.default})
+    apply_forms(editor, only={*stuck, *_WITHIN, ATTENTION, aten.view.default})
     # ExecuTorch guards its softmax with boolean ops, which few targets have.
     take_attention_apart(editor)
     tracer = Tracer(editor, FORMS)
