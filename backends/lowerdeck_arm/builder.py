@@ -211,9 +211,9 @@ class Builder:
                 tensor = self.add("IDENTITY", [tensor], like(tensor, tensor.shape))
             taken.add(source)
             outputs.append(tensor)
-        calls = (
-            fenced(self._calls, self.profile.shares_table_ram) if self.profile.npu else self._calls
-        )
+        calls, profile = self._calls, self.profile
+        if profile.npu:
+            calls = fenced(calls, profile.shares_table_ram, chains=not profile.u55)
         stored = [
             dataclasses.replace(value, dtype=torch.int32) if value.dtype == torch.int64 else value
             for value in partition.inputs

@@ -15,10 +15,12 @@ _MAX_STRIDE, _MAX_DILATION = 3, 2
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARGMAX")
 _BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
+# The U85 runs up to this many of these in one chain, besides the first operator.
+_CHAINED, _LONGEST_CHAIN = (*_BINARY, "ABS", "NEGATE", "CLAMP", "SELECT", "CAST"), 3
 Producers = Mapping[Tensor | tuple[int, ...], Call]
 
 
-def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
+def fenced(calls: Sequence[Call], shares_table_ram: bool, chains: bool) -> list[Call]:
     producers: Producers = {call.result: call for call in calls}
     reshapes = [call for call in calls if call.kind == "RESHAPE"]
     reshaped = {x for call in reshapes for x in (call.operands[0], call.result)}
@@ -27,6 +29,7 @@ def fenced(calls: Sequence[Call], shares_table_ram: bool) -> list[Call]:
     for call in calls:
         operands = list(call.operands)
         misplaces_table = shares_table_ram and _joins_transpose(call, producers)
+        misplaces_table |= chains and _joins_table(call, producers)
         if misplaces_table or _misreads_slice(call, producers) or call.result in confused:
             result += _copy(_source(call))
             operands[0] = result[-1].result
@@ -112,6 +115,21 @@ def _joins_transpose(call: Call, producers: Producers) -> bool:
     if source and source.kind == "DEPTHWISE_CONV2D":
         return source.result.shape[3] > _source(source).shape[3]
     return bool(source and source.kind in ("TRANSPOSE", "REDUCE_MAX"))
+
+
+def _joins_table(call: Call, producers: Producers) -> bool:
+    """Vela loads all of a chain's tables before it starts, and one of 16 bits fills their RAM."""
+    waiting = [(producers.get(_source(call)), _LONGEST_CHAIN)] if call.kind == "TABLE" else []
+    while waiting:
+        source, room = waiting.pop()
+        if source is None or room < 0:
+            continue
+        if source.kind == "TABLE" and torch.int16 in (_source(source).dtype, _source(call).dtype):
+            return True
+        if source.kind in (*_CHAINED, "RESCALE", "RESHAPE"):
+            left = room - (source.kind in _CHAINED)
+            waiting += [(producers.get(x), left) for x in source.operands if isinstance(x, Tensor)]
+    return False
 
 
 def _producer(call: Call, producers: Producers, *passed_over: str) -> Call | None:

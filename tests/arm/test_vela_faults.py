@@ -40,7 +40,7 @@ def assert_exact(model, shape, target):
 
 @pytest.fixture
 def no_fences(monkeypatch):
-    monkeypatch.setattr(builder, "fenced", lambda calls, _: calls)
+    monkeypatch.setattr(builder, "fenced", lambda calls, *_, **__: calls)
 
 
 @pytest.mark.parametrize("target", [U55, U85], ids=["u55", "u85"])
@@ -56,6 +56,22 @@ def test_slice_before_a_reduction(target):
         return x[..., 2:3].amax(1), x[:, 1:].amin(2), x[:, 3:].argmax(3), (x > 1)[..., 1:].any(1)
 
     assert_exact(reductions, (2, 12, 5, 4), target)
+
+
+WIDE_U85 = dataclasses.replace(U85, activation_bits=16)
+
+
+def two_tables(x):
+    return (x.sigmoid() * x + x.exp() * x.tanh()).tanh()
+
+
+def test_two_wide_tables_in_one_chain():
+    assert_exact(two_tables, (1, 4), WIDE_U85)
+    assert_exact(nn.LSTM(7, 4), (2, 1, 7), WIDE_U85)
+
+
+def test_booleans_as_wide_numbers():
+    assert_exact(lambda x: (x > 0.5).float() * x, (6, 8), WIDE_U85)
 
 
 def test_selection_from_a_tensor_with_two_shapes():

@@ -127,6 +127,11 @@ def cast(op: Op, out: Builder) -> None:
     if x.dtype == torch.bool and dtype == torch.float32:
         out.write(op, out.elementwise("SELECT", x, scalar(1, dtype), scalar(0, dtype)))
         return
+    if x.dtype == torch.bool and to and dtype == torch.int16 and not out.profile.u55:
+        # The U85's commands for a cast and then a rescale to 16 bits give other values.
+        one, zero = (constant(to.quantize(torch.tensor(n)), to) for n in (1.0, 0.0))
+        out.write(op, out.elementwise("SELECT", x, one, zero))
+        return
     if x.dtype == torch.bool:
         x = out.elementwise("CAST", x, dtype=torch.int8 if to else dtype)
     if to:
