@@ -159,6 +159,19 @@ def test_an_op_that_decomposes_into_no_edge_op(size, with_indices):
     assert_matches(run(edge, x)[1], model(x))
 
 
+def test_an_op_that_the_runtime_has_no_kernel_for():
+    model, inputs = nn.EmbeddingBag(10, 4), (torch.randint(10, (8,)), torch.tensor([0, 3]))
+    ours = [partitioner("xnnpack-fp32")]
+    edge = to_edge_transform_and_lower(export(model, *inputs), partitioner=ours)
+    assert_matches(run(edge, *inputs)[1], model(*inputs))
+
+
+def test_a_rewrite_that_lacks_an_output_is_passed_over():
+    model, x = Lambda(lambda x: tuple(x.median(1))), torch.randn(3, 5, 4)
+    edge = to_edge_transform_and_lower(export(model, x), partitioner=[partitioner("xnnpack-fp32")])
+    assert_matches(run(edge, x)[1], model(x))
+
+
 def test_several_methods():
     models = {"a": mlp(), "b": mlp()}
     programs = {name: export(model, X) for name, model in models.items()}

@@ -12,7 +12,7 @@ from torch.fx import Node
 from lowerdeck.errors import Refusal
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import aten, is_composite, is_tensor, spell_out
+from lowerdeck.ir.nodes import arg, aten, is_composite, is_tensor, spell_out
 from lowerdeck.ir.ops import AS_STORED
 from lowerdeck.ir.program import copy_program, is_channels_last, user_inputs
 from lowerdeck.ir.tracer import Tracer
@@ -21,15 +21,20 @@ from lowerdeck.passes.canonical import apply_forms
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.target import Target
 
-# PyTorch writes each of these with an op that has no edge form.
-_WITHIN = {aten.adaptive_max_pool1d.default: aten.adaptive_max_pool2d.default}
+_BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+# PyTorch writes each of these with ops that have no edge form, or no kernel.
+_WITHIN = {
+    aten.adaptive_max_pool1d.default: (aten.adaptive_max_pool2d.default,),
+    aten.embedding_bag.default: _BAGS,
+    aten.embedding_bag.padding_idx: _BAGS,
+}
 
 
 def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgram:
     """A copy, or the program itself if it has no such op."""
     present = {node.target for node in source.graph.nodes}
     stuck = {op for op in present if _has_no_edge_form(op) and target.rewrites.of(op)}
-    stuck |= {op for outer in present if (op := _WITHIN.get(outer))}
+    stuck |= {op for outer in present for op in _WITHIN.get(outer, ())}
     turns = target.rules.get(AS_STORED) is None and any(map(_is_turned, user_inputs(source)))
     if not (stuck or turns or ATTENTION in present):
         return source
@@ -40,6 +45,7 @@ def for_decomposition(source: ExportedProgram, target: Target) -> ExportedProgra
     apply_forms(editor, only={*stuck, *_WITHIN, ATTENTION, aten.view.default})
     # ExecuTorch guards its softmax with boolean ops, which few targets have.
     take_attention_apart(editor)
+    editor.remove_dead_code()
     tracer = Tracer(editor, FORMS)
     for node in [node for node in editor.graph.nodes if node.target in stuck]:
         _make_edge_ops(tracer, target, node)
@@ -57,7 +63,9 @@ def _make_edge_ops(tracer: Tracer, target: Target, node: Node, tried: Any = ()) 
         mark = node.prev
         with contextlib.suppress(Refusal):
             result, pieces = tracer.expand(node, rewrite.bound_to(node.target))
-            if all(getattr(piece.target, "namespace", "aten") == "aten" for piece in pieces):
+            is_aten = all(getattr(each.target, "namespace", "aten") == "aten" for each in pieces)
+            has_several = isinstance(result, list | tuple)
+            if is_aten and not (has_several and any(arg(u, 1) >= len(result) for u in node.users)):
                 tracer.editor.replace(node, result)
                 for piece in (each for each in pieces if _has_no_edge_form(each.target)):
                     _make_edge_ops(tracer, target, piece, (*tried, rewrite))
