@@ -40,8 +40,9 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
     mixed = None if came_quantized else MixedRanges(editor)
     assignment = Assignment(editor, placer.targets, calibration, mixed.watched() if mixed else ())
     if mixed:
-        is_widened, apart = mixed.widen(placer, assignment.seen), mixed.kept_apart(assignment.seen)
-        apart |= assignment.coarsened()
+        apart = assignment.coarsened()  # Widening changes the formats that it reads.
+        is_widened = mixed.widen(placer, assignment.seen)
+        apart |= mixed.kept_apart(assignment.seen)
         if is_widened or apart:
             assignment = Assignment(editor, placer.targets, calibration, apart=apart)
     if placer.targets.main.integer_io:
