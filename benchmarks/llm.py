@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ def _lowered(flow: Any) -> tuple[bytes, float, int]:
 
 
 def _race(*programs: bytes) -> dict[str, list[float]]:
-    """Milliseconds on one thread, with the whole cache filled first."""
+    """Milliseconds of CPU on one thread, with the whole cache filled first."""
     load_llm_kernels()
     portable_lib._unsafe_reset_threadpool(1)
     loaded = [Runtime.get().load_program(pte) for pte in programs]
@@ -79,8 +80,9 @@ def _race(*programs: bytes) -> dict[str, list[float]]:
 
     for call in (each for start in range(0, CONTEXT, CHUNK) for each in calls(CHUNK, start)):
         call()
-    figures = {f"token at {start:,}, ms": medians(calls(1, start)) for start in _POSITIONS}
-    return figures | {f"prefill of {CHUNK}, ms": medians(calls(CHUNK, 0))}
+    timing = functools.partial(medians, clock=time.process_time)
+    figures = {f"token at {start:,}, ms": timing(calls(1, start)) for start in _POSITIONS}
+    return figures | {f"prefill of {CHUNK}, ms": timing(calls(CHUNK, 0))}
 
 
 def compare(out: Output) -> None:

@@ -60,10 +60,10 @@ def test_each_output_has_its_own_bar_and_none_is_below_the_tolerance():
     ],
 )
 def test_collapsed_scales_miss_the_bar_and_pass_a_flat_one(monkeypatch, flow, kind):
-    def collapsed(*args, fitted=weights._fitted_scale):
+    def collapsed(*args, fitted=weights.fitted_scale):
         return torch.full_like(fitted(*args), fitted(*args).max())
 
-    monkeypatch.setattr(weights, "_fitted_scale", collapsed)
+    monkeypatch.setattr(weights, "fitted_scale", collapsed)
     case = f"layer/{kind}_uneven_weights"
     result = judge.run_case(flow, SOURCES, case)
     assert result.outcome is Outcome.MISMATCH and "matches PyTorch to" in result.message

@@ -14,7 +14,8 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.opsets import LAYERS
 from lowerdeck.passes import canonicalize
-from lowerdeck.quantize.weights import quantize_layer
+from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.quantize.weights import WeightStore, quantize_layer
 from lowerdeck.util.compare import snr_db
 from toolkit import export, final_graph, lowered_and_verified, needs_target
 
@@ -85,7 +86,7 @@ def test_each_layout_of_scales(kind, granularity, bits):
     layer, x = uneven(kind)
     editor = Editor(canonicalize(export(layer, x)))
     (node,) = (node for node in editor.graph.nodes if node.target in LAYERS)
-    quantize_layer(editor, node, Weights(bits, granularity, BLOCK), None, {})
+    quantize_layer(editor, node, Weights(bits, granularity, BLOCK), None, WeightStore(Tuning()))
     weight = layer.weight.detach()
     assert_like_torchao(quantized_weight(editor), weight, bits, block_of(kind, weight, granularity))
 
