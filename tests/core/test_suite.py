@@ -81,7 +81,7 @@ def run_suite(folder, *flags):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("jobs", ["1", "2"])
+@pytest.mark.parametrize("jobs", [pytest.param("1", marks=pytest.mark.slow), "2"])
 def test_every_outcome_and_every_rule(tmp_path, jobs):
     done = run_suite(tmp_path, *FAULTY_RUN, "--jobs", jobs)
     assert done.returncode == 1, done.stderr
