@@ -16,8 +16,14 @@ from lowerdeck.util.compare import snr_db
 Metric = Callable[[Any, Any], Any]
 
 
+def check_metric(metric: Metric | None) -> None:
+    if metric is not None and not callable(metric):
+        raise InputError(f"metric must be a function of (actual, expected), not {metric!r}")
+
+
 class Tally:
     def __init__(self, method: str, structure: pytree.TreeSpec, metric: Metric | None) -> None:
+        check_metric(metric)
         self._method, self._structure, self._metric = method, structure, metric
         self._calls, self._worst, self._scores = 0, math.inf, list[float]()
         self._signal, self._noise, self._agreeing, self._rows = Counter[int](), Counter[int](), 0, 0

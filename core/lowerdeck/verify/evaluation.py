@@ -39,8 +39,6 @@ def evaluate(
 
 
 def tally_for(method: LoweredMethod, metric: Metric | None) -> Tally:
-    if metric is not None and not callable(metric):
-        raise InputError(f"metric must be a function of (actual, expected), not {metric!r}")
     return Tally(method.name, method.source.call_spec.out_spec, metric)
 
 

@@ -14,7 +14,7 @@ from lowerdeck.ir.program import user_outputs
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.recovery.samples import Call, held_out, run_call, some_calls
-from lowerdeck.recovery.tally import Metric
+from lowerdeck.recovery.tally import Metric, check_metric
 from lowerdeck.recovery.widening import Widening
 from lowerdeck.report import Evaluation, Report
 from lowerdeck.util.stopwatch import Stopwatch
@@ -39,10 +39,7 @@ class Floor:
     def __post_init__(self) -> None:
         if (self.metric is None) != (self.min_metric is None):
             raise InputError("metric and min_metric go together: give both, or neither")
-        if self.metric is not None and not callable(self.metric):
-            raise InputError(
-                f"metric must be a function of (actual, expected), not {self.metric!r}"
-            )
+        check_metric(self.metric)
         for name in ("min_snr_db", "min_metric"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
@@ -67,21 +64,18 @@ def meet(floor: Floor, attempt: Callable[[Mapping[str, str]], P]) -> P:
     with warnings.catch_warnings(action="ignore"):
         lowered = attempt(widened)
         searches = {name: _Search(each, floor) for name, each in lowered._methods.items()}
-        short, is_checked = set[str](), False
+        short, found = set[str](), dict[str, Evaluation]()
         while True:
             with clock.stage("widen"):
                 wanted = {
                     k: v for name, x in searches.items() for k, v in x.run(name in short).items()
                 }
-            if wanted == widened and is_checked:
+            if wanted == widened and found:
                 break
             if wanted != widened:
                 lowered, widened = attempt(wanted), wanted
             with clock.stage("widen"):
-                found, is_checked = (
-                    _on_calibration_data(lowered._methods, lowered._load(), floor),
-                    True,
-                )
+                found = _on_calibration_data(lowered._methods, lowered._load(), floor)
             if not (short := {name for name, each in found.items() if floor.shortfall(each)}):
                 break
     if floor.min_snr_db is not None and all(each.snr_db is None for each in found.values()):
