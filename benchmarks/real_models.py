@@ -20,7 +20,7 @@ from examples import pretrained
 from lowerdeck.cli.session import session
 from lowerdeck.util import progress
 
-_TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-16a8w", "coreml-fp16", "cadence-int8")
+TARGETS = ("xnnpack-fp32", "ethos-u85", "qnn-16a8w", "coreml-fp16", "cadence-int8")
 # The smallest of each family. Images are small where the model allows, to spare the emulators.
 _CLASSIFIERS = {
     **dict.fromkeys(["alexnet", "convnext_tiny", "densenet121", "efficientnet_b0"], 64),
@@ -76,11 +76,11 @@ def _attempt(program: ExportedProgram, target: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", action="append", help=f"default: {', '.join(_TARGETS)}")
+    parser.add_argument("--target", action="append", help=f"default: {', '.join(TARGETS)}")
     parser.add_argument("--model", action="append", choices=list(MODELS), help="default: all")
     parser.add_argument("--timeout", type=float, default=3600, help="seconds for each cell")
     options = parser.parse_args()
-    targets, failed = options.target or _TARGETS, False
+    targets, failed = options.target or TARGETS, False
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with session() as out, progress.hidden():

@@ -48,8 +48,13 @@ class Blob:
             _LAST: b"",
         }
         return b"".join(
-            _HEADER.pack(name.encode(), len(data), 0) + data + bytes(-len(data) % _ALIGNMENT)
+            part
             for name, data in blocks.items()
+            for part in (
+                _HEADER.pack(name.encode(), len(data), 0),
+                data,
+                bytes(-len(data) % _ALIGNMENT),
+            )
         )
 
     @classmethod

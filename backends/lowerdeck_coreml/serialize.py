@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from executorch.backends.apple.coreml import executorchcoreml
 
 from lowerdeck.errors import ExecutionError, Refusal, first_line, require
@@ -83,10 +84,11 @@ def _package(program: Any, stem: str, settings: Settings) -> tuple[bytes, str, d
             ct.utils.save_spec(spec, str(folder / _PACKAGE), weights_dir=str(weights))
         _make_repeatable(folder / _PACKAGE, spec)
         # The runtime caches compiled models by identifier, so it must follow the contents.
-        digest = hashlib.sha256(spec.SerializeToString(deterministic=True))
+        digest = xxhash.xxh3_128(spec.SerializeToString(deterministic=True))
         for path in sorted(weights.iterdir()):
-            digest.update(path.read_bytes())
-        identifier = f"executorch_{digest.hexdigest()[:32]}"
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        identifier = f"executorch_{digest.hexdigest()}"
         methods = {each.name: _edge_names(each) for each in spec.description.functions}
         metadata = {"methods": methods} if methods else _edge_names(spec.description)
         (folder / _METADATA).write_text(json.dumps({**metadata, "identifier": identifier}))
@@ -111,7 +113,7 @@ def _name_weights_by_content(program: Any) -> None:
     for function in program.functions.values():
         for op in function.operations:
             if op.op_type == "const" and isinstance(data := op.outputs[0].val, np.ndarray):
-                digest = hashlib.sha256(np.ascontiguousarray(data).data).hexdigest()
+                digest = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(data))
                 op.weight_id = f"{data.dtype}{data.shape}{digest}"
 
 

@@ -1,13 +1,13 @@
 """Writes a subgraph in the format that ExecuTorch's `XnnpackBackend` reads."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Union, get_origin, get_type_hints
 
 import torch
+import xxhash
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     serialize_xnnpack_binary,
@@ -116,8 +116,8 @@ def _packing(call: Call) -> str:
     source, weight, result = (call.fields[f"{n}_id"] for n in ("input1", "filter", "output"))
     options = [value for value in call.fields.values() if isinstance(value, int)]
     scales = weight.encoding and weight.encoding.scale.float().numpy().tobytes()
-    types = (source.dtype, source.encoding, result.encoding, weight.shape, scales)
-    return hashlib.sha256(repr((call.kind, options, types)).encode()).hexdigest()[:16]
+    types = (source.dtype, source.encoding, result.encoding, weight.shape)
+    return xxhash.xxh3_64_hexdigest(repr((call.kind, options, types)).encode() + (scales or b""))
 
 
 class _Constants:
@@ -131,7 +131,7 @@ class _Constants:
         # No kernel reads a filter until it is packed, so a filter needs no padding and no copy.
         raw = view if packing else b"".join([view, _OVERREAD])
         # The runtime caches packed weights by name across programs, so the name is the content's.
-        key = hashlib.sha256(raw).hexdigest() + (packing or "")
+        key = xxhash.xxh3_128_hexdigest(raw) + (packing or "")
         self.named[key] = raw
         self.entries.append(schema.ConstantDataOffset(_NAMED, len(raw), key))
         return len(self.entries) - 1

@@ -35,6 +35,8 @@ from lowerdeck.ir.shapes import Size, is_static, settled
 F = TypeVar("F", bound=Callable[..., None])
 # The range that stands in for a value's own until calibration has found it.
 _NOMINAL_RANGE = (-8.0, 8.0)
+# Until then, zeros stand in for a constant of more elements, as they do for weights.
+_LARGE_CONSTANT = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,4 +218,6 @@ class Op:
         if node is layer and self.rule.output_encoding:
             return self.rule.output_encoding(scheme.activations), None
         encoding = Encoding.for_range(*_NOMINAL_RANGE, scheme.activations)
+        if data is not None and data.numel() > _LARGE_CONSTANT:
+            return encoding, torch.zeros([], dtype=encoding.dtype).expand(data.shape)
         return encoding, None if data is None else encoding.quantize(data)

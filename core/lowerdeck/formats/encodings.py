@@ -11,6 +11,7 @@ from lowerdeck.formats.schemes import Activations
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.util import pieces
 
 _SMALLEST_SCALE = 2.0**-100
 
@@ -42,8 +43,12 @@ class Encoding:
 
     def quantize(self, values: Tensor) -> Tensor:
         info = torch.iinfo(self.dtype)
-        steps = (values.double() / self.scale).round() + self.zero_point
-        return steps.clamp(info.min, info.max).to(self.dtype)
+
+        def steps(part: Tensor) -> Tensor:
+            whole = (part.double() / self.scale).round_()
+            return whole.add_(self.zero_point).clamp_(info.min, info.max)
+
+        return pieces.elementwise(steps, self.dtype, values)
 
     def dequantize(self, integers: Tensor) -> Tensor:
         return (integers.float() - self.zero_point) * self.scale

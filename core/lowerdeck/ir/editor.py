@@ -14,8 +14,9 @@ from lowerdeck import constants
 from lowerdeck.ir.nodes import aten, dtype_of, leaves, map_nested, shape_of
 from lowerdeck.ir.origin import key_of, origin_of
 from lowerdeck.ir.program import inputs_with_specs, sync_signature
-from lowerdeck.ir.shapes import Shape, TensorType, fake_mode_of, infer, is_static, make_val
+from lowerdeck.ir.shapes import Shape, TensorType, fake_mode_of, is_static, make_val
 from lowerdeck.ir.sizes import size_node
+from lowerdeck.ir.type_memo import TypeMemo
 
 INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack", "custom")
 
@@ -35,6 +36,7 @@ class Editor:
         }
         self._holders = {id(data): node for node, data in self.constants.items()}
         self._scalars: dict[Any, Node] = {}
+        self.types = TypeMemo(self.fake_mode)
         self.dynamic: bool = (
             like.dynamic
             if like
@@ -76,12 +78,12 @@ class Editor:
             values = map_nested(
                 lambda v: v.meta["val"] if isinstance(v, Node) else v, (args, kwargs)
             )
-            result = infer(self.fake_mode, op, *values)
+            result = self.types.infer(op, *values)
         args, kwargs = map_nested(self.operand, (tuple(args), kwargs))
         node = self.graph.create_node("call_function", op, args, kwargs, name=_stem(op))
         node.meta = {name: like.meta[name] for name in INHERITED if name in like.meta}
         node.meta["origin"] = origin_of(like)
-        node.meta["val"] = make_val(self.fake_mode, result)
+        node.meta["val"] = self.types.val_for(result)
         return node
 
     def operand(self, value: Any) -> Any:
@@ -105,7 +107,7 @@ class Editor:
         return self.call(aten.reshape.default, (source, list(shape)), {}, like, result)
 
     def retype(self, node: Node, shape: Shape) -> None:
-        node.meta["val"] = make_val(self.fake_mode, TensorType(tuple(shape), dtype_of(node)))
+        node.meta["val"] = self.types.val_for(TensorType(tuple(shape), dtype_of(node)))
         node.meta.pop("tensor_meta", None)
 
     def replace(self, node: Node, result: Any) -> None:

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 aten = torch.ops.aten
+_CONTAINERS = (tuple, list, dict)
 
 
 class ForeignOp(str):
@@ -125,13 +126,12 @@ def spell_out(
 
 def map_nested(function: Any, value: Any) -> Any:
     """Apply `function` to the leaves of nested lists, tuples and dicts; far faster than pytree."""
-    if isinstance(value, tuple):
-        return tuple(map_nested(function, item) for item in value)
-    if isinstance(value, list):
-        return [map_nested(function, item) for item in value]
+    if not isinstance(value, _CONTAINERS):
+        return function(value)
     if isinstance(value, dict):
         return {key: map_nested(function, item) for key, item in value.items()}
-    return function(value)
+    items = [map_nested(function, x) if isinstance(x, _CONTAINERS) else function(x) for x in value]
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def leaves(value: Any) -> list[Any]:

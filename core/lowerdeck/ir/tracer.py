@@ -32,7 +32,7 @@ from lowerdeck.ir.nodes import (
 )
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.questions import SizeQuestions
-from lowerdeck.ir.shapes import TensorType, infer, is_static, settled
+from lowerdeck.ir.shapes import TensorType, is_static, settled
 
 Function = Callable[..., Any]
 _current: ContextVar["Tracer"] = ContextVar("tracer")
@@ -46,11 +46,13 @@ class Traced(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, node: Node) -> "Traced":
+    def __new__(cls, node: Node, editor: Editor | None = None) -> "Traced":
         value = node.meta["val"]
         shape = [settled(size) for size in value.shape]
-        strides = None if is_static(shape) else make_contiguous_strides_for(shape)
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=value.dtype)
+        strides = None if is_static(shape) else _row_major_strides(shape, value.dtype, editor)
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides, dtype=value.dtype, storage_size=0
+        )
         self.node = node
         return self
 
@@ -60,6 +62,12 @@ class Traced(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({self.node.name})"
+
+
+def _row_major_strides(shape: list[Any], dtype: torch.dtype, editor: Editor | None) -> Any:
+    if editor is None:
+        return make_contiguous_strides_for(shape)
+    return editor.types.val_for(TensorType(tuple(shape), dtype)).stride()
 
 
 class _SymbolicFactories(TorchDispatchMode):
@@ -188,7 +196,7 @@ class Tracer:
                 if isinstance(value, Traced):
                     value.is_private = False
         elif isinstance(result, Traced):
-            result = Traced(result.node)
+            result = Traced(result.node, self.editor)
             result.is_private = True
         return result
 
@@ -210,7 +218,7 @@ class Tracer:
     def record(self, op: Any, args: Any, kwargs: Any, result: Any = None) -> Any:
         with _disable_current_modes() if self.editor.dynamic else contextlib.nullcontext():
             if result is None:
-                result = infer(self.editor.fake_mode, op, args, kwargs)
+                result = self.editor.types.infer(op, args, kwargs)
             args, kwargs = map_nested(
                 lambda v: v.node if isinstance(v, Traced) else v, (args, kwargs)
             )
@@ -231,7 +239,7 @@ class Tracer:
             return self.editor.constants[value]
         if value.op == "get_attr":
             return operator.attrgetter(str(value.target))(self.editor.program.graph_module)
-        return Traced(value) if is_tensor(value) else settled(value.meta.get("val"))
+        return Traced(value, self.editor) if is_tensor(value) else settled(value.meta.get("val"))
 
     def unwrap(self, value: Any) -> Any:
         return value.node if isinstance(value, Traced) else self.editor.operand(value)
@@ -260,7 +268,7 @@ def result_of(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The `TensorType` that `op` would return."""
     editor = _current.get().editor
     with _disable_current_modes() if editor.dynamic else contextlib.nullcontext():
-        return infer(editor.fake_mode, op, args, kwargs)
+        return editor.types.infer(op, args, kwargs)
 
 
 def unfolded(data: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Streams calibration batches through the float graph, and finds each value's range."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torchao.quantization.pt2e.observer import HistogramObserver, MinMaxObserver
 
 from lowerdeck.errors import InputError
 from lowerdeck.execute.batches import calls_in
@@ -20,9 +20,11 @@ from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import Sharing
+from lowerdeck.quantize.histogram import Histogram
 from lowerdeck.quantize.masks import MARGIN, MASKED_BELOW, without_mask
 from lowerdeck.quantize.tuning import Tuning, Weighted
 from lowerdeck.util import progress
+from lowerdeck.util.pieces import in_memory_order
 from lowerdeck.util.replay import replayable
 
 Method = Literal["minmax", "histogram"]
@@ -46,26 +48,24 @@ class Statistics:
     """What was seen of one value. Infinities, NaNs and mask entries are left out."""
 
     def __init__(self, method: Method, may_hold_mask: bool) -> None:
-        self._observer = HistogramObserver() if method == "histogram" else MinMaxObserver()
+        self.bounds = (math.inf, -math.inf)
+        self._histogram = Histogram() if method == "histogram" else None
         self._may_hold_mask, self._masked = may_hold_mask, False
 
     def observe(self, values: Tensor) -> None:
         if not values.numel():
             return
+        values = in_memory_order(values)
         low, high = (bound.item() for bound in torch.aminmax(values))
         if self._may_hold_mask and low <= MASKED_BELOW:
             self._masked = True
             self.observe(without_mask(values))
-        elif not np.isfinite(high - low):
+        elif not (math.isfinite(low) and math.isfinite(high)):
             self.observe(values[values.isfinite()])
-        elif isinstance(self._observer, MinMaxObserver):
-            self._observer(torch.tensor([low, high]))
         else:
-            self._observer(values)
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        return self._observer.min_val.item(), self._observer.max_val.item()
+            self.bounds = (min(self.bounds[0], low), max(self.bounds[1], high))
+            if self._histogram:
+                self._histogram.add(values, *self.bounds)
 
     def range(self, levels: int, clip: bool, weighted: Weighted | None = None) -> Range:
         low, high = self.bounds
@@ -76,8 +76,8 @@ class Statistics:
             best = _least_error_range(*span, levels, weighted.clipping_weight)
             low, high = best if clip else (min(low, best[0]), max(high, best[1]))
             low = max(low, _lowest_that_matters(*span)) if self._may_hold_mask and not clip else low
-        elif clip and low < high and isinstance(self._observer, HistogramObserver):
-            counts = self._observer.histogram.numpy()
+        elif clip and low < high and self._histogram:
+            counts = self._histogram.counts
             low, high = _least_error_range(counts, low, high, levels, _CLIPPING_WEIGHT)
         return Range(low, high, self._masked)
 

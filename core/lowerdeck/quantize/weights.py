@@ -15,6 +15,7 @@ from lowerdeck.ir.nodes import arg
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.quantize.tuning import Tuning
+from lowerdeck.util import pieces
 
 # Marks a layer that came quantized, in a way that its scheme cannot hold.
 ROUNDED_AGAIN = "rounded_again"
@@ -71,8 +72,7 @@ def quantize_layer(
             least, most = integer_range(weights)
             least = -most - 1 if given is not None and edges is None else least
             blocks, per_block = ops.in_blocks(aim, counts)
-            steps = (blocks / scale.reshape(per_block)).round_().clamp_(least, most)
-            integers = steps.to(torch.int8).reshape(data.shape)
+            integers = _rounded(blocks, scale.reshape(per_block), least, most).reshape(data.shape)
         node = quantized_constant(editor, layer, data, integers, scale, 0, weights.bits)
         node.meta[WEIGHT_FORMAT], done[key] = weights, (scale, node)
     if done[key][1] > layer:
@@ -83,6 +83,12 @@ def quantize_layer(
         aim = bias.double() if shift is None else bias.double() + shift
         integers = (aim / bias_scale).round().to(torch.int32)
         layer.update_arg(BIAS, quantized_constant(editor, layer, bias, integers, bias_scale, 0, 32))
+
+
+def _rounded(data: Tensor, scale: Tensor, least: int, most: int) -> Tensor:
+    return pieces.elementwise(
+        lambda part, step: (part / step).round_().clamp_(least, most), torch.int8, data, scale
+    )
 
 
 def integer_range(weights: Weights) -> tuple[int, int]:
