@@ -449,6 +449,7 @@ qnn(
 
 xnnpack("expand_as_product", lambda x: x.expand(3, 4, 7), (4, 1))
 xnnpack("cumsum_as_additions", calls(torch.cumsum, (0,), (1,), (-1,)), (70, 9, 65))
+xnnpack("cumsum_by_doubling", calls(torch.cumsum, (0,), (1,), (-1,)), (70, 9, 65))
 xnnpack(
     "median_by_sorting_network", [lambda x: x.median(0)[0], lambda x: x.median(1, True)[0]], ROWS
 )

@@ -1,5 +1,6 @@
 """Collects the operators of one TOSA graph, and knows how to move data in it."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lowerdeck.errors import require
+from lowerdeck.errors import Refusal, require
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.axes import (
     joined_for_permute,
@@ -20,13 +21,16 @@ from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_arm.fences import fenced
 from lowerdeck_arm.ops import LABEL_OF_LARGEST
-from lowerdeck_arm.tosa import Call, Tensor, constant, scalar, serialize
+from lowerdeck_arm.tosa import Call, Tensor, constant, live, scalar, serialize
 
 MAX_RANK = 6
 MAX_AXIS = 2**16  # of an Ethos-U feature map
 _U85_ROW = 128
+_MARGIN = 1.05
 POSITIONS = (aten.argmax.default, aten.argmin.default, LABEL_OF_LARGEST)
 _STORED_TYPES = (torch.float32, torch.int8, torch.int16, torch.int32, torch.bool)
+# One way to emit an operation on a tensor.
+Form = Callable[["Builder", Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,18 @@ class Profile:
 
 
 class Builder:
-    """`package` turns the flatbuffer into a delegate. A builder without one only answers checks."""
+    """`package` turns the flatbuffer into a delegate. A builder without one only answers checks.
+
+    `estimate` gives the cycles of a flatbuffer, by which a rule may choose among forms.
+    """
 
     def __init__(
-        self, profile: Profile, package: Callable[[bytes, Partition], Delegate] | None = None
+        self,
+        profile: Profile,
+        package: Callable[[bytes, Partition], Delegate] | None = None,
+        estimate: Callable[[bytes], int] | None = None,
     ) -> None:
-        self.profile, self._package = profile, package
+        self.profile, self._package, self._estimate = profile, package, estimate
         self._calls: list[Call] = []
         self._tensors: dict[Any, Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
@@ -196,6 +206,35 @@ class Builder:
         times = tuple(new // old for new, old in zip(shape, x.shape, strict=True))
         return x if math.prod(times) == 1 else self.add("TILE", [x, times], like(x, shape))
 
+    def cheapest(self, x: Tensor, forms: Sequence[Form]) -> Tensor:
+        """Emit whichever form takes the fewest cycles by itself. They all give the same integers.
+
+        Another than the first has to win by a margin, since its neighbours may not suit it.
+        """
+        cycles: dict[Form, float] = {}
+        for form in forms if len(forms) > 1 else ():
+            trial = Builder(self.profile, self._package, self._estimate)
+            with contextlib.suppress(Refusal):
+                result = form(trial, like(x, x.shape))
+                cycles[form] = trial.cycles_for(result) if self._estimate else 0
+                cycles[form] *= 1 if form is forms[0] else _MARGIN
+        return min(cycles, key=cycles.__getitem__, default=forms[0])(self, x)
+
+    def cycles_for(self, result: Tensor) -> int:
+        """Of the operators that lead to `result`, from whatever they read."""
+        assert self._estimate is not None
+        calls = live(self._fenced(), [result])
+        made = {call.result for call in calls}
+        read = (x for call in calls for x in call.operands if isinstance(x, Tensor))
+        inputs = list(dict.fromkeys(x for x in read if x.data is None and x not in made))
+        does_work = any(call.kind != "RESHAPE" for call in calls)
+        return self._estimate(serialize(calls, inputs, [result])) if does_work else 0
+
+    def _fenced(self) -> list[Call]:
+        if not self.profile.npu:
+            return self._calls
+        return fenced(self._calls, self.profile.shares_table_ram, chains=not self.profile.u55)
+
     def finish(self, partition: Partition) -> Delegate:
         assert self._package is not None
         inputs = [self.read(value) for value in partition.inputs]
@@ -211,9 +250,7 @@ class Builder:
                 tensor = self.add("IDENTITY", [tensor], like(tensor, tensor.shape))
             taken.add(source)
             outputs.append(tensor)
-        calls, profile = self._calls, self.profile
-        if profile.npu:
-            calls = fenced(calls, profile.shares_table_ram, chains=not profile.u55)
+        calls = self._fenced()
         stored = [
             dataclasses.replace(value, dtype=torch.int32) if value.dtype == torch.int64 else value
             for value in partition.inputs

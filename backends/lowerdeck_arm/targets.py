@@ -48,6 +48,8 @@ _NPUS = {
 }
 _NPU_OPTIONS = ("macs", "system_config", "memory_mode", "vela_config", "vela_flag", "max_sram")
 _INTEGER_OPTIONS = ("activation_bits", "integer_io")
+# Unlike slices, a gather merges with no neighbour and lets no permute by, so it has to win clearly.
+_GATHER_MARGIN, _GATHER_EXTRA = 2, 2000
 
 
 def _option(default: Any, text: str) -> Any:
@@ -138,10 +140,28 @@ class ArmTarget(Target):
     def builder(self) -> Builder:
         if self.name in vgf.TARGETS:
             return Builder(self._profile, self._convert)
-        return Builder(self._profile, self._compile if self._profile.npu else self._keep)
+        if self._profile.npu:
+            return Builder(self._profile, self._compile, self._cycles)
+        return Builder(self._profile, self._keep)
 
     def check(self, op: Op) -> None:
         op.emit(Builder(self._profile))
+
+    def time_of(self, ops: Sequence[Op]) -> float | None:
+        """Vela's own estimate, in cycles. Before layout, it cannot be had for a window."""
+        if not self._profile.npu or any(op.rule.channels_last for op in ops):
+            return None
+        if all(op.target is aten.slice.Tensor and op.step == 1 for op in ops):
+            return 0  # The next operator reads through it.
+        builder = Builder(self._profile, estimate=self._cycles)
+        for op in ops:
+            op.emit(builder)
+        try:
+            cycles = builder.cycles_for(builder.read(ops[-1].output))
+        except Refusal:
+            return None
+        gathers = any(op.target is aten.index_select.default for op in ops)
+        return _GATHER_MARGIN * cycles + _GATHER_EXTRA if gathers else cycles
 
     def optimize(self, editor: Editor) -> None:
         passes.optimize(editor)
@@ -167,7 +187,7 @@ class ArmTarget(Target):
     def layer_costs(self, partition: Partition) -> dict[str, dict[Node, int]]:
         if not self._profile.npu:
             return {}
-        builder = Builder(self._profile, self._keep)
+        builder = Builder(self._profile, self._keep, self._cycles)
         for op in partition.ops:
             op.emit(builder)
         graph = builder.finish(partition).blob
@@ -211,6 +231,10 @@ class ArmTarget(Target):
             *more_flags,
         ]
         return flags, files.read_text(Path(self.vela_config)) if self.vela_config else None
+
+    def _cycles(self, graph: bytes) -> int:
+        flags, ini = self._vela_settings()
+        return vela.cycles(graph, tuple(flags), ini)
 
     def _vela(self, graph: bytes, *more_flags: str) -> tuple[Blob, dict[str, int]]:
         flags, ini = self._vela_settings(*more_flags)

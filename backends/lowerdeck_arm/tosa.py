@@ -92,7 +92,7 @@ def serialize(
 
     for tensor in inputs:
         block.addInput(name_of(tensor))
-    for call in _live(calls, outputs):
+    for call in live(calls, outputs):
         kind, attributes = getattr(ts.Op, call.kind), ts.TosaSerializerAttribute()
         attributes.setAttribute(kind, *call.attributes)
         operands = [name_of(operand) for operand in call.operands]
@@ -102,7 +102,7 @@ def serialize(
     return writer.serialize()
 
 
-def _live(calls: Sequence[Call], outputs: Sequence[Tensor]) -> list[Call]:
+def live(calls: Sequence[Call], outputs: Sequence[Tensor]) -> list[Call]:
     needed: set[Any] = set(outputs)
     live = []
     for call in reversed(calls):

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import io
 import os
 import sys
@@ -39,6 +40,12 @@ def compile_graph(
             raise InputError(f"Vela compiles nothing with the flags {' '.join(flags)}")
         with np.load(results[0], allow_pickle=False) as arrays:
             return _blob(arrays), read_summary(summaries[0].read_text())
+
+
+@functools.lru_cache(256)
+def cycles(graph: bytes, flags: tuple[str, ...], ini: str | None) -> int:
+    """For the small graphs among which a rule chooses, and which a model may repeat."""
+    return compile_graph(graph, flags, ini)[1]["cycles"]
 
 
 def estimate_operators(

@@ -44,12 +44,13 @@ def _is_plain_fp32(node: Node) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float32 and value.is_contiguous()
 
 
-def fold_input_width(editor: Editor, pixels: int) -> None:
+def fold_input_width(editor: Editor, pixels: int | None = None) -> None:
     """Fold neighbouring pixels of an input image into channels, for its first convolution.
 
     Three channels fill neither a vector unit nor a MAC array, and turning them channels-last moves
     one element at a time. With a few pixels to a position, the permute moves whole groups of them,
     and the convolution computes several output pixels at once with the very same products.
+    More pixels than its stride add products with zero weights, which pays only from one to two.
     """
     tracer, rewrite = Tracer(editor, FORMS), functools.partial(_folded, pixels)
     for conv in editor.graph.find_nodes(op="call_function", target=aten.convolution.default):
@@ -59,13 +60,13 @@ def fold_input_width(editor: Editor, pixels: int) -> None:
                 editor.replace(conv, tracer.expand(conv, rewrite)[0])
 
 
-def _folded(pixels: int, x: Tensor, *options: Any) -> Tensor:
+def _folded(pixels: int | None, x: Tensor, *options: Any) -> Tensor:
     conv = Conv(*options)
     plain = x.ndim == 4 and conv.groups == 1 and not conv.transposed and is_constant(conv.weight)
     require(plain and all(isinstance(size, int) for size in x.shape[1:]), "not a plain 2-D one")
     (batch, channels, height, width), stride = x.shape, conv.stride[1]
     require(channels in _FEW_CHANNELS and width >= _SMALLEST_WIDTH, "nothing to gain")
-    outputs, _, rows, taps = conv.weight.shape
+    (outputs, _, rows, taps), pixels = conv.weight.shape, pixels or max(stride, 2)
     shape = result_of(aten.convolution.default, x, *options).shape
     require(
         width % pixels == pixels % stride == 0 and shape[3] * stride == width, "it does not tile"

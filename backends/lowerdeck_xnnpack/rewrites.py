@@ -17,10 +17,7 @@ from lowerdeck.rewrites.convolution import pad_axis
 from lowerdeck.rewrites.movement import around
 
 _own = shared.Rewrites()
-_MANY_COPIES = 16
 _CUMSUM_BLOCK = 8
-# Where a cumsum is quicker than the host's: the elements after its axis, or a last axis's length.
-_WIDE_ROW, _DOUBLED_LENGTHS = 16, range(64, 1025)
 _LONGEST_MEDIAN = 49
 # From here on, every float32 is a whole number.
 _WHOLE = 2.0**23
@@ -37,12 +34,11 @@ def mean_as_linear(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return x
 
 
-@_own.add(aten.expand.default, fragile=True)
+@_own.add(aten.expand.default, fragile=True, by_cost=True)
 def expand_as_product(x: Tensor, shape: list[int]) -> Tensor:
     """XNNPACK has no broadcast of its own, but its multiply does broadcast."""
     grown = [1 if same_size(new, old) else new for new, old in zip(shape, x.shape, strict=True)]
     require(is_static(grown) and not is_constant(x), "it grows to a dynamic size")
-    require(math.prod(grown) > _MANY_COPIES, "a few copies are quicker")
     for dim, size in enumerate(grown):
         if size > 1:
             x = x * torch.ones(size, *[1] * (x.ndim - dim - 1), dtype=x.dtype)
@@ -59,20 +55,25 @@ def cat_in_fives(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0]
 
 
-@_own.add(aten.cumsum.default, fragile=True)
-def cumsum_as_additions(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _rows_to_add(x: Tensor, dim: int, dtype: Any) -> Tensor:
     """A product with a triangle of ones would turn all that precedes an infinity into NaN."""
     require(x.is_floating_point() and dtype in (None, x.dtype) and x.ndim, "it does not add floats")
     require(is_static(x.shape) and x.numel(), "it has no fixed count of elements")
-    rows = around(x, dim % x.ndim)
-    _, size, after = rows.shape
-    if after >= _WIDE_ROW:
-        return _running_sums(rows).reshape(x.shape)
-    require(after == 1 and size in _DOUBLED_LENGTHS, "the host is quicker along this axis")
+    return around(x, dim % x.ndim)
+
+
+@_own.add(aten.cumsum.default, fragile=True, by_cost=True)
+def cumsum_as_additions(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _running_sums(_rows_to_add(x, dim, dtype)).reshape(x.shape)
+
+
+@_own.add(aten.cumsum.default, fragile=True, by_cost=True)
+def cumsum_by_doubling(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    _, size, after = (rows := _rows_to_add(x, dim, dtype)).shape
     # XNNPACK would pad and slice one element at a time, if a unit axis came last.
-    rows = rows.squeeze(2)
+    rows = rows.flatten(1)
     for step in (2**n for n in range((size - 1).bit_length())):
-        rows = rows + pad_axis(rows[:, : size - step], 1, step, 0)
+        rows = rows + pad_axis(rows[:, : (size - step) * after], 1, step * after, 0)
     return rows.reshape(x.shape)
 
 

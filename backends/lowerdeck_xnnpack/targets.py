@@ -13,8 +13,9 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import NORMS, RECURRENT
 from lowerdeck.ir.origin import GivenWeights
 from lowerdeck.passes.lone_movement import lone_reshape, reshape_beside_host
+from lowerdeck.rules import Op
 from lowerdeck.target import Target
-from lowerdeck_xnnpack import BACKEND
+from lowerdeck_xnnpack import BACKEND, times
 from lowerdeck_xnnpack.builder import Builder
 from lowerdeck_xnnpack.passes import copy_returned_inputs, fold_input_width
 from lowerdeck_xnnpack.ranges import mark_ordinary_operands
@@ -90,8 +91,7 @@ class XnnpackTarget(Target):
     def prepare(self, editor: Editor) -> None:
         mark_ordinary_operands(editor)
         if self.schemes[0] is INT8:
-            # More pixels make the permute quicker still, but add products with zero weights.
-            fold_input_width(editor, pixels=2)
+            fold_input_width(editor)
 
     def optimize(self, editor: Editor) -> None:
         if self._copies_exactly:
@@ -103,6 +103,12 @@ class XnnpackTarget(Target):
 
     def builder(self) -> Builder:
         return Builder()
+
+    def time_of(self, ops: Sequence[Op]) -> float | None:
+        return times.time_of(ops)
+
+    def time_on_host(self, node: Node) -> float | None:
+        return times.time_on_host(node)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         return reshape_beside_host(ops) if self._copies_exactly else lone_reshape(ops)

@@ -145,6 +145,17 @@ class Target(ABC):
         """Raise `Refusal` unless the op is supported."""
         op.emit(self.builder())
 
+    def time_of(self, ops: Sequence[Op]) -> float | None:
+        """How long these ops take together, in any one unit, if the target can tell.
+
+        The last gives the result. It is asked only about an op that has `by_cost` rewrites.
+        """
+        return None
+
+    def time_on_host(self, node: Node) -> float | None:
+        """The same for such an op on the host's kernel, if that could be quicker."""
+        return None
+
     def prepare(self, editor: Editor) -> None:  # noqa: B027
         """The backend's own passes on the canonical graph, before any op is placed."""
 

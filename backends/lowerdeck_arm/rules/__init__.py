@@ -7,6 +7,7 @@ from lowerdeck_arm.rules.layers import LAYER_RULES
 from lowerdeck_arm.rules.logic import LOGIC_RULES
 from lowerdeck_arm.rules.movement import MOVEMENT_RULES
 from lowerdeck_arm.rules.normalization import NORMALIZATION_RULES
+from lowerdeck_arm.rules.permutes import PERMUTE_RULES
 from lowerdeck_arm.rules.ranking import RANKING_RULES
 from lowerdeck_arm.rules.shifts import SHIFT_RULES
 
@@ -17,6 +18,7 @@ RULES = ELEMENTWISE_RULES.extended_with(
     LOGIC_RULES,
     MOVEMENT_RULES,
     NORMALIZATION_RULES,
+    PERMUTE_RULES,
     RANKING_RULES,
     SHIFT_RULES,
 )

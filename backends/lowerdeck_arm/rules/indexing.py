@@ -96,8 +96,5 @@ def _for_each_batch(out: Builder, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 def _gather(out: Builder, rows: Tensor, indices: Tensor) -> Tensor:
-    require(
-        indices.data is None or not out.profile.npu, "slices are quicker on the NPU than a gather"
-    )
     indices = _for_each_batch(out, indices, rows)
     return out.add("GATHER", [rows, indices], like(rows, (*indices.shape, rows.shape[2])))

@@ -20,11 +20,6 @@ def reshape(op: Op, out: Builder) -> None:
     out.write(op, out.read(op.input))
 
 
-@rules.add(aten.permute.default)
-def permute(op: Op, out: Builder) -> None:
-    out.write(op, out.transpose(out.read(op.input), op.dims))
-
-
 @rules.add(aten.slice.Tensor)
 def slice_(op: Op, out: Builder) -> None:
     op.ignore("end")

@@ -1,5 +1,6 @@
 """Sliding windows over NHWC images, fitted to TOSA's exact sizes and to the NPU's limits."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,6 @@ _MAX_WEIGHT_SUM = 127 * 65536
 _ACCUMULATORS = {torch.int8: torch.int32, torch.int16: INT48, torch.float32: torch.float32}
 # The NPU multiplies this many input channels at a time, however few the image has.
 _CHANNELS_AT_ONCE = 8
-_TALL_KERNEL = 6
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,23 @@ def convolve(
     out: Builder, x: Tensor, kernel: Kernel, axes: Sequence[Axis], to: Encoding | None
 ) -> Tensor:
     axes = [replace(axis, stride=1) if axis.count == 1 else axis for axis in axes]
-    # Height first takes the simpler transpose, if the channels leave room for both.
-    for dim in (
-        (1, 2) if x.shape[3] * axes[0].stride * axes[1].stride <= _CHANNELS_AT_ONCE else (2, 1)
-    ):
-        if out.profile.npu and not kernel.depthwise and _gains_by_folding(out, x, axes, dim):
-            x, kernel, axes[dim - 1] = _fold_stride(out, x, kernel, axes[dim - 1], dim)
+    choices = _foldings(out, x, kernel, axes)
+    return out.cheapest(
+        x, [functools.partial(_convolved, each, kernel, axes, to) for each in choices]
+    )
+
+
+def _convolved(
+    folded: Sequence[int],
+    kernel: Kernel,
+    axes: Sequence[Axis],
+    to: Encoding | None,
+    out: Builder,
+    x: Tensor,
+) -> Tensor:
+    axes = list(axes)
+    for dim in folded:
+        x, kernel, axes[dim - 1] = _fold_stride(out, x, kernel, axes[dim - 1], dim)
     if out.profile.npu:
         _require_npu_kernel(kernel, axes)
     steps = [_reachable(out, axis) for axis in axes]
@@ -150,20 +161,22 @@ def _thinned(out: Builder, y: Tensor, axes: Sequence[Axis], steps: Sequence[Axis
     return y
 
 
-def _gains_by_folding(out: Builder, x: Tensor, axes: Sequence[Axis], dim: int) -> bool:
-    axis = axes[dim - 1]
-    if axis.stride == 1 or axis.dilation > 1:
-        return False
-    if out.profile.u55 and axis.stride > _U55_MAX_STRIDE:
-        return True
-    # Folding fills multipliers that would be idle. Along the width it is only a reshape, and along
-    # the height a transpose, which a tall kernel repays on the U55.
-    is_cheap = (
-        x.shape[2] % axis.stride == 0
-        if dim == 2
-        else out.profile.u55 and axis.kernel >= _TALL_KERNEL
-    )
-    return is_cheap and axis.kernel > 1 and x.shape[3] * axis.stride <= _CHANNELS_AT_ONCE
+def _foldings(
+    out: Builder, x: Tensor, kernel: Kernel, axes: Sequence[Axis]
+) -> list[tuple[int, ...]]:
+    """Each choice of dimensions whose stride is folded into the channels, the likeliest first."""
+    if not out.profile.npu or kernel.depthwise:
+        return [()]
+    strided = {d: axis for d, axis in enumerate(axes, 1) if axis.stride > 1 and axis.dilation == 1}
+    needed = {d for d, axis in strided.items() if out.profile.u55 and axis.stride > _U55_MAX_STRIDE}
+    # Folding fills multipliers that would be idle.
+    free = {d for d, axis in strided.items() if axis.kernel > 1 and x.shape[3] < _CHANNELS_AT_ONCE}
+    # Height first takes the simpler transpose, if the channels leave room for both.
+    both = (1, 2) if x.shape[3] * axes[0].stride * axes[1].stride <= _CHANNELS_AT_ONCE else (2, 1)
+    # Along a width that the stride divides, it is only a reshape.
+    is_free = x.shape[2] % axes[1].stride == 0 and x.shape[3] * axes[1].stride <= _CHANNELS_AT_ONCE
+    simplest = [(2,), ()] if is_free else [(), (2,)]
+    return [dims for dims in (*simplest, (1,), both) if needed <= set(dims) <= needed | free]
 
 
 def _fold_stride(

@@ -138,7 +138,7 @@ class Tracer:
         except Refusal:
             self.undo(mark, node)
             raise
-        pieces = _between(mark, node)
+        pieces = between(mark, node)
         stem = f"{key_of(node)}/{op_name(node.target)}/{op_name(function)}"
         for index, piece in enumerate(pieces):
             if piece is not result:
@@ -160,7 +160,7 @@ class Tracer:
             raise Refusal("what it does depends on a dynamic size") from None
 
     def undo(self, mark: Node, node: Node) -> None:
-        for piece in reversed(_between(mark, node)):
+        for piece in reversed(between(mark, node)):
             self.editor.graph.erase_node(piece)
 
     @contextlib.contextmanager
@@ -290,7 +290,7 @@ def _is_known(values: Any) -> bool:
     return not any(isinstance(v, (Traced, *torch.types.py_sym_types)) for v in leaves(values))
 
 
-def _between(mark: Node, node: Node) -> list[Node]:
+def between(mark: Node, node: Node) -> list[Node]:
     """The ops after `mark` and before `node`."""
     found, cursor = [], node.prev
     while cursor is not mark and cursor.op == "call_function":

@@ -22,8 +22,9 @@ from lowerdeck.ir.nodes import is_composite, is_size, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
 from lowerdeck.ir.opsets import HEAVY, MOVEMENT, RECURRENT
 from lowerdeck.ir.origin import Origin, origin_of
-from lowerdeck.ir.tracer import Tracer, from_pytorch
+from lowerdeck.ir.tracer import Tracer, between, from_pytorch
 from lowerdeck.passes.lone_movement import islands
+from lowerdeck.pipeline.contest import Contest, Look
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.host_faults import faults_of
 from lowerdeck.rewrites import Rewrite
@@ -189,26 +190,39 @@ class Legalizer:
     def _fit(self, node: Node, scheme: Scheme, careful: bool, trail: _Trail) -> str | None:
         """Put the node on the target, whole or in pieces, or say why that cannot be done."""
         reason = self.refusal(node, scheme)
-        if reason is None:
-            placement.put_on_target(node, scheme)
-            return None
-        if scheme in self.excluded.get(origin_of(node).name, {}):
+        if reason and scheme in self.excluded.get(origin_of(node).name, {}):
             return reason
         target, details = self.targets.of(scheme), []
         has_rule = target.rules.get(node.target) is not None
-        for rewrite in self._rewrites(node, trail, target):
-            if rewrite.for_host or (careful and rewrite.fragile):
-                continue
 
-            def fit_piece(piece: Node, rewrite: Rewrite = rewrite) -> None:
+        def attempt(rewrite: Rewrite, look: Look | None = None) -> bool:
+            def fit_piece(piece: Node) -> None:
                 if refused := self._fit(piece, scheme, careful, (*trail, (rewrite, node.target))):
                     # torch's own `prims` would mean nothing to the user.
                     if getattr(piece.target, "namespace", None) != "prims":
                         details.append(refused)
                     raise Refusal(refused)
 
-            if self._rewrite(node, rewrite, fit_piece) is None:
+            return self._rewrite(node, rewrite, fit_piece, look) is None
+
+        rewrites = [
+            rewrite
+            for rewrite in self._rewrites(node, trail, target)
+            if not (rewrite.for_host or (careful and rewrite.fragile))
+        ]
+        if rivals := [rewrite for rewrite in rewrites if rewrite.by_cost]:
+            contest = Contest(self.editor, target, scheme, attempt, self.host_takes(node))
+            try:
+                winner = contest.quickest(node, reason is None, rivals)
+            except Refusal as refusal:
+                return str(refusal)
+            if winner and attempt(winner):
                 return None
+        if reason is None:
+            placement.put_on_target(node, scheme)
+            return None
+        if any(map(attempt, rewrites)):
+            return None
         # The root cause is more use than "no such op": the first piece that had a rule and failed.
         causes = [cause for cause in details if cause != reason]
         if not causes or (trail and has_rule):
@@ -221,8 +235,10 @@ class Legalizer:
             candidates = [*target.rewrites.of(op), *_torch_decompositions(op)]
             yield from (rewrite for rewrite in candidates if (rewrite, op) not in trail)
 
-    def _rewrite(self, node: Node, rewrite: Rewrite, settle: Any) -> str | None:
-        """Keep a rewrite only if `settle` takes each of its pieces."""
+    def _rewrite(
+        self, node: Node, rewrite: Rewrite, settle: Any, look: Look | None = None
+    ) -> str | None:
+        """Keep a rewrite only if `settle` takes each of its pieces. With `look`, only show them."""
         graph, mark = self.editor.graph, node.prev
         try:
             result, pieces = self._tracer.expand(node, rewrite.bound_to(node.target))
@@ -246,6 +262,12 @@ class Legalizer:
         except Refusal as refusal:
             self._tracer.undo(mark, node)
             return str(refusal)
+        if look:
+            try:
+                look(list(filter(placement.is_op, between(mark, holder))))
+            finally:
+                self._tracer.undo(mark, node)
+            return None
         result = holder.args[0]
         graph.erase_node(holder)
         self.editor.replace(node, result)

@@ -16,7 +16,7 @@ from lowerdeck.ir.shapes import is_static, same_size
 from lowerdeck.ir.tracer import is_constant, static_shape
 from lowerdeck.rewrites.table import REWRITES
 
-# More pieces than this make a slower program than a host kernel does.
+# A limit on how far one op may grow the graph.
 _MAX_PIECES = 64
 _REFLECTIONS = [getattr(aten, f"reflection_pad{rank}d").default for rank in (1, 2, 3)]
 _REPLICATIONS = [getattr(aten, f"replication_pad{rank}d").default for rank in (1, 2, 3)]
@@ -44,7 +44,7 @@ def strided_slice_as_reshape(x: Tensor, dim: int, start: int, end: int, step: in
     return torch.cat([taken, x.narrow(dim, last, 1)], dim) if last < end else taken
 
 
-@REWRITES.add(aten.index_select.default)
+@REWRITES.add(aten.index_select.default, by_cost=True)
 def gather_as_slices(x: Tensor, dim: int, index: Tensor) -> Tensor:
     require(is_constant(index) and index.numel(), "its indices are computed at run time")
     positions = index.tolist()
@@ -61,7 +61,7 @@ def gather_as_slices(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return torch.cat([x.narrow(dim, start, length) for start, length in runs], dim)
 
 
-@REWRITES.add(aten.index_select.default)
+@REWRITES.add(aten.index_select.default, by_cost=True)
 def gather_as_repeats(x: Tensor, dim: int, index: Tensor) -> Tensor:
     size = x.shape[dim]
     require(is_constant(index) and isinstance(size, int) and size, "not fixed")
@@ -114,7 +114,7 @@ def roll_as_cat(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     return x
 
 
-@REWRITES.add(aten.expand.default)
+@REWRITES.add(aten.expand.default, by_cost=True)
 def expand_as_cat(x: Tensor, shape: list[int]) -> Tensor:
     for dim, size in enumerate(shape):
         if not same_size(size, x.shape[dim]):
