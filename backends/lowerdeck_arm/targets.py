@@ -48,8 +48,9 @@ _NPUS = {
 }
 _NPU_OPTIONS = ("macs", "system_config", "memory_mode", "vela_config", "vela_flag", "max_sram")
 _INTEGER_OPTIONS = ("activation_bits", "integer_io")
-# Unlike slices, a gather merges with no neighbour and lets no permute by, so it has to win clearly.
-_GATHER_MARGIN, _GATHER_EXTRA = 2, 2000
+# Unlike slices, these keep permutes on either side from cancelling, so they have to win clearly.
+_BARRIERS = (aten.index_select.default, aten.reshape.default)
+_BARRIER_MARGIN, _BARRIER_CYCLES = 2, 2000
 
 
 def _option(default: Any, text: str) -> Any:
@@ -160,8 +161,8 @@ class ArmTarget(Target):
             cycles = builder.cycles_for(builder.read(ops[-1].output))
         except Refusal:
             return None
-        gathers = any(op.target is aten.index_select.default for op in ops)
-        return _GATHER_MARGIN * cycles + _GATHER_EXTRA if gathers else cycles
+        is_barrier = any(op.target in _BARRIERS for op in ops)
+        return _BARRIER_MARGIN * cycles + _BARRIER_CYCLES if is_barrier else cycles
 
     def optimize(self, editor: Editor) -> None:
         passes.optimize(editor)
