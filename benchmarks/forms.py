@@ -100,7 +100,7 @@ def _rewrite(position: int) -> Any:
 
 
 def _tosa_form(position: int) -> Any:
-    """For the last choice, which the layer has, and with the others made as usual."""
+    """For a layer's own choice, or a lone permute's. The permute before a layer is as usual."""
     cheapest = Builder.cheapest
 
     def forced(out: Builder, x: Any, forms: Sequence[Any]) -> Any:

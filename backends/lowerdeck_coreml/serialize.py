@@ -113,7 +113,7 @@ def _name_weights_by_content(program: Any) -> None:
     for function in program.functions.values():
         for op in function.operations:
             if op.op_type == "const" and isinstance(data := op.outputs[0].val, np.ndarray):
-                digest = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(data))
+                digest = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(data).data)
                 op.weight_id = f"{data.dtype}{data.shape}{digest}"
 
 

@@ -18,6 +18,7 @@ def sdk_root() -> Path | None:
     return Path(root).absolute() if root else None
 
 
+@functools.cache
 def _wheel_folder() -> Path | None:
     spec = importlib.util.find_spec("onnxruntime_qnn")
     return Path(spec.origin).parent if spec and spec.origin else None

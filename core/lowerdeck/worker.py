@@ -140,10 +140,10 @@ class _Pickler(pickle.Pickler):
         return torch.load, (io.BytesIO(file.getvalue()),)
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: Any) -> memoryview:
     file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
+    _Pickler(file, protocol=5).dump(value)  # Earlier ones copy each array twice.
+    return file.getbuffer()
 
 
 def _serve(connection: Connection) -> None:

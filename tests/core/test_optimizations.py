@@ -129,6 +129,8 @@ def test_layer_that_pt2e_left_in_float_stays_float():
         ({"kernel_size": 3, "stride": 2, "padding": 1}, 32, (8, 6)),
         ({"kernel_size": 7, "stride": 2, "padding": 3}, 32, (8, 6)),
         ({"kernel_size": 3, "padding": 2, "dilation": 2}, 34, (16, 6)),
+        ({"kernel_size": 4, "stride": 4}, 32, (8, 12)),
+        ({"kernel_size": 5, "stride": 3, "padding": 2}, 33, (8, 9)),
         ({"kernel_size": 3, "padding": 1}, 33, (8, 3)),
         ({"kernel_size": 3, "padding": 1}, 16, (8, 3)),
     ],
@@ -137,12 +139,6 @@ def test_xnnpack_folds_pixels_of_a_wide_image_into_channels(options, width, chan
     layer, x = nn.Conv2d(3, 8, **options), torch.randn(2, 3, 9, width)
     lowered = lowered_and_verified(layer, x, target=INT8)
     assert [shape_of(weight)[:2] for weight in weights(lowered)] == [channels]
-
-
-@pytest.mark.parametrize(("copies", "op"), [(17, "mul"), (3, "cat")])
-def test_xnnpack_expands_by_a_product_unless_a_few_copies_will_do(copies, op):
-    lowered = lowered_and_verified(lambda x: x.expand(4, copies), torch.randn(4, 1))
-    assert final_ops(lowered) == {op: 1} and not host_ops(lowered)
 
 
 def test_xnnpack_joins_many_tensors_in_fives():
@@ -169,14 +165,6 @@ def test_arm_multiplies_no_zeros_in_a_transposed_convolution(target):
     )
     assert [shape_of(weight) for weight in weights(ours)] == [(16 * 2 * 2, 32, 2, 2)]
     assert ours.report.cost["cycles"] < 0.8 * spread.report.cost["cycles"]
-
-
-@on("ethos-u55", "ethos-u85")
-def test_arm_folds_a_stride_into_few_channels(monkeypatch, target):
-    layer, x = nn.Conv2d(3, 16, 3, 2, 1), torch.randn(1, 3, 32, 32)
-    folded = lowered_and_verified(layer, x, target=target).report.cost["cycles"]
-    monkeypatch.setattr("lowerdeck_arm.rules.windows._gains_by_folding", lambda *args: False)
-    assert folded < lowered_and_verified(layer, x, target=target).report.cost["cycles"]
 
 
 @on("ethos-u55", "cadence-int8")

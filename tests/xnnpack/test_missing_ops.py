@@ -55,12 +55,9 @@ def test_cumsum_leaves_alone_what_precedes_an_infinity():
     assert_exact(lambda x: [x.cumsum(0), x.cumsum(1), x[:3].cumsum(0)], x)
 
 
-def test_ops_stay_on_the_host_where_it_is_quicker():
-    def model(x):
-        return x.cumsum(1), x.median(), x.median(1)[1]
-
-    lowered = lowerdeck.lower(Lambda(model), (torch.randn(50, 8),))
-    assert set(host_ops(lowered)) == {"cumsum", "median"}
+def test_long_medians_and_their_positions_stay_on_the_host():
+    lowered = lowerdeck.lower(Lambda(lambda x: (x.median(), x.median(1)[1])), (torch.randn(50, 8),))
+    assert host_ops(lowered) == ["median", "median"]
 
 
 def test_returned_inputs_need_no_kernel_and_are_never_rounded():

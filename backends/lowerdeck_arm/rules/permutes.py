@@ -5,7 +5,6 @@ import math
 
 import torch
 
-from lowerdeck.errors import require
 from lowerdeck.ir.axes import joined_for_permute
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
@@ -24,20 +23,20 @@ def permute(op: Op, out: Builder) -> None:
     forms: list[Form] = [lambda out, x: out.transpose(x, dims)]
     sizes, order = joined_for_permute(x.shape, dims)
     is_on_u85 = out.profile.npu and not out.profile.u55 and x.encoding and x.data is None
-    if is_on_u85 and order in ([1, 0], [0, 2, 1]) and sizes[-2] < _BRICK <= sizes[-1]:
-        forms.append(functools.partial(_planes_to_pixels, *sizes[-2:]))
+    if is_on_u85 and order in ([1, 0], [0, 2, 1]):
+        *batch, planes, pixels = sizes
+        # Around a padded batch, Vela also splits up other transposes.
+        if planes < _BRICK <= pixels <= _BRICK * MAX_AXIS and not (batch and pixels % _BRICK):
+            forms.append(functools.partial(_planes_to_pixels, planes, pixels))
     out.write(op, out.cheapest(x, forms))
 
 
 def _planes_to_pixels(planes: int, pixels: int, out: Builder, x: Tensor) -> Tensor:
     """A window takes a brick of pixels from each plane, and weights of one put them in order."""
     bricks = math.ceil(pixels / _BRICK)
-    require(bricks <= MAX_AXIS, "its planes are too large")
-    is_padded_batch = pixels % _BRICK and x.size > planes * pixels
-    require(not is_padded_batch, "Vela splits up a padded batch, and the transposes near it")
     rows = out.window(out.reshape(x, (1, 1, -1, pixels)), 3, 0, bricks * _BRICK)
     image = out.reshape(rows, (-1, planes, bricks, _BRICK))
     ones = torch.eye(planes * _BRICK, dtype=torch.int8).reshape(-1, _BRICK, 1, planes)
     kernel = Kernel(ones.transpose(1, 3), None, 1.0, depthwise=False)
     y = convolve(out, image, kernel, [Axis(1, planes), Axis(bricks)], x.encoding)
-    return out.slice(out.reshape(y, (-1, bricks * _BRICK, planes)), 1, 0, pixels)
+    return out.slice(out.reshape(y, (1, 1, y.shape[0], -1)), 3, 0, pixels * planes)

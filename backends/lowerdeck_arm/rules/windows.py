@@ -164,7 +164,7 @@ def _thinned(out: Builder, y: Tensor, axes: Sequence[Axis], steps: Sequence[Axis
 def _foldings(
     out: Builder, x: Tensor, kernel: Kernel, axes: Sequence[Axis]
 ) -> list[tuple[int, ...]]:
-    """Each choice of dimensions whose stride is folded into the channels, the likeliest first."""
+    """Each choice of dimensions whose stride is folded into the channels, the fewest first."""
     if not out.profile.npu or kernel.depthwise:
         return [()]
     strided = {d: axis for d, axis in enumerate(axes, 1) if axis.stride > 1 and axis.dilation == 1}
@@ -173,10 +173,10 @@ def _foldings(
     free = {d for d, axis in strided.items() if axis.kernel > 1 and x.shape[3] < _CHANNELS_AT_ONCE}
     # Height first takes the simpler transpose, if the channels leave room for both.
     both = (1, 2) if x.shape[3] * axes[0].stride * axes[1].stride <= _CHANNELS_AT_ONCE else (2, 1)
-    # Along a width that the stride divides, it is only a reshape.
-    is_free = x.shape[2] % axes[1].stride == 0 and x.shape[3] * axes[1].stride <= _CHANNELS_AT_ONCE
-    simplest = [(2,), ()] if is_free else [(), (2,)]
-    return [dims for dims in (*simplest, (1,), both) if needed <= set(dims) <= needed | free]
+    # Along a width that the stride divides it is only a reshape, which needs no trial.
+    if x.shape[2] % axes[1].stride == 0 and x.shape[3] * axes[1].stride <= _CHANNELS_AT_ONCE:
+        needed |= free & {2}
+    return [dims for dims in ((), (2,), (1,), both) if needed <= set(dims) <= needed | free]
 
 
 def _fold_stride(

@@ -34,6 +34,8 @@ def taking_shortcuts() -> Iterator[None]:
         mock.patch.object(views, "dim_order_from_stride", _dim_order),
         mock.patch.object(views.ReplaceViewCopyWithViewPass, "call", _views_in_linear_time),
         mock.patch.object(views, "pytree", SimpleNamespace(tree_map=map_nested)),
+        # A view is checked against its base when it is made, and again on every read of it.
+        mock.patch.object(views._ViewSpec, "_run_guards", lambda spec: None),
         # It hashes each constant and blob, only to store equal ones once.
         mock.patch.object(_emitter, "hashlib", SimpleNamespace(sha256=xxhash.xxh3_128)),
         mock.patch.object(_program, "copy", SimpleNamespace(deepcopy=_copy_to_write)),

@@ -34,7 +34,8 @@ class Histogram:
     def _spread_over(self, low: float, high: float) -> None:
         """The elements of an old bin are taken to lie evenly within it."""
         assert self._range is not None
-        old = np.linspace(*((edge - low) * BINS / (high - low) for edge in self._range), BINS + 1)
+        first, last = ((edge - low) * BINS / (high - low) for edge in self._range)
+        old = np.linspace(first, last, BINS + 1)
         below = np.append(0, self.counts.cumsum())
         inner = np.interp(np.arange(1, BINS), old, below, left=0)
         self.counts = np.diff(inner, prepend=0, append=below[-1])
