@@ -13,10 +13,10 @@ from lowerdeck.ir.nodes import arg, aten, shape_of
 from lowerdeck.ir.shapes import example_numel, example_size
 from lowerdeck.rules import Op, Value
 
-_PER_OP, _PER_ELEMENT, _PER_RUN = 100.0, 0.1, 4.0
+_PER_OP, _PER_ELEMENT, _PER_RUN = 250.0, 0.1, 4.0
 _TILE = 16  # elements that a transposing kernel moves in the time of one run
 # The first is for the delegate call that a host op adds.
-_HOST_PER_OP, _HOST_PER_ELEMENT = 5000.0, 3.5
+_HOST_PER_OP, _HOST_PER_ELEMENT = 200.0, 3.5
 
 
 def time_of(ops: Sequence[Op]) -> float:

@@ -35,7 +35,7 @@ from lowerdeck.ir.shapes import Size, is_static, settled
 F = TypeVar("F", bound=Callable[..., None])
 # The range that stands in for a value's own until calibration has found it.
 _NOMINAL_RANGE = (-8.0, 8.0)
-# Until then, zeros stand in for a constant of more elements, as they do for weights.
+# Until then, ones stand in for a constant of more elements, which would be slow to round.
 _LARGE_CONSTANT = 2**20
 
 
@@ -219,5 +219,5 @@ class Op:
             return self.rule.output_encoding(scheme.activations), None
         encoding = Encoding.for_range(*_NOMINAL_RANGE, scheme.activations)
         if data is not None and data.numel() > _LARGE_CONSTANT:
-            return encoding, torch.zeros([], dtype=encoding.dtype).expand(data.shape)
+            return encoding, encoding.quantize(torch.ones([])).expand(data.shape)
         return encoding, None if data is None else encoding.quantize(data)

@@ -114,7 +114,8 @@ def test_explain_gives_reason_line_share_and_advice(cli, tmp_path):
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
-        (lambda x: x.sigmoid().cumsum(1), "triangular matrix of ones, or add a rule"),
+        (lambda x: x.sigmoid().cumsum(1), "nothing: at this size, cumsum is quicker"),
+        (lambda x: x.sigmoid().argmax(1), "pick from them in the application, or add a rule"),
         (lambda x: x.sigmoid().atan2(x), "return what atan2 reads, and finish in the application"),
         (lambda x: (x.long() + x.long()).float(), "add in float32: it reads int64 [3, 8]"),
     ],

@@ -50,7 +50,7 @@ def test_median_of_every_length_with_ties_infinities_and_nan():
 
 
 def test_cumsum_leaves_alone_what_precedes_an_infinity():
-    x = torch.randint(-9, 9, (75, 65)).float()
+    x = torch.randint(-9, 9, (75, 650)).float()
     x[40, 30], x[50, 60] = -math.inf, math.nan
     assert_exact(lambda x: [x.cumsum(0), x.cumsum(1), x[:3].cumsum(0)], x)
 

@@ -24,6 +24,7 @@ _ADVICE = (
     ("is miscompiled|rejects|failed", f"change the sizes or options of {{where}}; {_REDUCE}"),
     (r"to stay (\w+)", "take {where} out of precision, or choose a target that has {0}"),
     ("not worth", "nothing: it joins a partition once an op next to it is delegated"),
+    ("as long as on the host", "nothing: at this size, {where} is quicker where it is"),
     ("depends on the data", "give {where} fixed sizes, such as by masking with torch.where"),
     ("dynamic|fixed s", "export the model so that {operands} has fixed sizes"),
     (

@@ -1,6 +1,7 @@
 """Places every op: on the target as it is, on the target in pieces, or on the host."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -210,18 +211,22 @@ class Legalizer:
             for rewrite in self._rewrites(node, trail, target)
             if not (rewrite.for_host or (careful and rewrite.fragile))
         ]
+        # One that comes before those that compete, such as a user's own, keeps its turn.
+        earlier = list(itertools.takewhile(lambda rewrite: not rewrite.by_cost, rewrites))
+        if reason and any(map(attempt, earlier)):
+            return None
         if rivals := [rewrite for rewrite in rewrites if rewrite.by_cost]:
             contest = Contest(self.editor, target, scheme, attempt, self.host_takes(node))
             try:
                 winner = contest.quickest(node, reason is None, rivals)
-            except Refusal as refusal:
-                return str(refusal)
+            except Refusal as slower:
+                return f"{reason}; in pieces, {slower}" if reason else str(slower)
             if winner and attempt(winner):
                 return None
         if reason is None:
             placement.put_on_target(node, scheme)
             return None
-        if any(map(attempt, rewrites)):
+        if any(map(attempt, rewrites[len(earlier) :])):
             return None
         # The root cause is more use than "no such op": the first piece that had a rule and failed.
         causes = [cause for cause in details if cause != reason]
