@@ -28,19 +28,27 @@ _REFERENCE = b"CMJR"
 # Most of the default pipeline looks for patterns that a canonical graph no longer has. Some of it
 # is also unsafe: noop_elimination turns x // 1.0 into x, fuse_pow2_sqrt turns sqrt(x ** 2) into x,
 # and fuse_pad_conv can move a reflection to axes that Core ML does not reflect.
-# Each walks the whole program, so it runs only if that has the op which it looks for.
-_PASSES = {
+_PASSES = (
+    "common::merge_consecutive_reshapes",
+    "common::merge_consecutive_transposes",
+    "common::fuse_transpose_matmul",
+    "common::add_conv_transpose_output_shape",
+    "common::const_elimination",
+    "common::const_deduplication",
+    "common::canonicalize_inplace_pattern",
+    "common::prefer_state_in_downstream",
+    "common::dead_code_elimination",
+    "common::dedup_op_and_var_names",
+    "nn_backend::handle_unused_inputs",
+)
+# Each pass walks the whole program, so these run only if it has the op that they look for.
+_LOOKS_FOR = {
     "common::merge_consecutive_reshapes": "reshape",
     "common::merge_consecutive_transposes": "transpose",
     "common::fuse_transpose_matmul": "matmul",
     "common::add_conv_transpose_output_shape": "conv_transpose",
-    "common::const_elimination": None,
-    "common::const_deduplication": None,
     "common::canonicalize_inplace_pattern": "coreml_update_state",
     "common::prefer_state_in_downstream": "coreml_update_state",
-    "common::dead_code_elimination": None,
-    "common::dedup_op_and_var_names": None,
-    "nn_backend::handle_unused_inputs": None,
 }
 
 
@@ -136,8 +144,8 @@ def _optimized_spec(program: Any, weights: Path, settings: Settings) -> Any:
     try:
         with quiet():
             present = {op.op_type for each in program.functions.values() for op in each.operations}
-            for name, sought in _PASSES.items():
-                if sought is None or sought in present:
+            for name in _PASSES:
+                if name not in _LOOKS_FOR or _LOOKS_FOR[name] in present:
                     PASS_REGISTRY[name](program)
             if program.export_as_multifunction:
                 _name_weights_by_content(program)
