@@ -23,7 +23,6 @@ from lowerdeck_coreml.limits import Settings
 from lowerdeck_coreml.vendor import PASS_REGISTRY, ct, load_program, mil, quiet, to_spec
 
 _PACKAGE, _METADATA = "model.mlpackage", "metadata.json"
-_WEIGHTS = Path("Data", "com.apple.CoreML", "weights")
 # A model that methods share is among the named data, and each blob is only a reference to it.
 _REFERENCE = b"CMJR"
 # Most of the default pipeline looks for patterns that a canonical graph no longer has. Some of it
@@ -86,14 +85,12 @@ def to_delegates(functions: Mapping[str, Any], settings: Settings) -> list[Deleg
 def _package(program: Any, stem: str, settings: Settings) -> tuple[bytes, str, dict[str, bytes]]:
     """The flattened folder, its identifier, and the files for Xcode if they are wanted."""
     with tempfile.TemporaryDirectory() as scratch:
-        weights, empty, folder = (Path(scratch, x) for x in ("weights", "empty", "lowered_module"))
-        for each in (weights, empty, folder):
-            each.mkdir()
+        weights, folder = Path(scratch, "weights"), Path(scratch, "lowered_module")
+        weights.mkdir()
+        folder.mkdir()
         spec = _optimized_spec(program, weights, settings)
         with quiet():
-            ct.utils.save_spec(spec, str(folder / _PACKAGE), weights_dir=str(empty))
-        # It would have copied the weights, which a move spares.
-        weights = weights.replace(folder / _PACKAGE / _WEIGHTS)
+            ct.utils.save_spec(spec, str(folder / _PACKAGE), weights_dir=str(weights))
         _make_repeatable(folder / _PACKAGE, spec)
         # The runtime caches compiled models by identifier, so it must follow the contents.
         digest = xxhash.xxh3_128(spec.SerializeToString(deterministic=True))
@@ -188,7 +185,8 @@ def load_model(blob: bytes, named_data: Mapping[str, bytes]) -> SavedModel:
 def _read(metadata: Path, function: str | None) -> SavedModel:
     package = metadata.parent / _PACKAGE
     spec = ct.utils.load_spec(str(package))
-    program = load_program(spec, spec.specificationVersion, str(package / _WEIGHTS))
+    weights = package / "Data" / "com.apple.CoreML" / "weights"
+    program = load_program(spec, spec.specificationVersion, str(weights))
     names, description = json.loads(metadata.read_text()), spec.description
     if "methods" in names:
         names = names["methods"][function]
