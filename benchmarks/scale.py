@@ -27,7 +27,7 @@ class Chain(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
             x = (layer(x).relu() + x).tanh()
-            x = x.cumsum(1) if self.broken else x.t()
+            x = x.atan() if self.broken else x.t()
         return x
 
 
@@ -40,7 +40,7 @@ class Fan(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         ends = (layer(x) for layer in self.layers)
-        return torch.cat([end.cumsum(1) if self.broken else end for end in ends], 1)
+        return torch.cat([end.atan() if self.broken else end for end in ends], 1)
 
 
 class Join(nn.Module):
