@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor, scalar
@@ -27,6 +28,9 @@ def fenced(calls: Sequence[Call], shares_table_ram: bool, chains: bool) -> list[
     confused = {found.result for call in calls if (found := _reads_twin(call, producers))}
     result: list[Call] = []
     for call in calls:
+        if sliced := _slice_in_another_rank(call, producers):
+            result += _sliced_as(call.result, sliced)
+            continue
         operands = list(call.operands)
         misplaces_table = shares_table_ram and _joins_transpose(call, producers)
         misplaces_table |= chains and _joins_table(call, producers)
@@ -56,6 +60,30 @@ def _at_rank_4(call: Call) -> list[Call]:
         *(Call("RESHAPE", [x, y.shape], y) for x, y in pairs),
         dataclasses.replace(call, operands=operands, result=result),
         Call("RESHAPE", [result, call.result.shape], call.result),
+    ]
+
+
+def _slice_in_another_rank(call: Call, producers: Producers) -> Call | None:
+    """Vela reads through a reshape that only adds or drops leading ones. If a slice of rank 5 or
+    more is behind it, as when q, k and v are split, the slice's offsets go to the wrong axes."""
+    source = _producer(call, producers, "RESHAPE") if call.kind == "RESHAPE" else None
+    if source is None or source.kind != "SLICE" or source.result.rank <= 4:
+        return None
+    shorter, longer = sorted((source.result.shape, call.result.shape), key=len)
+    return source if shorter and shorter != longer and longer[-len(shorter) :] == shorter else None
+
+
+def _sliced_as(result: Tensor, call: Call) -> list[Call]:
+    """The same slice, taken at the rank of `result`."""
+    x, starts, inner = _source(call), call.operands[1], result.rank - 1
+    assert isinstance(starts, tuple)
+    shape, starts = (1,) * result.rank + x.shape, (0,) * result.rank + starts
+    outer = len(shape) - inner
+    first = int(np.ravel_multi_index(starts[:outer], shape[:outer]))
+    whole = Tensor((math.prod(shape[:outer]), *shape[outer:]), x.dtype, x.encoding)
+    return [
+        Call("RESHAPE", [x, whole.shape], whole),
+        Call("SLICE", [whole, (first, *starts[outer:]), result.shape], result),
     ]
 
 

@@ -58,6 +58,19 @@ def test_slice_before_a_reduction(target):
     assert_exact(reductions, (2, 12, 5, 4), target)
 
 
+@pytest.mark.parametrize(
+    "sliced, shape",
+    [
+        (lambda x: x[1], (3, 2, 3, 8, 16)),
+        (lambda x: x[2], (3, 2, 1, 2, 8, 4)),
+        (lambda x: x[0, 1:], (1, 3, 2, 8, 4)),
+        (lambda x: x[None, :, 1:], (2, 3, 2, 5, 16)),
+    ],
+)
+def test_slice_of_a_high_rank_that_is_read_at_another(sliced, shape):
+    assert_exact(lambda x: sliced(x.tanh()).sigmoid(), shape, U85)
+
+
 WIDE_U85 = dataclasses.replace(U85, activation_bits=16)
 
 
