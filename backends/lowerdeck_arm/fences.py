@@ -69,6 +69,8 @@ def _slice_in_another_rank(call: Call, producers: Producers) -> Call | None:
     source = _producer(call, producers, "RESHAPE") if call.kind == "RESHAPE" else None
     if source is None or source.kind != "SLICE" or source.result.rank <= 4:
         return None
+    if call.result.rank == 4 and call.result.shape[0] == 1:
+        return None  # One image is read correctly, and sooner as it is.
     shorter, longer = sorted((source.result.shape, call.result.shape), key=len)
     return source if shorter and shorter != longer and longer[-len(shorter) :] == shorter else None
 

@@ -63,8 +63,8 @@ def test_slice_before_a_reduction(target):
     [
         (lambda x: x[1], (3, 2, 3, 8, 16)),
         (lambda x: x[2], (3, 2, 1, 2, 8, 4)),
-        (lambda x: x[0, 1:], (1, 3, 2, 8, 4)),
-        (lambda x: x[None, :, 1:], (2, 3, 2, 5, 16)),
+        (lambda x: x[:, 1:].flatten(0, 1), (1, 3, 2, 8, 4)),
+        (lambda x: x[:, 1:].unsqueeze(0), (2, 3, 2, 5, 16)),
     ],
 )
 def test_slice_of_a_high_rank_that_is_read_at_another(sliced, shape):
