@@ -65,7 +65,7 @@ def _at_rank_4(call: Call) -> list[Call]:
 
 def _slice_in_another_rank(call: Call, producers: Producers) -> Call | None:
     """Vela reads through a reshape that only adds or drops leading ones. If a slice of rank 5 or
-    more is behind it, as when q, k and v are split, the slice's offsets go to the wrong axes."""
+    more is behind it, as when q, k and v are split, it reads the wrong values."""
     source = _producer(call, producers, "RESHAPE") if call.kind == "RESHAPE" else None
     if source is None or source.kind != "SLICE" or source.result.rank <= 4:
         return None
