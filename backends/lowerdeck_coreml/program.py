@@ -193,6 +193,10 @@ class _Replay:
                 var = _cast(var, "int32")
             return mb.slice_by_size(x=mb.shape(x=var), begin=[axis], size=[1])
         kind, parts = _SIZE_OPS.get(type(expr)), expr.args
+        if isinstance(expr, size_functions.PythonMod):
+            # MIL does not say which sign its `mod` gives, and its `floor_div` rounds down.
+            x, y = map(self._size, parts)
+            return mb.sub(x=x, y=mb.mul(x=mb.floor_div(x=x, y=y), y=y))
         if expr.is_Pow and parts[1].is_Integer and parts[1] > 0:
             kind, parts = "mul", [parts[0]] * int(parts[1])
         require(kind, "no tensor in its partition shows one of its dynamic sizes")

@@ -1,6 +1,7 @@
 """Turns a symbolic size back into nodes that compute it at run time."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,10 +19,12 @@ from lowerdeck.ir.nodes import aten, is_tensor, shape_of
 
 # What the runtime's arithmetic on sizes can express, apart from whole powers.
 _COMPUTABLE = (
-    *(sympy.Atom, sympy.Add, sympy.Mul, sympy.Rel, sympy.Not, sympy.Piecewise, sympy.Tuple),
-    *(fn.FloorDiv, fn.Mod, fn.PythonMod, sympy.Mod, fn.Min, fn.Max, sympy.Min, sympy.Max),
-    *(fn.ToFloat, fn.FloatTrueDiv, fn.CeilToInt, fn.RoundToInt),
+    *(sympy.Atom, sympy.Add, sympy.Mul, sympy.Rel, sympy.Piecewise, sympy.Tuple),
+    *(sympy.Not, fn.FloorDiv, fn.ToFloat, fn.FloatTrueDiv, fn.IntTrueDiv),
+    *(fn.CeilToInt, fn.FloorToInt, fn.RoundToInt, fn.TruncToInt, sympy.logic.boolalg.BooleanAtom),
 )
+# What it can express of integers only.
+_INTEGRAL = (fn.Mod, fn.PythonMod, sympy.Mod, fn.Min, fn.Max, sympy.Min, sympy.Max, sympy.Abs)
 
 
 def needs_tensors(size: Any) -> bool:
@@ -31,8 +34,10 @@ def needs_tensors(size: Any) -> bool:
 
 class _TensorArithmetic(PythonReferenceAnalysis):
     to_dtype = staticmethod(lambda x, dtype: x)
+    int_truediv = staticmethod(operator.truediv)
     trunc = staticmethod(torch.trunc)
     round_to_int = staticmethod(lambda x, dtype: x.round())
+    round_decimal = staticmethod(lambda x, digits: (x * 10**digits).round() / 10**digits)
     floor_to_int = staticmethod(lambda x, dtype: x.floor())
     ceil_to_int = staticmethod(lambda x, dtype: x.ceil())
     trunc_to_int = staticmethod(lambda x, dtype: x.trunc())
@@ -54,8 +59,28 @@ def computed_on_tensors(size: Any, as_tensor: Callable[[Any], torch.Tensor]) -> 
     return sympy_interp(_TensorArithmetic, tensors, expr)
 
 
+def _call(function: Any, operand: Proxy) -> Any:
+    """A proxy has no methods for rounding."""
+    return operand.tracer.create_proxy("call_function", function, (operand,), {})
+
+
 class _RuntimeArithmetic(PythonReferenceAnalysis):
-    """ExecuTorch has no power of sizes, and sympy writes `n * n` as one."""
+    """Python's arithmetic, written in the few operators on numbers that the runtime has."""
+
+    int_truediv = staticmethod(operator.truediv)
+    ceil_to_int = staticmethod(lambda x, dtype: _call(math.ceil, x))
+    floor_to_int = staticmethod(lambda x, dtype: -_call(math.ceil, -x))
+    round_to_int = staticmethod(lambda x, dtype: _call(round, x))
+    trunc_to_int = staticmethod(lambda x, dtype: _call(math.trunc, x))
+    abs = staticmethod(lambda x: torch.sym_max(x, -x))
+
+    @staticmethod
+    def mod(a: Any, b: Any) -> Any:
+        """The runtime's `%` follows C, where a remainder has the sign of the dividend."""
+        exprs = (x.node.meta["val"].node.expr if isinstance(x, Proxy) else x for x in (a, b))
+        return a % b if all(sympy.sympify(x).is_nonnegative for x in exprs) else (a % b + b) % b
+
+    python_mod = mod
 
     @staticmethod
     def pow_by_natural(base: Any, exponent: int) -> Any:
@@ -78,12 +103,17 @@ def size_node(graph: Graph, size: Any) -> Any:
     require(not needs_tensors(size), "it needs arithmetic on a dynamic size that the runtime lacks")
     symbols = {symbol: _find(graph, symbol, tracer) for symbol in expr.free_symbols}
     result = sympy_interp(_RuntimeArithmetic, symbols, expr)
-    return result.node if isinstance(result, Proxy) else result
+    if not isinstance(result, Proxy):
+        return result
+    result.node.meta["val"] = size
+    return result.node
 
 
 def _is_computable(term: sympy.Basic) -> bool:
     if isinstance(term, sympy.Pow | fn.PowByNatural):
         return term.args[1].is_Integer and term.args[1] > 0
+    if isinstance(term, _INTEGRAL):
+        return all(operand.is_integer for operand in term.args)
     return isinstance(term, _COMPUTABLE)
 
 
