@@ -110,7 +110,7 @@ _UNARY = {
     **_each("gelu elu leaky_relu hardtanh", F),
     **{f"to_{str(to)[6:]}": lambda x, to=to: x.to(to) for to in (torch.bool, *FLOATS)},
     **{f"pow_{n}": lambda x, n=n: x**n for n in (3, 6, -1.0, 2.5)},
-    **{f"pow_{n}": lambda x, n=n: x.abs() ** n for n in (0.5, -0.5)},
+    **{f"pow_{n}": lambda x, n=n: x**n for n in (0.5, -0.5)},
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "logit_eps": lambda x: x.logit(0.125),
     "clamp": lambda x: x.clamp(2, 99),
@@ -163,9 +163,9 @@ _PICKING = {
     "topk_least": lambda x: x.topk(3, largest=False)[0],
     "sort": lambda x: x.sort()[0],
     "median": lambda x: x.median(1)[0],
-    # The kernel may drop a NaN. Guarding it would slow every pooling.
-    "max_pool": lambda x: F.max_pool2d(
-        x.where(x == x, 7)[None], (1, 3), (1, 2), (0, 1), return_indices=True
+    "max_pool": lambda x: F.max_pool2d(x[None], (1, 3), (1, 2), (0, 1)),
+    "max_pool_indices": lambda x: F.max_pool2d(
+        x[None], (1, 3), (1, 2), (0, 1), return_indices=True
     ),
 }
 _MOVING = {

@@ -9,11 +9,14 @@ from torch.utils import _pytree as pytree
 
 import lowerdeck
 from lowerdeck import registry
+from lowerdeck.rules import Rules
 from lowerdeck.suite import Outcome, judge, support_tables
 from lowerdeck.suite.cases import built_in
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util import compare
+from lowerdeck_xnnpack import XnnpackTarget
 
+aten = torch.ops.aten
 ROOT = Path(__file__).parents[1]
 CASES = {case.name: case for case in built_in()}
 CONV3D = [name for name in CASES if name.startswith("conv3d/")]
@@ -49,6 +52,26 @@ def lacking(name, op):
         type(plain).check(self, checked)
 
     return type("Lacking", (type(plain),), {"check": check})(name)
+
+
+def miscompiling(wrong, name="xnnpack-fp32", when=lambda op, earlier: True):
+    """A target that emits abs for the op `wrong`, if `when` says so of it and the ops before it."""
+    rules = Rules()
+    for each in XnnpackTarget.rules:
+        right = XnnpackTarget.rules[each]
+
+        def rule(op, out, right=right):
+            earlier = vars(out).setdefault("earlier", [])
+            if op.target is wrong and when(op, earlier):
+                op.target, right = aten.abs.default, XnnpackTarget.rules[aten.abs.default]
+                right.function(op, out)
+                op.target = wrong
+            else:
+                right.function(op, out)
+            earlier.append(op.target)
+
+        rules.add(each, **{k: v for k, v in vars(right).items() if k != "function"})(rule)
+    return type("Faulty", (XnnpackTarget,), {"rules": rules})(name)
 
 
 def assert_passes(flow, case, wholly=False):
@@ -87,6 +110,7 @@ def mlp():
 
 def lowered_case(name, target="xnnpack-fp32", **options):
     model, inputs, _ = CASES[name].sample()
+    options.setdefault("repair", False)
     return lowerdeck.lower(model, inputs, target, calibration=[inputs], **options), model, inputs
 
 
@@ -123,6 +147,8 @@ def run_checked(each, program):
 def lowered_and_verified(model, *inputs, target="xnnpack-fp32", **options):
     model = model if isinstance(model, torch.nn.Module) else Lambda(model)
     options.setdefault("calibration", [inputs])
+    # Repair would hide a bug of ours.
+    options.setdefault("repair", False)
     lowered = lowerdeck.lower(model.eval(), inputs, target, **options)
     lowered.verify()
     return lowered

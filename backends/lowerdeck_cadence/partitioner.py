@@ -5,5 +5,5 @@ from lowerdeck.target import Target
 
 
 class TransformPass(KernelCallPass):
-    def __init__(self, target: str | Target = "cadence-int8") -> None:
-        super().__init__(target)
+    def __init__(self, target: str | Target = "cadence-int8", *, verify: bool = True) -> None:
+        super().__init__(target, verify=verify)

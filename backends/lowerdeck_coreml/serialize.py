@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from executorch.backends.apple.coreml import executorchcoreml
 
-from lowerdeck.errors import ExecutionError, Refusal, first_line, require
+from lowerdeck.errors import ExecutionError, MissingExecutor, Refusal, first_line, require
 from lowerdeck.target import Delegate
 from lowerdeck_coreml import DELEGATE_ID
 from lowerdeck_coreml.limits import Settings
@@ -173,7 +173,7 @@ def load_model(blob: bytes, named_data: Mapping[str, bytes]) -> SavedModel:
             executorchcoreml.unflatten_directory_contents(contents, scratch)
             metadata = next(Path(scratch).rglob(_METADATA))
             if not (metadata.parent / _PACKAGE).is_dir():
-                raise ExecutionError("a compiled Core ML model runs on macOS only", "load")
+                raise MissingExecutor("a compiled Core ML model runs on macOS only")
             return _read(metadata, reference.get("functionName"))
     except ExecutionError:
         raise

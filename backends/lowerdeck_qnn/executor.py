@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.errors import ExecutionError
+from lowerdeck.errors import ExecutionError, MissingExecutor
 from lowerdeck.execute import stock
 from lowerdeck.execute.remote import RemoteExecutor
 from lowerdeck.pte import Pte
@@ -24,9 +24,7 @@ _numbers = itertools.count(1)
 class Emulator(RemoteExecutor):
     def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
         if sdk.BACKEND_ID not in stock.stock_delegates():
-            raise ExecutionError(
-                f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}", "load"
-            )
+            raise MissingExecutor(f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}")
         data, folder = _with_own_signatures(unshared(pte, artifacts)), sdk.library_folder()
         worker = _worker(folder, options.soc_of(pte))
         super().__init__(worker, functools.partial(_load, folder, data))

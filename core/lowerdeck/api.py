@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
@@ -11,6 +11,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lowerdeck import registry
+from lowerdeck.driver.floor import Floor, meet
+from lowerdeck.driver.loop import require_runnable, settle
+from lowerdeck.driver.program import Program
 from lowerdeck.errors import InputError
 from lowerdeck.ir.eager import Snapshot
 from lowerdeck.ir.evaluate import private_copy
@@ -39,9 +42,7 @@ from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
 from lowerdeck.util.replay import replayable
 from lowerdeck.util.stopwatch import Stopwatch
-from lowerdeck.verify import proving
 from lowerdeck.verify.export_check import require_state_in_buffers
-from lowerdeck.verify.floor import Floor, meet
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -61,7 +62,8 @@ def lower(
     runner: str | Runner | None = None,
     passes: Iterable[Pass] = (),
     external_weights: bool = False,
-    repair: bool = False,
+    verify: bool | Sequence[Any] = True,
+    repair: bool = True,
     fallback: str | Target | Mapping[str, str | Target] | None = None,
     constant_methods: Mapping[str, Any] | None = None,
     max_detections: int | None = None,
@@ -79,7 +81,9 @@ def lower(
     exported program. With `external_weights`, `save` puts the weights in a .ptd file.
     `fallback` is a second target, for what the first refuses and what `keep_on_host` names. Either
     may be a dict by method name.
-    With `repair`, the compiled partitions are run here, and a miscompiled op is worked around.
+    With `verify`, the program is run and compared with PyTorch: on the examples and their like, or
+    on these calls, if it is a list. With `repair`, an op that is miscompiled or overflows fp16 is
+    worked around. A program that stays wrong raises `VerificationError`.
     Methods share the mutable buffers that their modules share. Their `calibration` may be one
     sequence of calls, each a method's name and its inputs. `constant_methods` maps the names of
     more methods to the values that they return.
@@ -93,6 +97,8 @@ def lower(
         return _lowered_to(floor, arguments)
     if calibration_method not in get_args(Method):
         raise InputError(f"calibration_method must be one of {', '.join(get_args(Method))}")
+    if not isinstance(verify, bool | list | tuple):
+        raise InputError(f"verify must be True, False or a list of calls, not {verify!r}")
     calls = _sequence_of(calibration, model)
     options = (example_inputs, example_kwargs, dynamic_shapes, None if calls else calibration)
     models, (inputs, keywords, shapes, batches) = _by_method(model, options)
@@ -136,11 +142,11 @@ def lower(
     main = next(iter(targets.values())).main
     kernels = main.host_kernels(runner.kernels() if runner else None)
     host, methods = Host(kernels, main.check_on_host), {}
-    told, modules = {}, {}
+    modules = {}
     for name, program in programs.items():
         modules[name] = frontend.module_of(sources[name])
         sources[name] = frontend.with_first_state(sources[name], program)
-        told[name] = _check_export(sources[name], modules[name], examples[name])
+        _check_export(sources[name], modules[name], examples[name])
     sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
     pipelines = {}
     for name, program in programs.items():
@@ -159,18 +165,21 @@ def lower(
             pipeline.plan(),
             functools.partial(prepare, name),
             modules[name],
-            told[name],
             slots[name],
         )
-    emit = functools.partial(Lowered, methods, stopwatch, constant_methods=constant_methods)
-    lowered, late = proving.finish(methods, stopwatch, lambda: emit(False), runner, repair)
-    proving.require_kernels(methods, lowered.report.kernels, host, runner is not None)
-    if external_weights:
-        # Split only now: a trial run from a .ptd would hold one more copy of the weights.
-        del lowered
-        with stage("emit"):
-            lowered = emit(True)
-    for warning in (*late, *(each for method in methods.values() for each in cautions(method))):
+
+    def emit() -> Program:
+        program = Program(methods, stopwatch, external_weights, constant_methods)
+        return require_runnable(program, host, runner)
+
+    program, verification = settle(methods, emit, stopwatch, verify, repair)
+    lowered = Lowered(program, verification)
+    if verification:
+        with stage("verify"):
+            verification.rank_layers(only_if_poor=True)
+            verification.conclude(lowered.report)
+        lowered._warn_of(verification)
+    for warning in (each for method in methods.values() for each in cautions(method)):
         lowered.report.warnings.append(warning)
         warnings.warn(warning, stacklevel=3)
     lowered.precision = dict(precision or {})
@@ -245,13 +254,9 @@ def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] 
     return None if flat is None else [private_copy(value) for value in flat]
 
 
-def _check_export(source: ExportedProgram, module: Snapshot | None, example: Any) -> list[str]:
-    """Refuses a graph that is not the model, and gives warnings where it may not be."""
-    guards = Guards(source)
+def _check_export(source: ExportedProgram, module: Snapshot | None, example: Any) -> None:
+    """Refuses a graph that is not the model."""
     if example is not None:
-        guards.require(example)
-    state = module and require_state_in_buffers(module, source, example)
-    told = [each for each in (guards.warning, state) if each]
-    for warning in told:
-        warnings.warn(warning, stacklevel=4)
-    return told
+        Guards(source).require(example)
+    if module:
+        require_state_in_buffers(module, source, example)

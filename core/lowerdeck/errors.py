@@ -1,5 +1,10 @@
 """Every error that Lowerdeck raises on purpose."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lowerdeck.report import Report
+
 
 class LowerdeckError(Exception):
     """The base of all Lowerdeck's errors."""
@@ -33,8 +38,19 @@ class ExecutionError(LowerdeckError):
         self.phase = phase
 
 
+class MissingExecutor(ExecutionError):
+    """This machine lacks what it takes to run a program, which may well be right."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "load")
+
+
 class VerificationError(LowerdeckError):
-    """The emitted program disagrees with PyTorch."""
+    """The emitted program disagrees with PyTorch. `report` describes it, if there is one."""
+
+    def __init__(self, message: str, report: "Report | None" = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class Refusal(Exception):

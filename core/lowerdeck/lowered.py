@@ -11,59 +11,40 @@ from typing import Any
 
 from torch import Tensor
 
-from lowerdeck.errors import InputError, VerificationError
+from lowerdeck.driver.program import Program
+from lowerdeck.errors import InputError
 from lowerdeck.execute import loading
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
-from lowerdeck.pipeline.linking import as_linked
+from lowerdeck.ir.signature import flatten_inputs, named_call
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
-from lowerdeck.pipeline.summary import summarize
-from lowerdeck.pte import choose_method, exir, weights_file
+from lowerdeck.pte import choose_method, exir
 from lowerdeck.recovery.tally import Metric
 from lowerdeck.report import Check, Evaluation
 from lowerdeck.util import files
 from lowerdeck.util.lock import TORCH
-from lowerdeck.util.stopwatch import Stopwatch
-from lowerdeck.verify.blame import find_cause
 from lowerdeck.verify.evaluation import evaluate
 from lowerdeck.verify.export_check import first_difference
 from lowerdeck.verify.figures import warnings_of
-from lowerdeck.verify.verifier import Request, Verifier
+from lowerdeck.verify.verification import Verification, verify
+from lowerdeck.verify.verifier import Request
 
 
 class Lowered:
     """An ExecuTorch program, with the means to run, check and save it."""
 
-    def __init__(
-        self,
-        methods: dict[str, LoweredMethod],
-        stopwatch: Stopwatch,
-        external_weights: bool,
-        constant_methods: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._methods, self._constant_methods = methods, constant_methods or {}
-        self._delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
+    def __init__(self, program: Program, verification: Verification | None = None) -> None:
+        self._program, self._verification = program, verification
+        self._methods, self._constant_methods = program.methods, program.constant_methods
+        self._load: Callable[[], Executor] = program.load
+        self._load_repeatable: Callable[[], Executor] = program.load_repeatable
         self._tried_at_one: set[Any] = set()
+        self.buffer, self.artifacts, self.report = program.buffer, program.artifacts, program.report
+        self.weights = program.weights  # the .ptd file, if the weights are external
         # What `lower` was given as `precision`, and what it widened to meet a floor.
         self.precision: dict[Any, str] = {}
-        emitted = self._emit()
-        self.buffer: bytes
-        self.weights: bytes | None  # the .ptd file, if the weights are external
-        self.buffer, self.weights = (
-            weights_file.split(exir.file_of(emitted))
-            if external_weights
-            else (exir.bytes_of(emitted), None)
-        )
-        self.artifacts = {name: data for d in self._delegates for name, data in d.artifacts.items()}
-        needs = [delegate.backend_id for delegate in self._delegates]
-        self._load: Callable[[], Executor] = functools.partial(
-            loading.load, self.buffer, needs, self.artifacts, self.weights
-        )
-        size = len(self.buffer) + len(self.weights or b"")
-        self.report = summarize(methods, emitted.executorch_program, size, stopwatch)
 
     def save(
         self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
@@ -77,7 +58,7 @@ class Lowered:
             contents[path.with_suffix(".ptd")] = self.weights
         if etrecord is not None:
             programs = {name: m.with_debug_handles() for name, m in self._methods.items()}
-            contents[Path(etrecord)] = exir.etrecord(programs, self._emit())
+            contents[Path(etrecord)] = exir.etrecord(programs, self._program.emit())
         files.write_together(contents | {path: self.buffer}, within=folder)
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
@@ -116,29 +97,37 @@ class Lowered:
         """Check the program against PyTorch: on these inputs, or on examples and their like.
 
         With `calls=`, on just those calls, in order, from the first state. Each is a tuple of
-        inputs, or a pair of a method's name and that.
+        inputs, or a pair of a method's name and that. With neither, it gives what `lower` found.
         """
-        start, executor, checks = time.perf_counter(), self._load(), []
-        is_sequence = self._is_sequence(inputs, keyword_inputs)
-        given = bool(inputs or keyword_inputs)
-        if is_sequence:
-            groups = [[self._request(*_parsed(c, method)) for c in keyword_inputs["calls"]]]
-        elif given:
-            groups = [[self._request(method, (inputs, keyword_inputs))]]
-        else:
-            groups = [list(map(_with_example, group)) for group in self._groups(method)]
-        if not groups[0]:
-            raise InputError("calls is empty, so there is nothing to verify")
-        for requests in groups:
-            for each, flat in requests:
-                each.guards.require(flat)
-            with TORCH:
-                checks += _check(requests, executor, vary=not given, repeat=not is_sequence)
-        self.report.verification = checks
-        self.report.seconds["verify"] = time.perf_counter() - start
-        for check in checks:
-            self._conclude(check)
-        return checks
+        start, name = time.perf_counter(), method and choose_method(list(self._methods), method)
+        check = functools.partial(verify, load=self._load_repeatable, default_method=name)
+        with TORCH:
+            if self._is_sequence(inputs, keyword_inputs):
+                found = check(self._methods, calls=list(keyword_inputs["calls"]))
+            elif inputs or keyword_inputs:
+                chosen, flat = self._request(name, (inputs, keyword_inputs))
+                found = check(self._methods, calls=[(chosen.name, flat)], repeat=True)
+            elif self._verification and name in (
+                None,
+                *(c.method for c in self._verification.checks),
+            ):
+                found = self._verification
+            else:
+                found = check({name: self._methods[name]} if name else self._methods)
+            found.rank_layers()
+            seconds = self.report.seconds
+            seconds["verify"] = seconds.get("verify", 0) + time.perf_counter() - start
+            found.conclude(self.report)
+        self._warn_of(found)
+        is_reused = found is self._verification
+        return [each for each in found.checks if not is_reused or name in (None, each.method)]
+
+    def _warn_of(self, found: Verification) -> None:
+        is_recovered = bool(self.report.recovery)
+        for warning in (w for check in found.checks for w in warnings_of(check, is_recovered)):
+            if warning not in self.report.warnings:
+                self.report.warnings.append(warning)
+            warnings.warn(warning, stacklevel=3)
 
     def evaluate(
         self, batches: Iterable[Any], metric: Metric | None = None, *, method: str | None = None
@@ -154,7 +143,9 @@ class Lowered:
         judged, given = choose_method(names, method), map(named_call, batches)
         calls = ((choose_method(names, name or judged), batch) for name, batch in given)
         with TORCH:
-            found = evaluate(self._methods, self._load(), calls, {judged: metric})[judged]
+            found = evaluate(self._methods, self._load_repeatable(), calls, {judged: metric})[
+                judged
+            ]
         self.report.evaluation = found
         return found
 
@@ -167,38 +158,11 @@ class Lowered:
         chosen = self._methods[choose_method(list(self._methods), name)]
         return chosen, flatten_inputs(chosen.source, *arguments)
 
-    def _groups(self, only: str | None) -> list[list[LoweredMethod]]:
-        """The methods that share state are verified together, and each other one alone."""
-        if only:
-            return [[self._methods[choose_method(list(self._methods), only)]]]
-        groups: dict[str | None, list[LoweredMethod]] = {}
-        for name, each in self._methods.items():
-            groups.setdefault(None if each.slots else name, []).append(each)
-        return list(groups.values())
-
-    def _conclude(self, check: Check) -> None:
-        for output in check.outputs:
-            if output.problem:
-                cause = check.cause or "no pass and no op is wrong alone, only in combination"
-                told = f"{output.name} of {check.method} {output.problem}"
-                raise VerificationError(told if output.unverified else f"{told}; {cause}")
-        for warning in warnings_of(check, bool(self.report.recovery)):
-            if warning not in self.report.warnings:
-                self.report.warnings.append(warning)
-            warnings.warn(warning, stacklevel=3)
-
-    def _emit(self) -> Any:
-        with TORCH:
-            programs = {
-                name: m.pipeline.emit(as_linked(m.plan)) for name, m in self._methods.items()
-            }
-            banks = (m.pipeline.targets.main.memory_banks() for m in self._methods.values())
-            return exir.to_executorch(programs, next(banks), self._constant_methods)
-
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""
         twin = copy.copy(self)
-        twin._load = load
+        twin._load = twin._load_repeatable = load
+        twin._verification = None
         vars(twin).pop("_executor", None)
         return twin
 
@@ -215,27 +179,3 @@ class Lowered:
                 for name, m in self._methods.items()
             }
             return exir.edge_manager(programs, self._constant_methods)
-
-
-def _parsed(call: Any, default: str | None) -> tuple[str | None, tuple[Any, Any]]:
-    name, inputs = named_call(call)
-    return name or default, split_arguments(inputs)
-
-
-def _with_example(method: LoweredMethod) -> Request:
-    if method.example is None:
-        raise InputError("the exported program holds no example inputs, so verify needs some")
-    return method, method.example
-
-
-def _check(requests: list[Request], executor: Executor, vary: bool, repeat: bool) -> list[Check]:
-    methods = list({method.name: method for method, _ in requests}.values())
-    verifier = Verifier(methods, lambda method, inputs: method.results(executor, inputs))
-    checks = verifier.check(verifier.calls(requests, vary, repeat))
-    if failing := verifier.failing_calls:
-        subject = failing[-1].subject
-        (check,) = (each for each in checks if each.method == subject.method.name)
-        check.cause = find_cause(
-            subject.method, [c.inputs for c in failing if c.subject is subject]
-        )
-    return checks

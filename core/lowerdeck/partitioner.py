@@ -18,14 +18,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from lowerdeck.adoption.before_edge import for_decomposition
+from lowerdeck.adoption.checking import Checking
 from lowerdeck.adoption.claim import Claim
 from lowerdeck.adoption.given_scales import GivenScales
 from lowerdeck.adoption.grouping import Grouping
+from lowerdeck.adoption.host_faults import require_right_on_host, with_work_arounds
 from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import stock_kernels
-from lowerdeck.ir.nodes import aten, leaves, op_name
+from lowerdeck.ir.nodes import aten, is_float, leaves, op_name
 from lowerdeck.ir.origin import origin_of, record_origins
-from lowerdeck.ir.program import results, user_inputs
+from lowerdeck.ir.program import copy_program, results, user_inputs
+from lowerdeck.ir.signature import example_inputs
 from lowerdeck.passes.dialects import aten_copy, is_edge
 from lowerdeck.pipeline import frontend
 from lowerdeck.pipeline.host import Host
@@ -33,7 +36,7 @@ from lowerdeck.pipeline.summary import fallbacks_of
 from lowerdeck.pipeline.target_choice import as_target
 from lowerdeck.pte import exir, foreign_flow
 from lowerdeck.quantize import pt2e
-from lowerdeck.report import Fallback, grouped
+from lowerdeck.report import Check, Fallback, Repair, grouped
 from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
 
@@ -60,6 +63,8 @@ class PartitionerReport:
     target: str
     partitions: list[dict[str, int]] = field(default_factory=list)  # each one's ops, counted
     fallbacks: list[Fallback] = field(default_factory=list)
+    verification: list[Check] = field(default_factory=list)  # of each partition by itself
+    repairs: list[Repair] = field(default_factory=list)
 
     def __str__(self) -> str:
         taken = sum(sum(each.values()) for each in self.partitions)
@@ -68,20 +73,24 @@ class PartitionerReport:
             f"partitions  {len(self.partitions)}, with {taken} ops",
         ]
         left = grouped([(f"{each.op}: {each.reason}", each.source) for each in self.fallbacks])
-        return "\n".join([*lines, f"left        {len(self.fallbacks)}", *left])
+        lines += [f"left        {len(self.fallbacks)}", *left]
+        lines += [f"verified    {len(self.verification)} partitions"] * bool(self.verification)
+        lines += dict.fromkeys(f"not run     {x.not_run}" for x in self.verification if x.not_run)
+        return "\n".join([*lines, *(f"repaired    {repair}" for repair in self.repairs)])
 
 
 class Partitioner(theirs.Partitioner):
     """Delegates to `target`, a name or an object, with its own rules, rewrites and builder.
 
-    Each partition is compiled before it is claimed. `report` says what was left, and why.
+    Each partition is compiled, and with `verify` also checked and repaired, before it is claimed.
+    `report` says what was left, and why.
     """
 
     target_class: Any = None
 
-    def __init__(self, target: str | Target | None = None) -> None:
+    def __init__(self, target: str | Target | None = None, *, verify: bool = True) -> None:
         super().__init__()
-        own = self.target_class
+        self._verifies, own = verify, self.target_class
         self.target = as_target(own() if target is None and own else target)
         if own and not isinstance(self.target, own):
             raise InputError(f"{self.target.name} belongs to another backend's Partitioner")
@@ -92,7 +101,12 @@ class Partitioner(theirs.Partitioner):
 
     @one_at_a_time
     def partition(self, exported_program: ExportedProgram) -> Any:
-        grouping, tags = self._grouping(exported_program, compiles=True), dict[str, Any]()
+        program, tags = _working_copy(exported_program), dict[str, Any]()
+        _require_scales(program, self.target)
+        checking = Checking(program, sets_fences=False) if self._verifies else None
+        grouping = Grouping(program, self.target, True, checking)
+        if self._verifies:
+            require_right_on_host(program, [node.name for node in grouping.left])
         nodes = {node.name: node for node in exported_program.graph.nodes}
         for claim in grouping.claims:
             tag, delegate = f"lowerdeck_{len(tags)}", claim.delegate
@@ -109,7 +123,14 @@ class Partitioner(theirs.Partitioner):
 
     @one_at_a_time
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return for_decomposition(exported_program, self.target)
+        frontend.require_distinct_examples(exported_program)
+
+        def left(program: ExportedProgram) -> list[str]:
+            return [node.name for node in self._grouping(program).left]
+
+        return with_work_arounds(
+            for_decomposition(exported_program, self.target), self.target, left
+        )
 
     @one_at_a_time
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], _Filter | None]:
@@ -121,14 +142,14 @@ class Partitioner(theirs.Partitioner):
             # At the end, ExecuTorch raises for each op that was kept whole and is still there.
             return present, lambda node: exir.kernel_name(_aten_op(node)) not in stock_kernels()
         if calls and ep not in self._taken:
-            claims = self._grouping(ep, compiles=False).claims
+            claims = self._grouping(ep).claims
             self._taken[ep] = {member.name for claim in claims for member in claim.members}
         kept = {node for node in calls if node.name in self._taken[ep]}
         # To keep some of an op's calls and not others, ExecuTorch decomposes the graph twice.
         return present, None if len(kept) == len(calls) else kept.__contains__
 
-    def _grouping(self, program: ExportedProgram, compiles: bool) -> Grouping:
-        return Grouping(_working_copy(program), self.target, compiles)
+    def _grouping(self, program: ExportedProgram) -> Grouping:
+        return Grouping(_working_copy(program), self.target, compiles=False)
 
 
 @functools.cache
@@ -142,25 +163,40 @@ def partitioner_of(target_class: str) -> type[Partitioner]:
 class KernelCallPass(ExportedProgramPassBase):
     """For a target with no delegate: turns an edge program's ops into calls of its kernels."""
 
-    def __init__(self, target: str | Target) -> None:
+    def __init__(self, target: str | Target, *, verify: bool = True) -> None:
         super().__init__()
-        self.target = as_target(target)
+        self.target, self._verifies = as_target(target), verify
         self.report = PartitionerReport(self.target.name)
 
     @one_at_a_time
     def call(self, exported_program: ExportedProgram) -> Any:
         target, program = self.target, _working_copy(exported_program)
         frontend.check_lowerable(program, None if target.dynamic_shapes else target.name)
-        pipeline = GivenScales(
-            program, target, Host(target.host_kernels(None), target.check_on_host)
-        )
-        plan = pipeline.plan()
+        _require_scales(program, target)
+        host = Host(target.host_kernels(None), target.check_on_host)
+        pipeline = GivenScales(copy_program(program), target, host)
+        plan, checks = pipeline.plan(), list[Check]()
+        if self._verifies:
+            plan, checks = Checking(program).settled(
+                pipeline, program, example_inputs(program), plan
+            )
         counts = [Counter(op_name(op.target) for op in part.ops) for part, _ in plan.compiled()]
         self.report = PartitionerReport(
-            target.name, list(map(dict, counts)), fallbacks_of("", plan)
+            target.name, list(map(dict, counts)), fallbacks_of("", plan), checks, plan.repairs
         )
         edge = exir.edge_manager({"forward": pipeline.emit(plan)}).exported_program()
         return ExportedProgramPassResult(edge, True)
+
+
+def _require_scales(program: ExportedProgram, target: Target) -> None:
+    """What an earlier partitioner has left of a quantized model may well have none."""
+    ops = [node for node in program.graph.nodes if node.op == "call_function"]
+    has_scales = any(pt2e.is_conversion(node) or node.target is exir.CALL_DELEGATE for node in ops)
+    if target.schemes[0].activations and not has_scales and any(map(is_float, ops)):
+        raise InputError(
+            f"{target.name} needs scales, and the model has none: convert it with a PT2E "
+            "quantizer first, or use lowerdeck.lower with calibration data"
+        )
 
 
 def _keep_first_state(program: ExportedProgram) -> None:
@@ -216,4 +252,6 @@ def _report(target: Target, grouping: Grouping) -> PartitionerReport:
     counts = [Counter(origin_of(n).op for n in c.members if is_work(n)) for c in grouping.claims]
     left = [(origin_of(node), why) for node, why in sorted(grouping.left.items()) if is_work(node)]
     fallbacks = [Fallback(o.op, why, o.source, o.module, "") for o, why in left]
-    return PartitionerReport(target.name, list(map(dict, counts)), fallbacks)
+    checks = [check for claim in grouping.claims for check in claim.checks]
+    repairs = [repair for claim in grouping.claims for repair in claim.repairs]
+    return PartitionerReport(target.name, list(map(dict, counts)), fallbacks, checks, repairs)

@@ -198,6 +198,7 @@ class Check:
     cause: Cause | None = None
     calls: int = 1
     left_out: list[str] = field(default_factory=list)  # inputs that PyTorch refuses, and why
+    not_run: str | None = None  # what PyTorch stood in for, and why this machine cannot run that
 
 
 @dataclass
@@ -281,6 +282,7 @@ class Report:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():
             lines += [f"verify      {check.method} {x.name}: {_verdict(x)}" for x in check.outputs]
+            lines += [f"not run     {check.method}: {check.not_run}"] * bool(check.not_run)
             lines += [f"not tried   {check.method} on {inputs}" for inputs in check.left_out]
             lines += [f"cause       {check.cause}"] * bool(check.cause)
             lines += [

@@ -22,12 +22,12 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import lowerdeck_xnnpack
 from benchmarks.models import workload
-from lowerdeck import InputError, registry
+from lowerdeck import InputError, UnsupportedError, registry
 from lowerdeck.execute import loading
 from lowerdeck.partitioner import Partitioner
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda
-from toolkit import CASES, assert_matches, export, lacking, mlp, target_or_skip
+from toolkit import CASES, assert_matches, export, lacking, miscompiling, mlp, target_or_skip
 
 X = torch.randn(3, 8)
 
@@ -88,8 +88,9 @@ def test_converted_model_keeps_its_scales(name):
 
 def test_npu_leaves_what_has_no_scale():
     ours = partitioner("ethos-u55")
-    edge = to_edge_transform_and_lower(export(mlp(), X), partitioner=[ours])
-    assert not calls(run(edge, X)[0]) and "stay float" in ours.report.fallbacks[0].reason
+    model = Lambda(lambda x, fc: fc(x).erf().sigmoid(), fc=converted(nn.Linear(8, 8), (X,)))
+    edge = to_edge_transform_and_lower(torch.export.export(model, (X,)), partitioner=[ours])
+    assert len(calls(run(edge, X)[0])) == 1 and "stay float" in ours.report.fallbacks[0].reason
 
 
 def split_by_sort(x, y, a, b):
@@ -211,3 +212,44 @@ def test_benchmark_model_is_one_delegate(name):
     pte, outputs = run(edge, *work.example)
     assert (calls(pte), pte.kernels) == (["XnnpackBackend"], []), ours.report
     assert_matches(outputs, model(*work.example), 25 if quantized else 80)
+
+
+def test_partitioner_repairs_or_leaves_a_miscompiled_op():
+    wrong = miscompiling(torch.ops.aten.sigmoid.default)
+    ours, model = Partitioner(wrong), mlp()
+    edge = to_edge_transform_and_lower(export(model, X), partitioner=[ours])
+    assert_matches(run(edge, X)[1], [model(X)])
+    assert "miscompiled" in ours.report.fallbacks[0].reason and len(ours.report.verification) == 2
+    unchecked = [Partitioner(wrong, verify=False)]
+    edge = to_edge_transform_and_lower(export(model, X), partitioner=unchecked)
+    assert not run(edge, X)[1][0].allclose(model(X), atol=1e-3)
+
+
+def test_partitioner_widens_what_overflows_on_the_example():
+    model = Lambda(lambda x: ((x.atan() + 100) ** 2).sum(-1).sqrt())
+    ours = partitioner("xnnpack-fp16")
+    edge = to_edge_transform_and_lower(export(model, X), partitioner=[ours])
+    assert_matches(run(edge, X)[1], [model(X)], 40)
+    assert {repair.remedy for repair in ours.report.repairs} == {"format"}
+
+
+def test_ops_left_to_a_faulty_kernel_are_rewritten_or_refused():
+    model = Lambda(lambda a, b: (a % b, (a * 3) ** 14, (a * 2**40 + 1).sum(0)))
+    a, b = torch.tensor([-7, 7]), torch.tensor([3, -3])
+    ours = partitioner("xnnpack-fp32")
+    edge = to_edge_transform_and_lower(export(model, a, b), partitioner=[ours])
+    assert_matches(run(edge, a, b)[1], model(a, b))
+    with pytest.raises(UnsupportedError, match="dividend's sign"):
+        to_edge(export(model, a, b)).to_backend(ours)
+
+
+def test_quantized_partitioner_refuses_a_float_model():
+    with pytest.raises(InputError, match="needs scales"):
+        to_edge_transform_and_lower(export(mlp(), X), partitioner=[partitioner("xnnpack-int8")])
+
+
+def test_partitioner_refuses_one_example_for_two_inputs():
+    with pytest.raises(InputError, match="one tensor was the example"):
+        to_edge_transform_and_lower(
+            export(torch.sub, X, X), partitioner=[Partitioner("xnnpack-fp32")]
+        )

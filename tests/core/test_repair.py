@@ -14,30 +14,10 @@ from lowerdeck.suite import Case, Outcome, TargetFlow, judge, render
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.suite.results import Results
 from lowerdeck_xnnpack import XnnpackTarget
-from toolkit import assert_matches, host_ops, lowered_and_verified, mlp
+from toolkit import assert_matches, host_ops, lowered_and_verified, miscompiling, mlp
 
 aten = torch.ops.aten
 BUILT_IN = ("lowerdeck.suite.cases:built_in",)
-
-
-def miscompiling(wrong, name="xnnpack-fp32", when=lambda op, earlier: True):
-    """A target that emits abs for the op `wrong`, if `when` says so of it and the ops before it."""
-    rules = Rules()
-    for each in XnnpackTarget.rules:
-        right = XnnpackTarget.rules[each]
-
-        def rule(op, out, right=right):
-            earlier = vars(out).setdefault("earlier", [])
-            if op.target is wrong and when(op, earlier):
-                op.target, right = aten.abs.default, XnnpackTarget.rules[aten.abs.default]
-                right.function(op, out)
-                op.target = wrong
-            else:
-                right.function(op, out)
-            earlier.append(op.target)
-
-        rules.add(each, **{k: v for k, v in vars(right).items() if k != "function"})(rule)
-    return type("Faulty", (XnnpackTarget,), {"rules": rules})(name)
 
 
 def remedies(lowered):

@@ -5,12 +5,14 @@ import torch
 from torch import nn
 
 import lowerdeck
+from lowerdeck import registry
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.execute import loading
 from lowerdeck.pte import Pte, exir
 from lowerdeck.pte.state_arena import StateArena
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
+from toolkit import target_or_skip
 
 X = torch.linspace(-1, 1, 64).reshape(4, 16)
 
@@ -136,3 +138,39 @@ def test_constant_methods_on_the_command_line(cli, tmp_path):
     for bad in ("size", "=3", "size=null", f"size={2**63}"):
         status, _, error = cli(*words, "--constant-methods", bad)
         assert status == 2 and "constant" in error, bad
+
+
+class Accumulate(nn.Module):
+    def __init__(self, total):
+        super().__init__()
+        self.total = nn.Buffer(total)
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+class Peek(Accumulate):
+    def forward(self, x):
+        return self.total * x
+
+
+class PeekOnHost(Accumulate):
+    def forward(self, x):
+        return (self.total.atan() * 0 + self.total) * x
+
+
+@pytest.mark.parametrize("reader", [Peek, PeekOnHost])
+@pytest.mark.parametrize("name", ["ethos-u55", "cortex-m-int8"])
+def test_shared_buffer_of_integers_has_one_scale(name, reader):
+    add, x = Accumulate(torch.zeros(64)), torch.rand(64)
+    calls = [(method, (x,)) for method in ("add", "peek", "add", "add", "add", "add", "add")]
+    lowered = lowerdeck.lower(
+        {"add": add, "peek": reader(add.total)},
+        dict.fromkeys(("add", "peek"), (x,)),
+        registry.make_target(target_or_skip(name), integer_io=True),
+        calibration=calls,
+        keep_on_host=["atan"] * (reader is PeekOnHost),
+    )
+    lowered.run(x, method="add")
+    assert (lowered.run(x, method="peek")[0] - x * x).abs().max() < 0.05
+    assert (reader is Peek) == ("quantize_per_tensor" not in " ".join(lowered.report.kernels))

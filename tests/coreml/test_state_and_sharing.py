@@ -121,3 +121,14 @@ def test_sharing_needs_ios18_and_plain_names():
     inputs = dict.fromkeys(["a", "b c"], (torch.randn(2, 4),))
     with pytest.raises(LoweringError, match="'b c' is not a name"):
         lowerdeck.lower(dict.fromkeys(inputs, nn.Linear(4, 4)), inputs, SHARING)
+
+
+def test_fallback_leaves_state_and_sharing_as_they_are():
+    stateful = lowerdeck.lower(Running(), (torch.randn(2, 4),), IOS18, fallback="xnnpack-fp32")
+    assert count_states(stateful) == 1
+    layer, inputs = nn.Linear(256, 256), {n: (torch.randn(len(n), 256),) for n in ("a", "bb")}
+    alone, beside = (
+        len(lowerdeck.lower(dict.fromkeys(inputs, layer), inputs, SHARING, fallback=each).buffer)
+        for each in (None, "xnnpack-fp32")
+    )
+    assert beside == alone < 1.2 * 2 * 256 * 256

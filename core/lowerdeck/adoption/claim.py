@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from lowerdeck.adoption.checking import Checking
 from lowerdeck.adoption.given_scales import GivenScales
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
@@ -15,13 +16,14 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import arg, dtype_of, is_tensor, shape_of
-from lowerdeck.ir.program import results, user_inputs
+from lowerdeck.ir.program import copy_program, results, user_inputs
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.pipeline.compiling import compile_partition
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.partition import schedule
 from lowerdeck.pipeline.planning import Plan
 from lowerdeck.pipeline.summary import host_reasons
+from lowerdeck.report import Check, Repair
 from lowerdeck.rules import Value
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.verify.trial_run import prove_delegate
@@ -58,6 +60,7 @@ class Claim(GivenScales):
     """`members` are nodes of `whole`. Its own graph has their inputs and outputs, in order."""
 
     def __init__(self, whole: Editor, members: Sequence[Node], target: Target) -> None:
+        self.checks: list[Check] = []
         self.members, inside = members, set(members)
         read = dict.fromkeys(s for node in members for s in node.all_input_nodes if s not in inside)
         self.inputs = [node for node in read if node not in whole.constants]
@@ -68,7 +71,8 @@ class Claim(GivenScales):
             # Only the strides of an input of the whole program survive `extract`.
             placeholder.meta["val"] = node.meta["val"]
         self._integer_inputs = _with_float_edges(editor)
-        super().__init__(editor.finish(), target, _TheirHost())
+        self._source = editor.finish()
+        super().__init__(copy_program(self._source), target, _TheirHost())
 
     def _require_plain_edges(self, target: Target) -> None:
         sizes = [node for node in (*self.inputs, *self.outputs) if not is_tensor(node)]
@@ -137,17 +141,35 @@ class Claim(GivenScales):
             raise Unclaimed({ops_[0]: "the target cannot convert its operand itself"})
         return edges
 
-    def compile(self) -> None:
+    def compile(self, checking: Checking | None) -> None:
         self._plan = self.plan(self._proof())
+        if checking:
+            self._plan, self.checks = checking.settled(
+                self, self._source, self._example(checking), self._plan
+            )
         (self._partition, self.delegate), *_ = self._plan.compiled()
         if self.delegate.narrows_int64:
             wide = [node for node in self.inputs if dtype_of(node) == torch.int64]
             self._leave(self._ends_of(wide), "the target takes indices as int32, and its are int64")
 
+    def _example(self, checking: Checking) -> list[Any] | None:
+        """What it is called with on the whole program's example, with integers as real numbers."""
+        if not checking.values:
+            return None
+        example = [checking.values[node] for node in self.inputs]
+        for position in self._integer_inputs:
+            reader = next(user for user in self.inputs[position].users if user in self.members)
+            example[position] = DEQUANTIZE(example[position], *reader.args[1:])
+        return example
+
     def _proof(self) -> Callable[[Partition, Delegate], None] | None:
         if not self.targets.main.trial_run:
             return None
         return functools.partial(prove_delegate, Editor(self.canonical))
+
+    @property
+    def repairs(self) -> list[Repair]:
+        return self._plan.repairs
 
     def in_order(self, method: str, inputs: Sequence[str], outputs: Sequence[str]) -> Delegate:
         """The delegate for a call that passes these tensors. The same order needs no new one."""

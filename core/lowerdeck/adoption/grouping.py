@@ -7,6 +7,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from lowerdeck.adoption.checking import Checking
 from lowerdeck.adoption.claim import Claim, Unclaimed
 from lowerdeck.errors import LoweringError
 from lowerdeck.ir.editor import Editor
@@ -21,9 +22,16 @@ from lowerdeck.target import Target
 class Grouping:
     """Starts by claiming everything, and gives up ops until each group is one delegate call."""
 
-    def __init__(self, program: ExportedProgram, target: Target, compiles: bool) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        target: Target,
+        compiles: bool,
+        checking: Checking | None = None,
+    ) -> None:
         """`program` has ATen ops, whose origins are recorded. It is only read."""
         self._editor, self._target, self._compiles = Editor(program), target, compiles
+        self._checking = checking
         self._nodes = {n.name: n for n in program.graph.nodes if n.op == "call_function"}
         # What is worked out from constants or from sizes belongs with the ops that read it.
         self.derived: set[Node] = set()
@@ -54,7 +62,7 @@ class Grouping:
             for members in (group for group in groups if group not in done):
                 try:
                     claim = Claim(self._editor, members, self._target)
-                    claim.compile() if self._compiles else claim.final_graph()
+                    claim.compile(self._checking) if self._compiles else claim.final_graph()
                     done[members] = claim
                 except Unclaimed as refusal:
                     found = {self._nodes[name]: why for name, why in refusal.reasons.items()}

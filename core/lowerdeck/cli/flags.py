@@ -17,7 +17,7 @@ Recover = Annotated[
     bool, typer.Option(help="Win accuracy back in the same formats. It needs --calibration.")
 ]
 Repair = Annotated[
-    bool, typer.Option(help="Run each compiled partition, and work around a miscompiled op.")
+    bool, typer.Option(help="Work around an op that is miscompiled, or that overflows fp16.")
 ]
 Command = Callable[..., Any]
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli import requests as shared
 from lowerdeck.cli.flags import Precision, Recover, Repair
-from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.cli.session import AsJson, Verbose, session, showing_wrong_report
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
 
@@ -43,7 +43,7 @@ def llm(
     ] = None,
     precision: Precision = None,
     recover: Recover = False,
-    repair: Repair = False,
+    repair: Repair = True,
     verify: Annotated[bool, typer.Option(help="Check a prompt and a few steps.")] = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -70,15 +70,16 @@ def llm(
             )
         chosen = dict(map(shared.parse_precision, precision or ()))
         tokens = tokenizer.encode(passage)
-        lowered = job.lower(tokens, precision=chosen, recover=recover, repair=repair)
-        if verify:
-            progress.announce("verify")
-            lowered.verify(calls=job.first_calls(tokenizer.encode(prompt)))
+        calls = verify and job.first_calls(tokenizer.encode(prompt))
+        with showing_wrong_report(out, as_json):
+            lowered = job.lower(
+                tokens, precision=chosen, recover=recover, verify=calls, repair=repair
+            )
         folder = _tokenizer_folder(output)
         saved = {folder / path: data for path, data in hub.tokenizer_files(tokenizer).items()}
         files.write_together(saved, within=folder)
         lowered.save(output)
-        out.json(lowered.report.to_dict()) if as_json else out.text(lowered.report)
+        out.report(lowered.report, as_json)
 
 
 def generate(

@@ -10,9 +10,9 @@ import typer
 from lowerdeck.cli import precision_file
 from lowerdeck.cli import requests as shared
 from lowerdeck.cli.flags import Flags, takes_flags
-from lowerdeck.cli.session import AsJson, Verbose, session
-from lowerdeck.errors import InputError, VerificationError
-from lowerdeck.util import files, progress
+from lowerdeck.cli.session import AsJson, Verbose, session, showing_wrong_report
+from lowerdeck.errors import InputError
+from lowerdeck.util import files
 
 if TYPE_CHECKING:
     from lowerdeck.lowered import Lowered
@@ -40,7 +40,7 @@ class Lowering:
         Path | None, typer.Option(help="Write the formats that were chosen, for --precision-file.")
     ] = None
     verify: Annotated[
-        bool, typer.Option(help="Run the result against PyTorch before saving it.")
+        bool, typer.Option(help="Check the result against PyTorch, and repair it if need be.")
     ] = True
 
     @property
@@ -60,16 +60,16 @@ class Lowering:
     def lower(self, job: shared.Job) -> "Lowered":
         constants = dict(map(_parse_constant, self.constant_methods or ()))
         request = dataclasses.replace(
-            job.requests[0], external_weights=self.external_weights, constant_methods=constants
+            job.requests[0],
+            external_weights=self.external_weights,
+            constant_methods=constants,
+            verify=self.verify,
         )
         lowered = request.lower(job.model)
+        if self.verify:
+            lowered.verify()  # This adds the layers that lose most to the report.
         job.evaluate(lowered)
         return lowered
-
-    def check(self, lowered: "Lowered") -> None:
-        if self.verify:
-            progress.announce("verify")
-            lowered.verify()
 
     def save(self, lowered: "Lowered") -> None:
         if self.output:
@@ -92,15 +92,7 @@ def _parse_constant(text: str) -> tuple[str, Any]:
 def lower(lowering: Lowering, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Lower a model to a .pte, check it, and print a report."""
     with session(verbose) as out:
-        lowered = lowering.lower(lowering.load())
-
-        def show() -> None:
-            out.json(lowered.report.to_dict()) if as_json else out.text(lowered.report)
-
-        try:
-            lowering.check(lowered)
-        except VerificationError:
-            show()
-            raise
+        with showing_wrong_report(out, as_json):
+            lowered = lowering.lower(lowering.load())
         lowering.save(lowered)
-        show()
+        out.report(lowered.report, as_json)

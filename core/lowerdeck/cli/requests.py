@@ -74,7 +74,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
     from lowerdeck.diagnose.request import Request
     from lowerdeck.execute.tensor_files import files_in
 
-    # A float target reads no calibration data, which is the user's all the same.
+    # Not every lowering reads all of the calibration data, which is the user's all the same.
     files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
     classes: dict[str, Any] = {
         name: None if ":" in name else registry.target_class(name) for name in names
@@ -87,8 +87,6 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
         name: _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
         for name in names
     }
-    has_floor = flags.min_snr_db is not None or flags.min_metric is not None
-    reads_data = has_floor or not all(target.schemes[0].is_float for target in made.values())
     *chosen, fallback = (
         made.get(each[""]) if "" in each else {method: made[name] for method, name in each.items()}
         for each in named
@@ -100,7 +98,7 @@ def load_job(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> 
 
     def request_for(target: Any) -> Request:
         loaded: dict[str, Any] = {
-            "calibration": _data(flags.calibration, flags, model) if reads_data else None,
+            "calibration": _data(flags.calibration, flags, model),
             "metric": None if flags.min_metric is None else metric,
             "keep_on_host": flags.keep_on_host or (),
             "precision": saved | dict(map(parse_precision, flags.precision or ())),

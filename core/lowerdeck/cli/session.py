@@ -8,13 +8,16 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 from rich.console import Console
 
-from lowerdeck.errors import InputError, LowerdeckError
+from lowerdeck.errors import InputError, LowerdeckError, VerificationError
 from lowerdeck.util import files, progress
+
+if TYPE_CHECKING:
+    from lowerdeck.report import Report
 
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show vendor output and tracebacks.")
@@ -32,6 +35,9 @@ class Output:
 
     def json(self, value: Any) -> None:
         self.text(json.dumps(value, indent=2))
+
+    def report(self, report: "Report", as_json: bool) -> None:
+        self.json(report.to_dict()) if as_json else self.text(report)
 
 
 @contextlib.contextmanager
@@ -61,6 +67,17 @@ def session(verbose: bool = False) -> Iterator[Output]:
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
         finally:
             _point(results, messages)
+
+
+@contextlib.contextmanager
+def showing_wrong_report(out: Output, as_json: bool) -> Iterator[None]:
+    """A program that fails its check is not saved, and its report is printed all the same."""
+    try:
+        yield
+    except VerificationError as error:
+        if error.report:
+            out.report(error.report, as_json)
+        raise
 
 
 @contextlib.contextmanager

@@ -95,7 +95,10 @@ def try_fallback(request: Request, source: ExportedProgram) -> tuple[str, set[st
         # Only where the ops go matters, so the options that search for accuracy are left out.
         kept = ("keep_on_host", "precision", "runner", "passes", "max_detections")
         trial = Request(
-            request.target, fallback=name, **{key: getattr(request, key) for key in kept}
+            request.target,
+            fallback=name,
+            verify=False,
+            **{key: getattr(request, key) for key in kept},
         )
         try:
             with progress.hidden(), warnings.catch_warnings(action="ignore"):

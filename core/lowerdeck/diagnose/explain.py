@@ -50,7 +50,7 @@ def explain(
     graph = model_graph(working_copy(source, requests[0].passes))
     for request in requests:
         try:
-            lowered = request.lower(source)
+            lowered = _lowered(request, source)
             evaluate(lowered)
             measured = _measured(request, lowered) if measure else {"errors_db": {}}
             columns.append(_column(request, lowered, graph) | measured)
@@ -59,6 +59,14 @@ def explain(
                 raise
             columns.append({"target": request.target.name, "error": str(error)})
     return {"version": VERSION, **graph, "targets": columns}
+
+
+def _lowered(request: Request, source: ExportedProgram) -> Lowered:
+    """A wrong program is explained too."""
+    try:
+        return request.lower(source)
+    except VerificationError:
+        return dataclasses.replace(request, verify=False).lower(source)
 
 
 def _column(request: Request, lowered: Lowered, graph: dict[str, Any]) -> dict[str, Any]:

@@ -91,7 +91,9 @@ def _accumulated(
     probed = _with_outputs(source, names)
     expected = dict(zip(names, Evaluator(probed)(inputs)[-len(names) :], strict=True))
     with progress.hidden(), warnings.catch_warnings(action="ignore"):
-        actual = request.lower(probed).run(*inputs)[-len(names) :]
+        actual = (
+            dataclasses.replace(request, verify=False).lower(probed).run(*inputs)[-len(names) :]
+        )
     ratios = {}
     for name, value in zip(names, actual, strict=True):
         real = expected[name] > MASKED_BELOW

@@ -48,15 +48,13 @@ class Reduction:
 
 
 def failure_of(request: Request, program: ExportedProgram) -> Failure | None:
-    lowered = None
     try:
-        lowered = request.lower(program)
-        lowered.verify()
+        request.lower(program)
     except InputError:
         raise
     except VerificationError as error:
-        assert lowered and lowered.report.verification
-        cause = lowered.report.verification[0].cause
+        assert error.report and error.report.verification
+        cause = error.report.verification[0].cause
         kind = f"mismatch in {cause.name}" if cause else "mismatch"
         return Failure(kind, str(error), cause.node if cause else "")
     except LowerdeckError as error:

@@ -30,7 +30,8 @@ class Request:
     passes: Sequence[Pass] = ()
     external_weights: bool = False
     constant_methods: Mapping[str, Any] | None = None
-    repair: bool = False
+    verify: bool = True
+    repair: bool = True
     fallback: Any = None
     max_detections: int | None = None
     recover: bool = False

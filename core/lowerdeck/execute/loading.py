@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowerdeck import registry
-from lowerdeck.errors import ExecutionError
+from lowerdeck.errors import MissingExecutor
 from lowerdeck.execute import stock
 from lowerdeck.pte import Pte, weights_file
 from lowerdeck.pte.registered import load_llm_kernels
@@ -30,14 +30,12 @@ def load(
     for backend in registry.backends():
         for delegate in set(needs) & set(backend.loaders):
             if missing := backend.missing:
-                raise ExecutionError(
-                    f"{delegate} needs {missing[0].name}: {missing[0].install}", "load"
-                )
+                raise MissingExecutor(f"{delegate} needs {missing[0].name}: {missing[0].install}")
             whole = Pte(pte) if weights is None else weights_file.joined(Pte(pte), weights)
             weights_file.require_complete(whole)
             return _OneAtATime(pkgutil.resolve_name(backend.loaders[delegate])(whole, artifacts))
     if unknown := sorted(set(needs) - set(stock.stock_delegates())):
-        raise ExecutionError(f"nothing installed can run {unknown[0]}", "load")
+        raise MissingExecutor(f"nothing installed can run {unknown[0]}")
     return stock.StockExecutor(pte, weights)
 
 

@@ -12,18 +12,18 @@ HALF_MAX = torch.finfo(torch.float16).max
 _SMALLEST = 1 / HALF_MAX
 
 
-def _largest_finite(data: Tensor) -> float:
+def largest_finite(data: Tensor) -> float:
     bounds = [abs(bound.item()) for bound in torch.aminmax(data)] if data.numel() else [0]
     finite = all(map(math.isfinite, bounds))
-    return max(bounds) if finite else _largest_finite(data.nan_to_num(0, 0, 0))
+    return max(bounds) if finite else largest_finite(data.nan_to_num(0, 0, 0))
 
 
 def vanishes_in_half(data: Tensor) -> bool:
-    return 0 < _largest_finite(data) < _SMALLEST
+    return 0 < largest_finite(data) < _SMALLEST
 
 
 def fits_half(data: Tensor, smallest: float = _SMALLEST) -> bool:
-    largest = _largest_finite(data)
+    largest = largest_finite(data)
     return largest == 0 or smallest <= largest <= HALF_MAX
 
 

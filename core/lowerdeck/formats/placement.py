@@ -32,6 +32,11 @@ def scheme_of(node: Node) -> Scheme:
     return node.meta["scheme"]
 
 
+def is_half(node: Node) -> bool:
+    """Whether the op is on the target, and computes in fp16 there."""
+    return on_target(node) and scheme_of(node).half
+
+
 def host_reason(node: Node) -> str:
     return node.meta["host_reason"]
 

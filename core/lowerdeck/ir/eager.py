@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from lowerdeck.ir.draws import pinning
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.ir.state import Sharing
 from lowerdeck.util.lock import TORCH
@@ -93,6 +94,12 @@ class Snapshot:
             if name not in _BOOKKEEPING and not name.startswith("_flat_weight")
         }
 
+    def map_attribute(self, path: str, change: Callable[[Any], Any]) -> None:
+        """Changes each value within one of `plain_attributes`."""
+        owner, _, name = path.rpartition(".")
+        for holder in (each for at, each in self._holders if at.lstrip(".") == owner):
+            vars(holder)[name] = pytree.tree_map(change, vars(holder)[name])
+
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -102,7 +109,7 @@ class Eager:
 
     def __init__(self, snapshot: Snapshot, program: ExportedProgram) -> None:
         self._state, self._spec = snapshot.twin(), program.call_spec.in_spec
-        self.sharing = Sharing()
+        self.sharing, self._around_draws = Sharing(), pinning(program)
         self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers its call alone
         self.inputs_after: list[Any] = []
 
@@ -112,7 +119,7 @@ class Eager:
         with self._state.in_place() as module, torch.no_grad(), _without_fused_attention():
             for name, data in self.sharing.written().items():
                 operator.attrgetter(name)(module).copy_(data)
-            with self.around_model():
+            with self.around_model(), self._around_draws():
                 returned = module(*args, **kwargs)
             outputs = [private_copy(x) for x in pytree.tree_leaves(returned)]
             for name, slot in self.sharing.slots.items():
@@ -122,6 +129,10 @@ class Eager:
     def plain_attributes(self) -> dict[str, list[Any]]:
         with self._state.in_place():
             return self._state.plain_attributes()
+
+    def map_attribute(self, path: str, change: Callable[[Any], Any]) -> None:
+        with self._state.in_place():
+            self._state.map_attribute(path, change)
 
 
 @contextlib.contextmanager

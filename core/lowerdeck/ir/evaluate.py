@@ -11,6 +11,7 @@ from torch.fx import Interpreter, Node
 
 from lowerdeck.constants import stored_tensor
 from lowerdeck.errors import first_line
+from lowerdeck.ir.draws import pinning
 from lowerdeck.ir.nodes import leaves, map_nested
 from lowerdeck.ir.program import user_outputs
 from lowerdeck.ir.state import Sharing
@@ -46,6 +47,7 @@ class Evaluator(Interpreter):
         }
         self.sharing = Sharing()
         self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers the ops alone
+        self.around_draws = pinning(program)
         self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
         self._in_place = any(map(_writes_in_place, program.graph.nodes))
         if self._in_place:
@@ -77,7 +79,7 @@ class Evaluator(Interpreter):
         return map_nested(private_copy, user_outputs(self._program, values))
 
     def run_node(self, node: Node) -> Any:
-        with self.around_model():
+        with self.around_model(), self.around_draws():
             value = super().run_node(node)
         if self._visit:
             self._visit(node, value)

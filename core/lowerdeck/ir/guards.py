@@ -21,25 +21,14 @@ from lowerdeck.errors import InputError
 from lowerdeck.ir.nodes import arg, aten, is_tensor, shape_of
 from lowerdeck.ir.program import user_inputs
 
-_REPEATED = ", since one tensor was the example for both: export it with a copy for each"
-
 
 class Guards:
     def __init__(self, program: ExportedProgram) -> None:
         self._names = [node.name for node in user_inputs(program)]
-        self._repeats = list(_of_repeated_examples(program))
-        found = [*_of_sizes(program), *_recorded(program), *self._repeats]
+        found = [*_of_sizes(program), *_recorded(program)]
         self.conditions = list(dict.fromkeys(ast.unparse(ast.parse(each)) for each in found))
         # Shapes are checked apart, and may be 1 where export says 2 if the model agrees.
         self.ranges = [f"{low} <= {text} <= {high}" for text, low, high in _ranges(program)]
-
-    @property
-    def warning(self) -> str | None:
-        return (
-            f"the program is right only where {self._repeats[0]}{_REPEATED}"
-            if self._repeats
-            else None
-        )
 
     def broken_by(self, inputs: Sequence[Any]) -> str | None:
         names = SYMPY_INTERP | dict(zip(self._names, inputs, strict=True))
@@ -48,8 +37,7 @@ class Guards:
 
     def require(self, inputs: Sequence[Any]) -> None:
         if broken := self.broken_by(inputs):
-            why = _REPEATED if broken in self._repeats else ""
-            raise InputError(f"the model was exported only for inputs where {broken}{why}")
+            raise InputError(f"the model was exported only for inputs where {broken}")
 
 
 @functools.lru_cache(1024)
@@ -64,24 +52,6 @@ def dynamic_sizes(program: ExportedProgram) -> Iterator[tuple[int, int | None, A
         for dim, size in sizes:
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                 yield position, dim, size.node.expr
-
-
-def repeated_examples(program: ExportedProgram) -> dict[int, int]:
-    """Export takes one tensor given twice for one input. Maps each such input to its first."""
-    first: dict[int, int] = {}
-    leaves = pytree.tree_leaves(program.example_inputs or ())
-    firsts = {
-        position: first.setdefault(id(value), position)
-        for position, value in enumerate(leaves)
-        if isinstance(value, torch.Tensor)
-    }
-    return {position: earlier for position, earlier in firsts.items() if position != earlier}
-
-
-def _of_repeated_examples(program: ExportedProgram) -> Iterator[str]:
-    names = [node.name for node in user_inputs(program)]
-    for position, earlier in repeated_examples(program).items():
-        yield f"{names[position]}.equal({names[earlier]})"
 
 
 def _spelling(program: ExportedProgram, position: int, dim: int | None) -> str:

@@ -7,6 +7,8 @@ from torch.fx import Node
 
 # For `verify`: a backend's own op gives positions, as `argmax` does, which rounding can change.
 CHOOSES = "chooses"
+# For placing: the op computes in fp32, or else on the host.
+EXACT = "exact"
 
 
 def mark(node: Node, name: str) -> None:

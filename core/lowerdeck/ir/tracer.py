@@ -24,6 +24,7 @@ from lowerdeck.ir.lengths import name_as_before, new_symbols
 from lowerdeck.ir.nodes import (
     functional_twin,
     is_composite,
+    is_random,
     is_tensor,
     leaves,
     map_nested,
@@ -70,11 +71,11 @@ def _row_major_strides(shape: list[Any], dtype: torch.dtype, editor: Editor | No
     return editor.types.val_for(TensorType(tuple(shape), dtype)).stride()
 
 
-class _SymbolicFactories(TorchDispatchMode):
-    """Catches `torch.zeros(n)` and the like, which have a dynamic size and no traced operand."""
+class _VaryingFactories(TorchDispatchMode):
+    """Catches ops that vary without a traced operand, such as `zeros(n)` and `rand(3)`."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_known((args, kwargs)):
+        if _is_known((args, kwargs)) and not is_random(op):
             return op(*args, **(kwargs or {}))
         return _current.get().dispatch(op, args, kwargs or {})
 
@@ -181,10 +182,10 @@ class Tracer:
 
     def _symbolic(self) -> Any:
         if not self.editor.dynamic:
-            return contextlib.nullcontext()
+            return _VaryingFactories() if is_random(self.like.target) else contextlib.nullcontext()
         stack = contextlib.ExitStack()
         stack.enter_context(self._questions.answered())
-        stack.enter_context(_SymbolicFactories())
+        stack.enter_context(_VaryingFactories())
         return stack
 
     def dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -212,11 +213,15 @@ class Tracer:
         form = self.forms.get(op) or (from_pytorch(op.decompose) if is_composite(op) else None)
         if form is None:
             return self.record(op, args, kwargs)
-        with _SymbolicFactories() if self.editor.dynamic else contextlib.nullcontext():
+        with (
+            _VaryingFactories()
+            if self.editor.dynamic or is_random(op)
+            else contextlib.nullcontext()
+        ):
             return _call_ours(form, op, args, kwargs)
 
     def record(self, op: Any, args: Any, kwargs: Any, result: Any = None) -> Any:
-        with _disable_current_modes() if self.editor.dynamic else contextlib.nullcontext():
+        with _outside_modes():
             if result is None:
                 result = self.editor.types.infer(op, args, kwargs)
             args, kwargs = map_nested(
@@ -252,7 +257,7 @@ def current_tracer() -> Tracer:
 
 def emit(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Record `op` exactly as given, with no form applied. On constants it is just run."""
-    if _is_known((args, kwargs)):
+    if _is_known((args, kwargs)) and not is_random(op):
         return op(*args, **kwargs)
     return _current.get().record(op, *spell_out(op, args, kwargs))
 
@@ -266,9 +271,13 @@ def emit_typed(result: TensorType, op: OpOverload, *args: Any) -> Any:
 
 def result_of(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The `TensorType` that `op` would return."""
-    editor = _current.get().editor
-    with _disable_current_modes() if editor.dynamic else contextlib.nullcontext():
-        return editor.types.infer(op, args, kwargs)
+    with _outside_modes():
+        return _current.get().editor.types.infer(op, args, kwargs)
+
+
+def _outside_modes() -> contextlib.AbstractContextManager[Any]:
+    is_in_mode = torch._C._len_torch_dispatch_stack()
+    return _disable_current_modes() if is_in_mode else contextlib.nullcontext()
 
 
 def unfolded(data: torch.Tensor) -> torch.Tensor:

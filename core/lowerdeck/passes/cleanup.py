@@ -7,14 +7,15 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import EXACT, is_marked
 from lowerdeck.ir.nodes import arg, aten, frozen, is_random, is_size, shape_of, sole_user
 from lowerdeck.ir.origin import origin_of
 
 
 def treatment(node: Node) -> tuple[Any, ...]:
-    """What the user asked for this node. Nodes that differ in it are never merged."""
+    """What the user or a pass asked for this node. Nodes that differ in it are never merged."""
     origin = origin_of(node)
-    return origin.keep_on_host, origin.precision
+    return origin.keep_on_host, origin.precision, is_marked(node, EXACT)
 
 
 def merge_duplicates(editor: Editor) -> None:

@@ -20,6 +20,7 @@ from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
+from lowerdeck.ir.draws import GENERATORS, pinned_draw
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import lengths_around
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
@@ -99,11 +100,16 @@ class Emitter:
     """Replays a scheduled graph into a new one, in which quantized values are integer tensors."""
 
     def __init__(
-        self, source: Editor, boundary: Boundary, lower_body: LowerBody, in_body: bool = False
+        self,
+        source: Editor,
+        boundary: Boundary,
+        lower_body: LowerBody,
+        in_body: bool = False,
+        pins_draws: bool = False,
     ) -> None:
         self._source, self._boundary, self._lower_body = source, boundary, lower_body
         self._values: dict[Node, Any] = dict(source.constants)
-        self._in_body = in_body
+        self._in_body, self._pins_draws = in_body, pins_draws
         graph = Graph()
         kept = [
             pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants
@@ -207,6 +213,8 @@ class Emitter:
         args, kwargs = map_nested(self._read, (node.args, node.kwargs))
         if node in self._boundary.skipped:
             return args[0]
+        if node.target in GENERATORS and self._pins_draws:
+            return pinned_draw(node.target, *args, **kwargs)
         if node.target is ops.WRITE_CACHE:
             return self._cache_calls.write(*args)
         if node.target is ops.ATTEND:

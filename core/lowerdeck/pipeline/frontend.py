@@ -42,6 +42,7 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("dynamic_shapes applies to a module; this program is already exported")
+        require_distinct_examples(model)
         program = with_plain_tensors(model)
         if model in _modules:
             _modules[program] = _modules[model]
@@ -70,6 +71,18 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     program = with_plain_tensors(program)
     _modules[program] = snapshot
     return program
+
+
+def require_distinct_examples(program: ExportedProgram) -> None:
+    """Export takes one tensor that is given twice for one input, and reads it in both places."""
+    first: dict[int, str] = {}
+    given = pytree.tree_leaves(program.example_inputs or ())
+    for node, value in zip(user_inputs(program), given, strict=False):
+        if isinstance(value, torch.Tensor) and first.setdefault(id(value), node.name) != node.name:
+            raise InputError(
+                f"one tensor was the example for both {first[id(value)]} and {node.name}, so "
+                "export took them for one input: export the model again with a clone for each"
+            )
 
 
 def module_of(program: ExportedProgram) -> Snapshot | None:

@@ -119,6 +119,15 @@ def power_by_squaring(base: Any, exponent: Any) -> Tensor:
     return result * (left * (1 - near * near).clamp(-1, 1) ** 2 + 1)
 
 
+def _is_root(x: Tensor, exponent: Any) -> bool:
+    return x.dtype in _FLOATS and isinstance(exponent, float) and abs(exponent) == 0.5
+
+
+@_fault("differs from a root at minus infinity and minus zero", _is_root, aten.pow.Tensor_Scalar)
+def power_as_root(x: Tensor, exponent: float) -> Tensor:
+    return x.sqrt() if exponent > 0 else x.rsqrt()
+
+
 def _is_unchecked_shift(x: Tensor, count: Any) -> bool:
     return not (isinstance(count, int) and 0 <= count < 8 * x.dtype.itemsize)
 
@@ -213,3 +222,16 @@ def sign_as_comparisons(x: Tensor) -> Tensor:
 @_fault("puts NaN first", _on(*_FLOATS), aten.bucketize.Tensor)
 def bucket_of_nan_is_last(x: Tensor, bounds: Tensor, **options: Any) -> Tensor:
     return torch.where(x != x, bounds.shape[0], torch.bucketize(x, bounds, **options))
+
+
+@_fault("drops NaN", _on(*_FLOATS), aten.max_pool2d.default, aten.max_pool2d_with_indices.default)
+def max_pool_keeping_nan(op: Any, x: Tensor, *window: Any) -> Any:
+    """As in PyTorch, a window's position is that of its last NaN."""
+    pool, is_nan = aten.max_pool2d.default, x != x
+    if op is pool:
+        has_nan = emit(pool, is_nan.to(x.dtype), *window) > 0
+        return torch.where(has_nan, torch.nan, emit(pool, x, *window))
+    positions = torch.arange(x.shape[-2] * x.shape[-1], dtype=torch.float32).reshape(x.shape[-2:])
+    last = emit(pool, torch.where(is_nan, positions, -1), *window)
+    values, indices = emit(op, x, *window)
+    return [torch.where(last < 0, values, torch.nan), torch.where(last < 0, indices, last.long())]

@@ -37,6 +37,7 @@ Exclusions = dict[str, dict[Scheme | tuple[Scheme, Any], str]]
 _Trail = tuple[tuple[Rewrite, Any], ...]
 _MAX_DEPTH = 8
 KEPT_REASON = "keep_on_host asks for it"
+_EXACT_REASON = "it counts or draws in floats, which needs fp32"
 
 
 class Legalizer:
@@ -75,6 +76,10 @@ class Legalizer:
                     )
                     placement.put_on_target(node, next(fits, placement.scheme_of(node)))
 
+    def avoid_host_faults(self, node: Node) -> None:
+        """Rewrites a node that is left to a host kernel which is known to get it wrong."""
+        self._work_around(node, (), "its kernel is faulty")
+
     def host_takes(self, node: Node) -> bool:
         return self.host.refusal(node) is None
 
@@ -89,6 +94,8 @@ class Legalizer:
         schemes, named = (
             on_side(x, side) for x in (target.schemes_for(node), target.named_schemes)
         )
+        if marks.is_marked(node, marks.EXACT):
+            return [scheme for scheme in named if scheme.is_float and not scheme.half]
         if origin.precision == "float":
             return sorted((s for s in named if s.is_float), key=lambda scheme: scheme.half)[:1]
         if chosen := [scheme for scheme in named if scheme.name == origin.precision]:
@@ -131,6 +138,7 @@ class Legalizer:
             raise Refusal(node.meta["not_canonical"])
         origin = origin_of(node)
         wanted = f"it is to stay {origin.precision or 'float'}, which the target is not"
+        wanted = _EXACT_REASON if marks.is_marked(node, marks.EXACT) else wanted
         reason = on_host or (KEPT_REASON if origin.keep_on_host else wanted)
         schemes = [] if on_host else self.schemes(node)
         for scheme in schemes:

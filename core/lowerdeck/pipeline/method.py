@@ -45,7 +45,6 @@ class LoweredMethod:
     plan: Plan
     prepare: Callable[[Driver], ExportedProgram]  # makes its working copy again
     module: Snapshot | None = None  # that `source` was exported from, if it is at hand
-    warnings: list[str] = field(default_factory=list)
     slots: Slots = field(default_factory=dict)  # of the buffers that it shares with other methods
 
     @property

@@ -1,6 +1,7 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -140,15 +141,17 @@ class Pipeline:
         boundary = integer_boundary(editor) if targets.main.integer_io else Boundary()
         return Plan(editor, steps, delegates, boundary)
 
-    def emit(self, plan: Plan, describe: Describe = shape_stub) -> ExportedProgram:
-        program = Emitter(plan.editor, plan.boundary, self._lower_body).build(
-            plan.steps, plan.delegates, describe
-        )
+    def emit(
+        self, plan: Plan, describe: Describe = shape_stub, pins_draws: bool = False
+    ) -> ExportedProgram:
+        lower_body = functools.partial(self._lower_body, pins_draws)
+        emitter = Emitter(plan.editor, plan.boundary, lower_body, pins_draws=pins_draws)
+        program = emitter.build(plan.steps, plan.delegates, describe)
         program.graph_module.meta[exir.LACKS_COPY] = "aten::copy_" not in self._host
         program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
         return program
 
-    def _lower_body(self, body: GraphModule) -> ExportedProgram:
+    def _lower_body(self, pins_draws: bool, body: GraphModule) -> ExportedProgram:
         """The body of a control-flow op runs wholly on the host."""
         graph = Graph()
         graph.output(tuple(leaves(graph.graph_copy(body.graph, {}))))
@@ -162,5 +165,6 @@ class Pipeline:
         take_attention_apart(editor)
         Legalizer(editor, Targets(self.targets.main), self._host, {}).run()
         editor.finish()
-        emitter = Emitter(editor, Boundary(), self._lower_body, in_body=True)
+        lower_body = functools.partial(self._lower_body, pins_draws)
+        emitter = Emitter(editor, Boundary(), lower_body, in_body=True, pins_draws=pins_draws)
         return emitter.build(schedule(editor, self.targets, self.method), {}, shape_stub)

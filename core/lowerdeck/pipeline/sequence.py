@@ -11,6 +11,7 @@ from lowerdeck.passes.canonical import to_canonical_form
 from lowerdeck.passes.cleanup import merge_duplicates
 from lowerdeck.passes.complex_numbers import split_complex_values
 from lowerdeck.passes.energies import mark_energies
+from lowerdeck.passes.exactness import mark_exact
 from lowerdeck.passes.float_types import compute_in_fp32, has_other_floats
 from lowerdeck.passes.lengths import bound_lengths
 from lowerdeck.passes.manager import OwnPass
@@ -48,6 +49,7 @@ def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> li
         not target.rules.get(ATTENTION) and OwnPass("take_attention_apart", take_attention_apart),
         OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
         OwnPass("mark_energies", lambda e: mark_energies(e.graph, FP32 in target.named_schemes)),
+        OwnPass("mark_exact", lambda editor: mark_exact(editor, not target.integer_io)),
         OwnPass("fuse_batch_norm", fold_into_weights),
         takes_bytes
         and host.takes_new_ops

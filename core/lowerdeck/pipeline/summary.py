@@ -32,10 +32,14 @@ def summarize(
     methods: Mapping[str, LoweredMethod], emitted: Any, size: int, stopwatch: Stopwatch
 ) -> Report:
     """`emitted` is the program in ExecuTorch's schema."""
-    mains, costs = [method.pipeline.targets.main for method in methods.values()], costs_of(methods)
+    mains = [method.pipeline.targets.main for method in methods.values()]
+    costs = [
+        (target, target.total_cost([each for own in by_method for each in own]))
+        for target, by_method in delegates_by_target(methods)
+    ]
     executors = dict.fromkeys(target.executor for target, _ in costs)
     plans = {name: method.plan for name, method in methods.items()}
-    told = [w for m in methods.values() for w in (m.pipeline.calibration.warning, *m.warnings)]
+    told = [method.pipeline.calibration.warning for method in methods.values()]
     computing = [plan for plan in emitted.execution_plan if plan.name in methods]
     arenas = [plan.non_const_buffer_sizes[1:] for plan in computing]
     return Report(
@@ -88,15 +92,19 @@ def _port(name: str, value: Any) -> Port:
     return Port(name, dtype, list(value.shape), value.dynamic, value.channels_last)
 
 
-def costs_of(methods: Mapping[str, LoweredMethod]) -> list[tuple[Target, dict[str, int]]]:
-    """Each target, with the cost of its delegates in all methods."""
-    owned: list[tuple[Target, list[Delegate]]] = []
-    for method in methods.values():
-        targets = method.pipeline.targets
-        owned += [(each, []) for each in targets if all(each != other for other, _ in owned)]
-        for part, delegate in method.plan.compiled():
-            next(own for each, own in owned if each == targets.of(part.scheme)).append(delegate)
-    return [(target, target.total_cost(delegates)) for target, delegates in owned]
+def delegates_by_target(
+    methods: Mapping[str, LoweredMethod],
+) -> list[tuple[Target, list[list[Delegate]]]]:
+    """Each target, with its delegates in each method."""
+    targets: list[Target] = []
+    for each in (each for method in methods.values() for each in method.pipeline.targets):
+        targets += [each] * (each not in targets)
+
+    def own(target: Target, method: LoweredMethod) -> list[Delegate]:
+        of = method.pipeline.targets.of
+        return [delegate for part, delegate in method.plan.compiled() if of(part.scheme) == target]
+
+    return [(each, [own(each, method) for method in methods.values()]) for each in targets]
 
 
 def _partitions(method: LoweredMethod) -> list[PartitionSummary]:

@@ -16,6 +16,7 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_float, sole_user
 from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.ir.state import SHARED_STATE
 from lowerdeck.quantize import state
 from lowerdeck.quantize.calibration import Calibration, Range, Statistics
 from lowerdeck.quantize.islands import in_integers
@@ -92,6 +93,9 @@ class Assignment:
             slots = self._slots_of(store)
             for slot in slots:
                 self._join(slots[0], slot)
+            agreed = (calibration.state_grids.get(n.meta.get(SHARED_STATE, "")) for n in store)
+            if slots and (grid := next(filter(None, agreed), None)):
+                self._fixed.setdefault(self._groups[slots[0]], grid)
         self._encodings = self._fixed | dict(self._calibrated(calibration))
         for link in state.passed_back(editor):
             slots = self._slots_of(next(s for s in state.stores(editor, [link]) if link[0] in s))

@@ -1,5 +1,6 @@
 """Integer inputs, outputs and buffers, for firmware that has no float."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_float, is_tensor
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
+from lowerdeck.ir.state import SHARED_STATE
 from lowerdeck.quantize import state
 
 
@@ -52,8 +54,11 @@ class Boundary:
         }
 
 
-def integer_boundary(editor: Editor) -> Boundary:
-    """An input or an output that has to be float is an error. Such a buffer just stays float."""
+def integer_boundary(editor: Editor, float_state: Container[str] = ()) -> Boundary:
+    """An input or an output that has to be float is an error. Such a buffer just stays float.
+
+    `float_state` names shared buffers that another method has to keep in float.
+    """
     program, boundary = editor.program, Boundary()
     inputs, outputs = user_inputs(program), user_outputs(program, results(editor.graph))
     if written := [inputs[at] for at in written_inputs(program) if is_float(inputs[at])]:
@@ -65,6 +70,8 @@ def integer_boundary(editor: Editor) -> Boundary:
     grids: dict[Node, Encoding] = {}
     for store in state.stores(editor, [*state.buffers(editor).values(), *((n, n) for n in names)]):
         try:
+            is_wanted_float = any(node.meta.get(SHARED_STATE) in float_state for node in store)
+            require(not is_wanted_float, "another method needs the buffer that holds it in float")
             conversions = _conversions_around(editor, store)
         except Refusal as refusal:
             if name := next((names[node] for node in store if node in names), None):

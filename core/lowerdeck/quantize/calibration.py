@@ -1,9 +1,12 @@
 """Streams calibration batches through the float graph, and finds each value's range."""
 
+import contextlib
 import copy
+import functools
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +18,8 @@ from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.execute.batches import calls_in
+from lowerdeck.formats.encodings import Encoding
+from lowerdeck.ir.draws import has_draws
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
@@ -139,11 +144,20 @@ class Calibration:
         self.count = 0
         self.sharing = Sharing()
         self.warning: str | None = None
+        # For buffers that methods share as integers, the encoding that suits all of them.
+        self.state_grids: Mapping[str, Encoding] = {}
 
     @property
     def samples(self) -> list[list[Any]]:
         """A few calls' inputs, from the data that has been streamed, or else the example."""
         return self.kept or ([] if self._example_inputs is None else [self._example_inputs])
+
+    def first_calls(self, count: int) -> list[list[Any]]:
+        """The inputs of the data's first calls. It is read now if the target had no use for it."""
+        if self.has_data and not self.kept:
+            with progress.hidden():
+                list(itertools.islice(self.stream(), count))
+        return self.kept[:count]
 
     @property
     def has_data(self) -> bool:
@@ -186,8 +200,11 @@ class Calibration:
             (self._feed or self._feed_all)(run, editor)
         return found
 
-    def _feed_all(self, run: Evaluator, _: Editor) -> None:
+    def _feed_all(self, run: Evaluator, editor: Editor) -> None:
         run.sharing = self.sharing
+        if has_draws(editor.program):
+            # Ranges need real draws, and the same model must still give the same bytes.
+            run.around_draws = functools.partial(_seeded, itertools.count())
         for inputs in self.stream():
             run(inputs)
 
@@ -221,6 +238,13 @@ class Calibration:
             )
             warnings.warn(self.warning, stacklevel=2)
         return example
+
+
+@contextlib.contextmanager
+def _seeded(seeds: Iterator[int]) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(next(seeds))
+        yield
 
 
 def checked_calls(

@@ -122,11 +122,10 @@ class TargetFlow(Flow):
             target,
             dynamic_shapes=shapes if model is sample.model else None,
             calibration=[sample.inputs],
-            **{"repair": True, **self.options},
+            **self.options,
         )
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
-        lowered.verify()
         return lowered.run(*pytree.tree_map(private_copy, sample.inputs))
 
     def run(self, sample: Sample) -> Trial:

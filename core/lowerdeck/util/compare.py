@@ -12,7 +12,7 @@ FP32_DB, FP16_DB = 60.0, 35.0
 # How much further from float than the quantized reference an emitted program may be.
 QUANTIZED_SLACK_DB = 3.0
 # An all-zero output has no signal to compare the noise with, so this stands for its level.
-_SILENCE = 1e-4
+SILENCE = 1e-4
 _VALUES_AT_ONCE = 2**20
 
 
@@ -32,7 +32,7 @@ def snr_db(actual: Tensor, expected: Tensor) -> float:
         signal, count = signal + theirs.square().sum().item(), count + len(theirs)
     if not math.isfinite(noise):
         return -math.inf
-    signal = signal or _SILENCE**2 * count
+    signal = signal or SILENCE**2 * count
     return 10 * math.log10(signal / noise) if noise else math.inf
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError
 from lowerdeck.ir.eager import Eager, Snapshot
-from lowerdeck.ir.evaluate import Evaluator
+from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
 from lowerdeck.passes.checks import float_bar
 from lowerdeck.pipeline.frontend import BUFFER_ADVICE
 from lowerdeck.util import compare
@@ -21,7 +20,7 @@ def first_difference(
     """The position of the first call in which the two differ, and how they do."""
     theirs, ours = Eager(module, program), Evaluator(program)
     for position, inputs in enumerate(calls):
-        expected, actual = (_with_seed(run, inputs) for run in (theirs, ours))
+        expected, actual = theirs(inputs), ours(inputs)
         if len(actual) != len(expected):
             return position, f"it has {len(actual)} outputs, and the module {len(expected)}"
         for index, pair in enumerate(zip(actual, expected, strict=True)):
@@ -32,30 +31,56 @@ def first_difference(
 
 def require_state_in_buffers(
     module: Snapshot, program: ExportedProgram, example: Sequence[Any]
-) -> str | None:
-    """Export keeps a plain attribute's first value for ever. Returns a warning, if one is due.
+) -> None:
+    """Refuses state in a plain attribute, of which export keeps the first value for ever.
 
     Models also assign attributes that they never read, or that only cache, so the test is to call.
     """
     if not module.assigned:
-        return None
+        return
     # Zeros are a common example, and add nothing to a running sum.
-    calls = [example, *(each[-1] for each in other_values(program, example)[:1]), example]
-    names = ", ".join(f"self.{name}" for name in module.assigned)
-    if (found := first_difference(module, program, calls)) and found[0] > 0:
+    calls = [example, *(each[-1] for each in other_values(example)[:1]), example]
+    found = first_difference(module, program, calls)
+    held = module.assigned if found and found[0] > 0 else _counters_read(module, program, example)
+    if held:
+        names = ", ".join(f"self.{name}" for name in dict.fromkeys(held))
         raise InputError(f"the model keeps state from call to call in {names}: {BUFFER_ADVICE}")
+
+
+class _WriteOnly:
+    """Stands for a counter. It can be added to, and any other use of it raises."""
+
+    def __add__(self, other: Any) -> "_WriteOnly":
+        return self
+
+    __radd__ = __sub__ = __add__
+
+    def __bool__(self, *_: Any) -> bool:
+        raise TypeError("the counter is read")
+
+    __eq__ = __bool__
+
+
+def _counters_read(module: Snapshot, program: ExportedProgram, example: Sequence[Any]) -> list[str]:
+    """The numbers that each call changes and also reads, whose effect may come much later."""
     run, seen = Eager(module, program), []
     for _ in range(2):
         run(example)
         seen.append(run.plain_attributes())
-    for name in module.assigned:
-        numbers = [[x for x in each.get(name, ()) if isinstance(x, int | float)] for each in seen]
-        if numbers[0] != numbers[1]:
-            return f"each call changes self.{name}, and the program keeps only its first value"
-    return None
 
+    def changes(name: str) -> bool:
+        first, second = ([x for x in s.get(name, ()) if isinstance(x, int | float)] for s in seen)
+        return first != second
 
-def _with_seed(run: Any, inputs: Sequence[Any]) -> list[Any]:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return run(inputs)
+    def is_read(name: str) -> bool:
+        trial = Eager(module, program)
+        trial(example)
+        trial.map_attribute(name, lambda x: _WriteOnly() if isinstance(x, int | float) else x)
+        trial.around_model = as_refusal
+        try:
+            trial(example)
+        except ModelRefuses:
+            return True
+        return False
+
+    return [name for name in module.assigned if changes(name) and is_read(name)]

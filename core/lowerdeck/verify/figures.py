@@ -36,6 +36,12 @@ def of_output(name: str, output: Output, verdict: compare.Verdict) -> OutputChec
     return check
 
 
+def passed(name: str, output: Output) -> OutputCheck:
+    """For a call that gives the report no figures."""
+    is_nan = output.expected.numel() and output.expected.isnan().all()
+    return OutputCheck(None, None, None, name, unverified=_ALL_NAN if is_nan else None)
+
+
 def summary(calls: Sequence[OutputCheck], given: int) -> OutputCheck:
     """One output over all calls. The first `given` are the user's, and give the figures."""
     if wrong := next((each for each in calls if each.problem), None):
@@ -55,20 +61,28 @@ def warnings_of(check: Check, is_recovered: bool = False) -> Iterator[str]:
         f"; {x.module or x.op} ({x.source}) loses most" for x in check.worst_layers[:1]
     )
     advice += "; try " + "recover=True, or " * (not is_recovered) + "min_snr_db= to widen layers"
+    if check.not_run:
+        yield f"{check.method} is verified only in part: {check.not_run}"
     for output in check.outputs:
-        what, channel = f"{output.name} of {check.method}", output.worst_channel
-        if output.reference_snr_db is not None and output.reference_snr_db < POOR_QUANTIZATION_DB:
-            found = f"{what} is only {output.reference_snr_db:.1f} dB from float"
-        elif output.agreement is not None and output.agreement < _POOR_AGREEMENT:
-            found = f"{what} agrees with PyTorch in only {output.agreement:.0%} of its values"
-        elif channel and channel.snr_db < _POOR_CHANNEL_DB and output.reference_snr_db is not None:
-            found = f"{channel} of {what} is only {channel.snr_db:.1f} dB from float"
-        else:
-            found = ""
-        if found:
+        if found := _shortfall(check, output):
             yield f"quantization is poor: {found}{advice}"
         if output.unverified:
-            yield f"{what} is unverified: {output.unverified}"
+            yield f"{output.name} of {check.method} is unverified: {output.unverified}"
+
+
+def is_poor(check: Check) -> bool:
+    return any(_shortfall(check, output) for output in check.outputs)
+
+
+def _shortfall(check: Check, output: OutputCheck) -> str | None:
+    what, channel = f"{output.name} of {check.method}", output.worst_channel
+    if output.reference_snr_db is not None and output.reference_snr_db < POOR_QUANTIZATION_DB:
+        return f"{what} is only {output.reference_snr_db:.1f} dB from float"
+    if output.agreement is not None and output.agreement < _POOR_AGREEMENT:
+        return f"{what} agrees with PyTorch in only {output.agreement:.0%} of its values"
+    if channel and channel.snr_db < _POOR_CHANNEL_DB and output.reference_snr_db is not None:
+        return f"{channel} of {what} is only {channel.snr_db:.1f} dB from float"
+    return None
 
 
 def _worst_channel(actual: Tensor, expected: Tensor) -> Channel | None:

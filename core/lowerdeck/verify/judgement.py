@@ -28,6 +28,11 @@ _VALUE_SPREAD, _SLICE_SPREAD = 4.0, 3.0
 _UNSEEN_FLIPS = 0.05
 # Below this, being no further from float than the quantized reference says next to nothing.
 BLIND_DB = 10.0
+# An fp16 output that is this near to float hides no wrong pass worth looking for.
+_CLEARLY_RIGHT_DB = 45.0
+# Targets flush subnormal numbers to zero, and keep roots from zero by the smallest normal one.
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+_ROOT_OF_SMALLEST, _LAST_DIGIT = 4 * math.sqrt(_SMALLEST_NORMAL), torch.finfo(torch.float32).eps
 
 
 @dataclass
@@ -45,6 +50,9 @@ class Output:
     # Inputs of our own making may be ones that no format computes well, which is nobody's fault.
     is_made_up: bool = False
     picked_axis: int | None = None  # along which the data decides its length
+    # Gives a tensor PyTorch's values where only a tie sets the two apart.
+    untie: Callable[[Tensor], Tensor] | None = None
+    can_be_widened: bool = False  # the target computes in fp16 what the model does in fp32
 
     @functools.cached_property
     def others(self) -> Tensor:
@@ -57,6 +65,41 @@ class Output:
 
 
 def judge(output: Output) -> Verdict:
+    verdict, every = _judge_rows(output), (output.actual, *output.references)
+    if not (verdict.problem and output.untie and isinstance(output.expected, Tensor)):
+        return verdict
+    if any(compare.form_problem(each, output.expected) for each in every):
+        return verdict
+    actual, *references = map(output.untie, every)
+    return _judge_rows(dataclasses.replace(output, actual=actual, references=references))
+
+
+def is_as_accurate(output: Output, yardstick: Output) -> bool:
+    """Whether nothing in an output is further from float than another call's reference is.
+
+    Such an output needs no reference of its own. `yardstick` has been judged in full.
+    """
+    actual, expected = output.actual, output.expected
+    if compare.form_problem(actual, expected) or not isinstance(expected, Tensor):
+        return False
+    if not (expected.is_floating_point() and expected.numel()):
+        return actual.equal(expected)
+    if not yardstick.references:
+        return compare.snr_db(actual, expected) >= max(
+            output.needed_db, _CLEARLY_RIGHT_DB
+        ) and not (_float_suspects(output).any())
+    if compare.form_problem(yardstick.references[0], expected):
+        return False
+    bar = compare.snr_db(yardstick.references[0], yardstick.expected)
+    if not compare.snr_db(actual, expected) + compare.QUANTIZED_SLACK_DB >= bar >= BLIND_DB:
+        return False
+    noise = _distance(_real(yardstick.references[0]), _real(yardstick.expected))
+    error = _distance(_real(actual), _real(expected))
+    values, slices = _quantized_suspects(error, noise, _real(expected), output.step or 0.0)
+    return not any(each.any() for each in (values, *slices.values()))
+
+
+def _judge_rows(output: Output) -> Verdict:
     actual, expected, axis = output.actual, output.expected, output.picked_axis
     every = (actual, expected, *output.references)
     if axis is None or any(compare.form_problem(*_without_rows(axis, x, expected)) for x in every):
@@ -81,6 +124,8 @@ def _judge_in_place(output: Output) -> Verdict:
         return Verdict(problem)
     if not (expected.is_floating_point() or expected.is_complex()):
         return Verdict(_integer_problem(output))
+    output = dataclasses.replace(output, actual=_without_underflow(actual, expected))
+    actual = output.actual
     if output.is_made_up:
         known = expected.isfinite()
         output = dataclasses.replace(
@@ -92,12 +137,23 @@ def _judge_in_place(output: Output) -> Verdict:
     return _judge_quantized(output) if output.references else _judge_float(output)
 
 
+def _without_underflow(actual: Tensor, expected: Tensor) -> Tensor:
+    """Gives `actual` PyTorch's value where the two differ by no more than an underflow."""
+    level = _rms(_real(expected).nan_to_num(0, 0, 0)) or compare.SILENCE
+    negligible = max(_SMALLEST_NORMAL, min(_ROOT_OF_SMALLEST, _LAST_DIGIT * level))
+    return expected.where((actual - expected).abs() < negligible, actual)
+
+
+def _float_suspects(output: Output) -> Tensor:
+    actual, expected = _real(output.actual), _real(output.expected)
+    share = _FP32_SHARE if output.needed_db >= compare.FP32_DB else _FP16_SHARE
+    return _distance(actual, expected) > share * _magnitude(expected)
+
+
 def _judge_float(output: Output) -> Verdict:
     actual, expected = _real(output.actual), _real(output.expected)
     whole = compare.judge_float(actual, expected, output.needed_db)
-    error = _distance(actual, expected)
-    share = _FP32_SHARE if output.needed_db >= compare.FP32_DB else _FP16_SHARE
-    suspect = error > share * _magnitude(expected)
+    error, suspect = _distance(actual, expected), _float_suspects(output)
     if not (whole.problem or suspect.any()):
         return whole
     # The runs are of our own graph, which may be wrong. So only their spread explains anything.
@@ -106,13 +162,17 @@ def _judge_float(output: Output) -> Verdict:
     for run in runs:
         spread = spread.maximum(_distance(run, first))
         # More runs could only widen it.
-        if not whole.problem and (error <= _VALUE_SPREAD * spread)[suspect].all():
+        if (
+            not whole.problem
+            and (error <= _VALUE_SPREAD * spread.nan_to_num(posinf=0))[suspect].all()
+        ):
             return whole
-    overflows = output.others.isinf().any(0) & (output.needed_db < compare.FP32_DB)
     # At a boundary, as in `floor`, each run gives either PyTorch's value or the program's.
     theirs, ours = (_distance(output.others, x) <= error / 20 for x in (expected, actual))
     at_boundary = (theirs | ours).all(0) & theirs.any(0) & ours.any(0) & error.isfinite()
-    explained = at_boundary | overflows | (error <= _VALUE_SPREAD * spread)
+    # A format in which a value overflows is too narrow, and repair widens it.
+    overflows = output.others.isinf().any(0) & output.can_be_widened
+    explained = at_boundary | ((error <= _VALUE_SPREAD * spread) & ~overflows)
     excused = explained if output.is_made_up else at_boundary
     rest = compare.judge_float(actual.where(~excused, expected), expected, output.needed_db)
     problem = whole.problem if rest.problem else _damage(suspect & ~explained, actual, expected)
@@ -131,21 +191,18 @@ def _judge_quantized(output: Output) -> Verdict:
     known = expected.isfinite() & reference.isfinite()
     error = _distance(actual, expected).minimum(_distance(actual, reference)).where(known, 0)
     noise = _distance(reference, expected).where(known, 0)
-    floor = _QUANTIZED_SHARE * _magnitude(expected)
     if output.is_made_up:
         # Beyond its calibrated range a kernel may saturate sooner than the reference, as in a sum.
         error = (error - noise.max()).clamp(min=0)
 
-    suspect = error > _VALUE_NOISE * local_level(noise) + 2 * step + floor
+    suspect, suspect_slices = _quantized_suspects(error, noise, expected, step)
     if suspect.any():
         usual = spread().maximum(local_level(spread()))
         if problem := _damage(suspect & (error > _VALUE_SPREAD * usual + step), actual, expected):
             return dataclasses.replace(whole, problem=problem)
-    for axis, level in slice_levels(error).items():
-        suspect = (
-            level > _SLICE_NOISE * slice_levels(noise)[axis] + step + slice_levels(floor)[axis]
-        )
+    for axis, suspect in suspect_slices.items():
         if suspect.any():
+            level = slice_levels(error)[axis]
             usual = slice_levels(spread())[axis]
             wrong = suspect & (level > _SLICE_SPREAD * usual.maximum(usual.nanmedian() / 2) + step)
             if wrong.any():
@@ -156,6 +213,18 @@ def _judge_quantized(output: Output) -> Verdict:
     if whole.problem or is_blind:
         return _judge_against_reference(output, whole, known)
     return whole
+
+
+def _quantized_suspects(
+    error: Tensor, noise: Tensor, expected: Tensor, step: float
+) -> tuple[Tensor, dict[int, Tensor]]:
+    """The values, and by axis the slices, whose error stands out from the reference's noise."""
+    floor = _QUANTIZED_SHARE * _magnitude(expected)
+    errors, noises, floors = map(slice_levels, (error, noise, floor))
+    return error > _VALUE_NOISE * local_level(noise) + 2 * step + floor, {
+        axis: level > _SLICE_NOISE * noises[axis] + step + floors[axis]
+        for axis, level in errors.items()
+    }
 
 
 def _judge_against_reference(output: Output, whole: Verdict, known: Tensor) -> Verdict:

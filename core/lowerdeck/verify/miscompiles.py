@@ -7,21 +7,18 @@ device, so they are blamed exactly when they make the model's outputs wrong.
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck.errors import ExecutionError, InputError
-from lowerdeck.execute.stock import Executor
+from lowerdeck.errors import ExecutionError
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.half import HALF_MAX
-from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg, is_float
-from lowerdeck.ir.program import written_inputs
 from lowerdeck.pipeline.compiling import try_to_compile
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.partition import make_partition
@@ -31,9 +28,9 @@ from lowerdeck.target import Partition
 from lowerdeck.util import compare
 from lowerdeck.verify.blame import vendor_fault
 from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
-from lowerdeck.verify.other_inputs import calibration_batches
-from lowerdeck.verify.references import Call
-from lowerdeck.verify.verifier import Verifier
+from lowerdeck.verify.partial_runs import compiled_parts, partly_on_device
+from lowerdeck.verify.references import Subject
+from lowerdeck.verify.verifier import Findings, Verifier
 
 # A value inside the model has no bar of its own in `verify`, so only gross damage counts there.
 _GROSS_DB = 15.0
@@ -47,6 +44,7 @@ Probe = Callable[[Sequence[CompiledPart]], str | None]
 class Miscompile:
     """The partition at `position` in the plan is right until its op at `index` is added."""
 
+    method: LoweredMethod
     position: int
     partition: Partition
     index: int
@@ -59,122 +57,67 @@ class Miscompile:
         return self.partition.ops[self.index]
 
 
-class Examiner:
-    """Examines a method's present plan, on its example and the first calibration batches."""
+def find_miscompile(verifier: Verifier, found: Findings) -> Miscompile | None:
+    """The op that makes the outputs wrong, if a partition is to blame for them."""
+    assert found.problem is not None
 
-    def __init__(self, method: LoweredMethod) -> None:
-        self._method, self._plan = method, method.plan
-        self._parts = {
-            position: CompiledPart(self._plan.editor, step, self._plan.delegates[position])
-            for position, step in enumerate(self._plan.steps)
-            if isinstance(step, Partition)
-        }
-        # What is wrong, if no partition is to blame for it.
-        self.unexplained: str | None = None
+    def probe(parts: Sequence[CompiledPart], after: Sequence[CompiledPart] = ()) -> str | None:
+        return verifier.judge(partly_on_device([*after, *parts]), found.failing_calls).problem
 
-    def find(self, executor: Executor) -> Miscompile | None:
-        """`executor` has loaded the whole program."""
-        example = self._method.example
-        samples = [] if example is None else [example]
-        samples += calibration_batches(self._method.pipeline.calibration, example)
-        if not samples:
-            self.unexplained = "there are no example inputs to run it on"
-            return None
-        verifier = Verifier([self._method], lambda method, x: method.results(executor, x))
-        try:
-            calls = verifier.calls([(self._method, samples[0])], vary=True)
-        except InputError:
-            return None  # PyTorch refuses these inputs too, so they prove nothing.
-        if problem := _problem(verifier, calls):
-            with contextlib.suppress(ExecutionError):  # Then the problem is that it does not run.
-                if fault := vendor_fault(self._method, samples[0]):
-                    problem += f"; {fault.detail}"
-            return self._in_outputs(verifier.failing_calls or calls, problem)
-        return next((found for inputs in samples for found in self._hidden(inputs)), None)
-
-    def _in_outputs(self, calls: list[Call], problem: str) -> Miscompile | None:
-        def probe(parts: Sequence[CompiledPart], after: Sequence[CompiledPart] = ()) -> str | None:
-            run = _PartlyOnDevice(self._method, [*after, *parts])
-            return _problem(Verifier([self._method], lambda _, x: run.results(x)), calls)
-
-        parts = list(self._parts.values())
-        first = bisect.bisect(range(len(parts) + 1), 0, key=lambda n: bool(probe(parts[:n])))
-        if not 0 < first <= len(parts):
-            # It is wrong with no partition on the device, or right with all of them there.
-            self.unexplained = f"{problem}, and no compiled partition is at fault"
-            return None
-        narrowed = functools.partial(probe, after=parts[: first - 1])
-        return self._bisected(list(self._parts)[first - 1], problem, narrowed)
-
-    def _hidden(self, inputs: Sequence[Any]) -> Iterator[Miscompile]:
-        """Partitions that are wrong on the reference's own inputs, though the outputs are right."""
-        work = [
-            step
-            for step in self._plan.steps
-            if isinstance(step, Partition)
-            or (placement.is_op(step) and step.target not in EDGE_OPS)
-        ]
-        if len(work) < 2:
-            return
-        edges = [[*part.partition.inputs, *part.partition.outputs] for part in self._parts.values()]
-        values = _Values(self._method, inputs, [value for each in edges for value in each])
-        for position, part in self._parts.items():
-            if problem := values.problem(part):
-                yield self._bisected(position, problem, functools.partial(self._alone, inputs))
-
-    def _alone(self, inputs: Sequence[Any], parts: Sequence[CompiledPart]) -> str | None:
-        edges = [value for p in parts for value in (*p.partition.inputs, *p.partition.outputs)]
-        return next(filter(None, map(_Values(self._method, inputs, edges).problem, parts)), None)
-
-    def _bisected(self, position: int, problem: str, probe: Probe) -> Miscompile:
-        """The shortest run of ops that is still wrong ends with the one at fault."""
-        whole, editor = self._parts[position].partition, self._plan.editor
-        targets, heads = self._method.pipeline.targets, [op.node for op in whole.ops]
-
-        def is_wrong(last: int) -> bool:
-            part = make_partition(editor, targets, whole.method, heads[: last + 1])
-            delegate = try_to_compile(targets, part)
-            return delegate is not None and bool(probe([CompiledPart(editor, part, delegate)]))
-
-        index = bisect.bisect(range(len(heads) - 1), 0, key=is_wrong)
-        return Miscompile(position, whole, index, problem, probe)
+    parts, problem = compiled_parts(verifier.subjects.values()), found.problem
+    first = bisect.bisect(range(len(parts) + 1), 0, key=lambda n: bool(probe(parts[:n])))
+    if not 0 < first <= len(parts):
+        return None  # It is wrong with no partition on the device, or right with all of them there.
+    method, last = (
+        verifier.subjects[parts[first - 1].partition.method].method,
+        found.failing_calls[-1],
+    )
+    with contextlib.suppress(ExecutionError):  # Then the problem is that it does not run.
+        if last.subject.method is method and (fault := vendor_fault(method, last.inputs)):
+            problem += f"; {fault.detail}"
+    narrowed = functools.partial(probe, after=parts[: first - 1])
+    return _bisected(method, parts[first - 1].partition, problem, narrowed)
 
 
-def _problem(verifier: Verifier, calls: list[Call]) -> str | None:
-    try:
-        return verifier.problem(calls)
-    except ExecutionError as error:
-        return f"it does not run: {error}"
+def find_hidden_miscompile(verifier: Verifier) -> Miscompile | None:
+    """An op that is grossly wrong on the reference's own values, though the outputs are right."""
+    for subject in filter(_has_inner_edges, verifier.subjects.values()):
+        own = (c for c in reversed(verifier.calls) if c.subject is subject and not c.is_made_up)
+        method, parts = subject.method, compiled_parts([subject])
+        for call in {each.label: each for each in own}.values():
+            values = _Values(method, call.inputs, parts)
+            for part in parts:
+                if problem := values.problem(part):
+                    probe = functools.partial(_first_damage, method, call.inputs)
+                    return _bisected(method, part.partition, problem, probe)
+    return None
 
 
-class _PartlyOnDevice(Evaluator):
-    """Runs a plan in PyTorch, but takes the outputs of some compiled parts from the device."""
+def _has_inner_edges(subject: Subject) -> bool:
+    plan = subject.method.plan
+    on_host = (s for s in plan.steps if isinstance(s, Node) and s.target not in EDGE_OPS)
+    return bool(plan.delegates) and (len(plan.delegates) > 1 or any(map(placement.is_op, on_host)))
 
-    def __init__(self, method: LoweredMethod, parts: Sequence[CompiledPart]) -> None:
-        super().__init__(method.plan.editor.program)
-        self._steps = method.plan.steps
-        self._ending_with = {part.partition.ops[-1].node: part for part in parts}
 
-    def results(self, inputs: Sequence[Any]) -> list[Any]:
-        return self(inputs) + [self.inputs_after[at] for at in written_inputs(self._program)]
+def _first_damage(
+    method: LoweredMethod, inputs: Sequence[Any], parts: Sequence[CompiledPart]
+) -> str | None:
+    return next(filter(None, map(_Values(method, inputs, parts).problem, parts)), None)
 
-    def run(self, *flat: Any, **_: Any) -> Any:
-        """In the plan's order: the graph's may read a part's output before one of its inputs."""
-        self.env = dict(zip(self.graph.find_nodes(op="placeholder"), flat, strict=True))
-        for step in self._steps:
-            for head in [op.node for op in step.ops] if isinstance(step, Partition) else [step]:
-                self._value(placement.last_fused(head))
-                if part := self._ending_with.get(head):
-                    outputs = (value.node for value in part.partition.outputs)
-                    self.env.update(zip(outputs, part.run(self.env), strict=True))
-        return self._value(self.graph.output_node())
 
-    def _value(self, node: Node) -> Any:
-        if node not in self.env:
-            for source in node.all_input_nodes:
-                self._value(source)
-            self.env[node] = self.run_node(node)
-        return self.env[node]
+def _bisected(method: LoweredMethod, whole: Partition, problem: str, probe: Probe) -> Miscompile:
+    """The shortest run of ops that is still wrong ends with the one at fault."""
+    editor, targets = method.plan.editor, method.pipeline.targets
+    heads = [op.node for op in whole.ops]
+
+    def is_wrong(last: int) -> bool:
+        part = make_partition(editor, targets, whole.method, heads[: last + 1])
+        delegate = try_to_compile(targets, part)
+        return delegate is not None and bool(probe([CompiledPart(editor, part, delegate)]))
+
+    index = bisect.bisect(range(len(heads) - 1), 0, key=is_wrong)
+    position = next(at for at, step in enumerate(method.plan.steps) if step is whole)
+    return Miscompile(method, position, whole, index, problem, probe)
 
 
 def _unrounded(node: Node) -> Node:
@@ -187,9 +130,9 @@ class _Values:
     """What the reference and the float model compute at the edges of some partitions."""
 
     def __init__(
-        self, method: LoweredMethod, inputs: Sequence[Any], edges: Sequence[Value]
+        self, method: LoweredMethod, inputs: Sequence[Any], parts: Sequence[CompiledPart]
     ) -> None:
-        wanted = {value.node for value in edges}
+        wanted = {v.node for p in parts for v in (*p.partition.inputs, *p.partition.outputs)}
         self._reference = reference_values(method.plan, inputs, wanted)
         self._exact = reference_values(
             method.plan, inputs, set(map(_unrounded, wanted)), UnroundedRun

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from lowerdeck.ir.guards import Guards, dynamic_sizes, repeated_examples
+from lowerdeck.ir.guards import Guards, dynamic_sizes
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.masks import MASKED_BELOW
 
@@ -18,7 +18,7 @@ _MOST_TRIES = 4096
 _CALIBRATION_BATCHES = 2
 
 
-def other_values(program: ExportedProgram, example: Sequence[Any]) -> list[list[Inputs]]:
+def other_values(example: Sequence[Any]) -> list[list[Inputs]]:
     """Two calls, each as some candidates. The first that PyTorch takes is the one to use."""
     dice = torch.Generator().manual_seed(0)
 
@@ -28,7 +28,7 @@ def other_values(program: ExportedProgram, example: Sequence[Any]) -> list[list[
             [change(x) if isinstance(x, Tensor) and not _is_inexact(x) else x for x in floats]
             for change in of_integers
         ]
-        return [_tied(program, each) for each in (*options, floats)]
+        return [*options, floats]
 
     if not any(isinstance(value, Tensor) and value.numel() for value in example):
         return []
@@ -42,22 +42,19 @@ def calibration_batches(data: Calibration, example: Sequence[Any] | None) -> lis
         pairs = zip(batch, example or batch, strict=True)
         return not (example and all(a.equal(b) for a, b in pairs if isinstance(a, Tensor)))
 
-    return list(filter(differs, data.kept))[:_CALIBRATION_BATCHES]
+    return list(filter(differs, data.first_calls(_CALIBRATION_BATCHES + 1)))[:_CALIBRATION_BATCHES]
 
 
-def jittered(program: ExportedProgram, inputs: Sequence[Any], count: int) -> Iterator[Inputs]:
+def jittered(inputs: Sequence[Any], count: int) -> Iterator[Inputs]:
     """The same inputs a shade smaller, which rounds them differently and keeps them in range."""
     dice = torch.Generator().manual_seed(0)
     for _ in range(count):
-        yield _tied(
-            program,
-            [
-                x * (1 - _JITTER * torch.rand(x.shape, generator=dice)).to(x.dtype)
-                if isinstance(x, Tensor) and x.is_floating_point()
-                else x
-                for x in inputs
-            ],
-        )
+        yield [
+            x * (1 - _JITTER * torch.rand(x.shape, generator=dice)).to(x.dtype)
+            if isinstance(x, Tensor) and x.is_floating_point()
+            else x
+            for x in inputs
+        ]
 
 
 def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[Inputs]]:
@@ -79,12 +76,12 @@ def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[I
         ):
             lengths = [int(e.xreplace(dict(zip(symbols, values, strict=True)))) for *_, e in sizes]
             shapes = _resized(example, sizes, lengths, _without_data)
-            if min(lengths) < 1 or guards.broken_by(_tied(program, shapes)):
+            if min(lengths) < 1 or guards.broken_by(shapes):
                 continue
             if lengths not in seen:
                 seen.append(lengths)
                 ways = (_continued, _repeated)
-                calls.append([_tied(program, _resized(example, sizes, lengths, w)) for w in ways])
+                calls.append([_resized(example, sizes, lengths, w) for w in ways])
             break
     return calls
 
@@ -156,8 +153,3 @@ def _following(x: Tensor) -> Tensor:
         return ~x
     row = torch.atleast_1d(x)
     return x + row.shape[-1] if _counts_up(row, -1) else _turned(x)
-
-
-def _tied(program: ExportedProgram, inputs: Inputs) -> Inputs:
-    ties = repeated_examples(program)
-    return [inputs[ties.get(position, position)] for position in range(len(inputs))]

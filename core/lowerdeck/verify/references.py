@@ -35,6 +35,8 @@ _CHOOSING = (
     aten.argmax.default,
     aten.argmin.default,
     aten.topk.default,
+    aten.sort.default,
+    aten.sort.stable,
     aten.max.dim,
     aten.min.dim,
 )
@@ -117,11 +119,14 @@ class Subject:
         return False
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
+    """One call of a method, with PyTorch's results."""
+
     subject: Subject
     inputs: Sequence[Any]
     expected: list[Any]
+    earlier: Sequence["Call"] = ()  # the calls whose state it starts from
     # Empty for the example, and for inputs that the user gave.
     label: str = ""
     is_made_up: bool = False
@@ -145,3 +150,16 @@ class Chain:
         with subject.as_lowered():
             outputs = run(inputs)
         return outputs + [run.inputs_after[position] for position in subject.written]
+
+
+class Replay:
+    """A `Chain` that makes each call when its results are first asked for, and keeps them."""
+
+    def __init__(self, start: Callable[[Subject], Eager | Evaluator]) -> None:
+        self._chain, self._results = Chain(start), dict[Call, list[Any]]()
+
+    def __call__(self, call: Call) -> list[Any]:
+        for each in (*call.earlier, call):
+            if each not in self._results:
+                self._results[each] = self._chain(each.subject, each.inputs)
+        return self._results[call]

@@ -57,7 +57,7 @@ class RandomRounding(Evaluator):
         if node.target is ops.FAKE_QUANTIZE_ROWS:
             span = args[0].amax(-1, True).clamp(min=0) - args[0].amin(-1, True).clamp(max=0)
             return (self._dithered(args[0], span / 255, 1),), kwargs
-        if _is_half(node) and node.target not in MOVEMENT:
+        if placement.is_half(node) and node.target not in MOVEMENT:
             return map_nested(lambda x: self._as_half(x) if _is_float(x) else x, args), kwargs
         return args, kwargs
 
@@ -73,7 +73,7 @@ class RandomRounding(Evaluator):
         return _overflowed(torch.where(x.half().to(x.dtype) == x, x, moved))
 
     def _result(self, node: Node, x: Tensor) -> Tensor:
-        half = _is_half(node) or x.dtype == torch.float16
+        half = placement.is_half(node) or x.dtype == torch.float16
         share = _BF16 if x.dtype == torch.bfloat16 else _FP16 if half else _FP32
         size = x.float().abs().nan_to_num(0, 0, 0)
         if node.target in _ARITHMETIC:
@@ -89,10 +89,6 @@ class RandomRounding(Evaluator):
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _is_half(node: Node) -> bool:
-    return placement.on_target(node) and placement.scheme_of(node).half
 
 
 def _overflowed(x: Tensor) -> Tensor:

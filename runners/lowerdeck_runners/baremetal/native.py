@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import finalize
 
-from lowerdeck.errors import ExecutionError
+from lowerdeck.errors import ExecutionError, MissingExecutor
 from lowerdeck.pte import Pte
 from lowerdeck.registry import Requirement
 from lowerdeck_runners import cmake
@@ -64,7 +64,7 @@ class NativeExecutor:
     ) -> None:
         """`driver` holds the C files of a delegate's stand-in, whose messages `services` answer."""
         if not COMPILER.is_present():
-            raise ExecutionError(f"this program needs {COMPILER.name}: {COMPILER.install}", "load")
+            raise MissingExecutor(f"this program needs {COMPILER.name}: {COMPILER.install}")
         program = generate(pte, kernels)
         board = harness() | {"native.c": (PROJECT / "native.c").read_bytes()}
         headers = tuple((n, text) for n, text in program.files.items() if n.startswith("kernels/"))

@@ -46,4 +46,6 @@ class Aarch64Flow(TargetFlow):
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
         load = functools.partial(_server(self.delegate).loaded, Pte(lowered.buffer))
-        return super().execute(lowered._running_on(load), sample)
+        native = lowered._running_on(load)
+        native.verify()
+        return super().execute(native, sample)

@@ -20,7 +20,7 @@ from lowerdeck.cli.building.words import lowering_of
 from lowerdeck.cli.run import read_whole_program
 from lowerdeck.cli.runner import build_folder
 from lowerdeck.cli.session import without_exit
-from lowerdeck.errors import InputError, LowerdeckError, first_line
+from lowerdeck.errors import InputError, LowerdeckError, VerificationError, first_line
 from lowerdeck.util import files
 
 if TYPE_CHECKING:
@@ -78,11 +78,12 @@ def _build(recipe: Recipe, result: summary.Result, config: Path) -> list[Path]:
     for path in lowering.outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
     job = lowering.load()
-    lowered = lowering.lower(job)
     try:
-        lowering.check(lowered)
-    finally:
-        result.report, result.warnings = lowered.report.to_dict(), lowered.report.warnings
+        lowered = lowering.lower(job)
+    except VerificationError as error:
+        result.report = error.report.to_dict() if error.report else None
+        raise
+    result.report, result.warnings = lowered.report.to_dict(), lowered.report.warnings
     result.figures = _figures(lowered, result.report)
     result.problems = budgets.exceeded(result.budget, result.figures)
     if result.problems:

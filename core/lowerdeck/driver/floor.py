@@ -24,7 +24,7 @@ from lowerdeck.verify.evaluation import evaluate, tally_for
 class Program(Protocol):
     report: Report
     _methods: dict[str, LoweredMethod]
-    _load: Callable[[], Executor]
+    _load_repeatable: Callable[[], Executor]
 
 
 P = TypeVar("P", bound=Program)
@@ -75,7 +75,7 @@ def meet(floor: Floor, attempt: Callable[[Mapping[str, str]], P]) -> P:
             if wanted != widened:
                 lowered, widened = attempt(wanted), wanted
             with clock.stage("widen"):
-                found = _on_calibration_data(lowered._methods, lowered._load(), floor)
+                found = _on_calibration_data(lowered._methods, lowered._load_repeatable(), floor)
             if not (short := {name for name, each in found.items() if floor.shortfall(each)}):
                 break
     if floor.min_snr_db is not None and all(each.snr_db is None for each in found.values()):

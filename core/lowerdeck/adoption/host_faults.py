@@ -1,0 +1,56 @@
+"""Keeps the ops that a partitioner leaves away from host kernels that are known to be wrong."""
+
+from collections.abc import Callable, Collection
+
+from torch.export import ExportedProgram
+
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.formats.targets import Targets
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.origin import Origin, origin_of, record_origins
+from lowerdeck.ir.program import copy_program
+from lowerdeck.passes.canonical import apply_forms
+from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.host_faults import Fault, faults_of
+from lowerdeck.pipeline.legalize import Legalizer
+from lowerdeck.target import Target
+
+
+def with_work_arounds(
+    source: ExportedProgram, target: Target, left: Callable[[ExportedProgram], Collection[str]]
+) -> ExportedProgram:
+    """A copy in which such ops are rewritten. `left` names those that the target leaves."""
+    program = copy_program(source)
+    remove_mutation(program)
+    record_origins(program.graph)
+    faulty = {origin.name for origin in _faults_by_op(program)}
+    if not (faulty and (names := faulty.intersection(left(program)))):
+        return source
+    editor = Editor(program)
+    apply_forms(editor, only={node.target for node in editor.graph.nodes if node.name in names})
+    legalizer = Legalizer(editor, Targets(target), Host(target.host_kernels(None)), {})
+    for node in list(editor.graph.nodes):
+        if node.op == "call_function" and origin_of(node).name in names:
+            legalizer.avoid_host_faults(node)
+    for node in editor.graph.nodes:
+        node.meta.pop("origin", None)
+        node.meta.pop("host_reason", None)
+    return editor.finish()
+
+
+def require_right_on_host(program: ExportedProgram, left: Collection[str]) -> None:
+    """ExecuTorch lets a partitioner change nothing in an edge program, so there it must refuse."""
+    for origin, fault in _faults_by_op(program).items():
+        if origin.name in left:
+            raise UnsupportedError(
+                f"{origin} is left to a kernel of ExecuTorch's that {fault.text}. Use "
+                "lowerdeck.lower, or give to_edge_transform_and_lower the exported program"
+            )
+
+
+def _faults_by_op(program: ExportedProgram) -> dict[Origin, Fault]:
+    editor = Editor(copy_program(program))
+    apply_forms(editor)
+    nodes = (node for node in editor.graph.nodes if node.op == "call_function")
+    return {origin_of(node): fault for node in nodes for fault in faults_of(node)}

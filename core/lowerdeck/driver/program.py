@@ -1,0 +1,79 @@
+"""The .pte of some planned methods, with its report and the means to load it here."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from lowerdeck import registry
+from lowerdeck.errors import MissingExecutor
+from lowerdeck.execute import loading
+from lowerdeck.execute.stock import Executor, stock_kernels
+from lowerdeck.ir.draws import has_draws
+from lowerdeck.pipeline.linking import as_linked
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.summary import delegates_by_target, summarize
+from lowerdeck.pte import exir, weights_file
+from lowerdeck.util.lock import TORCH
+from lowerdeck.util.stopwatch import Stopwatch
+
+# The namespaces of ExecuTorch's own kernels. Any other is a backend's or the user's.
+_STOCK_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed")
+
+
+class Program:
+    """Links and emits the methods' present plans."""
+
+    def __init__(
+        self,
+        methods: dict[str, LoweredMethod],
+        stopwatch: Stopwatch,
+        external_weights: bool = False,
+        constant_methods: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.methods, self.constant_methods = methods, constant_methods or {}
+        with stopwatch.stage("compile"):
+            for target, by_method in delegates_by_target(methods):
+                target.accept(target.total_cost([each for own in by_method for each in own]))
+                target.link(by_method)
+        self.delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
+        self.artifacts = {name: data for d in self.delegates for name, data in d.artifacts.items()}
+        self.draws = any(has_draws(method.plan.editor.program) for method in methods.values())
+        with stopwatch.stage("emit"):
+            emitted = self.emit()
+            self.buffer: bytes
+            self.weights: bytes | None  # the .ptd file, if the weights are external
+            self.buffer, self.weights = (
+                weights_file.split(exir.file_of(emitted))
+                if external_weights
+                else (exir.bytes_of(emitted), None)
+            )
+            size = len(self.buffer) + len(self.weights or b"")
+            self.report = summarize(methods, emitted.executorch_program, size, stopwatch)
+
+    def emit(self, pins_draws: bool = False) -> Any:
+        with TORCH:
+            programs = {
+                name: method.pipeline.emit(as_linked(method.plan), pins_draws=pins_draws)
+                for name, method in self.methods.items()
+            }
+            banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
+            return exir.to_executorch(programs, next(banks), self.constant_methods)
+
+    def load(self) -> Executor:
+        return self._load(self.buffer, self.weights)
+
+    def load_repeatable(self) -> Executor:
+        """Like `load`, but any random draws are pinned, as they are in PyTorch's runs."""
+        return self._load(self._pinned, None) if self.draws else self.load()
+
+    @functools.cached_property
+    def _pinned(self) -> bytes:
+        return exir.bytes_of(self.emit(pins_draws=True))
+
+    def _load(self, buffer: bytes, weights: bytes | None) -> Executor:
+        known = {*_STOCK_NAMESPACES, *(name for b in registry.backends() for name in b.loaders)}
+        for kernel in self.report.kernels:
+            if kernel.partition("::")[0] not in known and kernel not in stock_kernels():
+                raise MissingExecutor(f"the runtime here has no kernel {kernel}")
+        needs = [delegate.backend_id for delegate in self.delegates]
+        return loading.load(buffer, needs, self.artifacts, weights)
