@@ -25,6 +25,7 @@ from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_na
 from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
 from lowerdeck_arm.tosa import Call, Tensor, serialize
+from lowerdeck_arm.vela_ini import normalized
 from lowerdeck_arm.vgf import emulation
 from lowerdeck_arm.vgf.tools import convert
 
@@ -231,7 +232,11 @@ class ArmTarget(Target):
             *self.vela_flag,
             *more_flags,
         ]
-        return flags, files.read_text(Path(self.vela_config)) if self.vela_config else None
+        # Vela reads these in a process of its own.
+        files.keep(*(Path(flag.rpartition("=")[2]) for flag in self.vela_flag))
+        if not self.vela_config:
+            return flags, None
+        return flags, normalized(files.read_text(Path(self.vela_config)), str(self.vela_config))
 
     def _cycles(self, graph: bytes) -> int:
         flags, ini = self._vela_settings()

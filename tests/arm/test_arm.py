@@ -161,6 +161,46 @@ def test_integer_io_needs_no_kernel():
         )
 
 
+BOARD = """[System_Config.Board]
+core_clock=500e6
+axi0_port=Sram
+axi1_port=OffChipFlash
+Sram_clock_scale=1.0
+OffChipFlash_clock_scale=0.01
+OffChipFlash_burst_length=128
+[Memory_Mode.Shared]
+const_mem_area=Axi1
+arena_mem_area=Axi0
+cache_mem_area=Axi0
+"""
+
+
+def test_ini_is_read_as_configparser_reads_it(tmp_path):
+    model, inputs = torch.nn.Linear(256, 256), (torch.randn(1, 256),)
+
+    def cycles(text):
+        (path := tmp_path / "board.ini").write_text(text)
+        target = ArmTarget(vela_config=path, system_config="Board", memory_mode="Shared")
+        return lowerdeck.lower(model, inputs, target, calibration=[inputs]).report.cost["cycles"]
+
+    expected, scale = cycles(BOARD), "OffChipFlash_clock_scale=0.01\n"
+    assert cycles(BOARD.replace("0.01", "0.1")) < expected / 2
+    for text in (
+        f"# My board\n{BOARD}",
+        BOARD.replace(scale, f"# slow\n{scale}"),
+        BOARD.replace("=", " : "),
+        BOARD.replace(scale, scale.lower()),
+        BOARD.replace("0.01", "0.01  # measured"),
+        BOARD.replace(scale, "inherit=Part.Later\n") + f"[Part.Later]\n{scale}",
+        f"[DEFAULT]\n{scale}" + BOARD.replace(scale, ""),
+    ):
+        assert cycles(text) == expected, text
+    with pytest.raises(lowerdeck.InputError, match=r"board\.ini .* \[line 12\].*already exists"):
+        cycles(f"{BOARD}cache_mem_area=Axi1")
+    with pytest.raises(lowerdeck.InputError, match=r"axi0_port .* 'SRAM', and not one of Sram"):
+        cycles(BOARD.replace("=Sram", "=SRAM"))
+
+
 def test_options_reach_vela(cli, tmp_path):
     ini = (resources.files("ethosu") / "config_files/Arm/vela.ini").read_text()
     own, broken = tmp_path / "my board é.ini", tmp_path / "broken.ini"
