@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import math
 import operator
 import re
 import traceback
@@ -192,6 +193,11 @@ def check_lowerable(program: ExportedProgram, static_target: str | None) -> None
                     f"dimension {dim} of input {node.name} has no upper bound, which memory "
                     "planning needs: export it with torch.export.Dim(..., max=N)"
                 )
+        largest = [
+            int(size_range(n)[1] if isinstance(n, torch.SymInt) else n) for n in shape_of(node)
+        ]
+        size = math.prod(largest) * node.meta["val"].element_size()
+        limits.require_plannable(f"input {node.name}", largest, size)
     for node, spec in inputs_with_specs(program):
         if spec.kind == InputKind.CONSTANT_TENSOR and _is_written(node):
             raise InputError(f"the model writes to self.{spec.target}: {BUFFER_ADVICE}")

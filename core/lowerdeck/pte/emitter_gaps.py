@@ -17,12 +17,19 @@ from lowerdeck.ir.lengths import from_data
 from lowerdeck.ir.nodes import leaves
 from lowerdeck.ir.program import inputs_with_specs, is_text, results
 from lowerdeck.pte.width import LinearMemoryPlanning
+from lowerdeck.util import limits
 
 
 class Planning(LinearMemoryPlanning):
-    """ExecuTorch's check of the plan takes for granted that some output is a tensor."""
+    """ExecuTorch's check of the plan takes for granted that some output is a tensor.
+
+    Nor does it ask whether a tensor's largest shape fits the file format.
+    """
 
     def run(self, module: GraphModule, signature: Any = None) -> Any:
+        for spec in leaves([node.meta.get("spec") for node in module.graph.nodes]):
+            if isinstance(spec, TensorSpec) and all(isinstance(n, int) for n in spec.shape):
+                limits.require_plannable("a tensor", spec.shape, spec.nbytes())
         meta = module.graph.output_node().meta
         if not any(isinstance(spec, TensorSpec) for spec in leaves(meta["spec"])):
             meta["spec"] = [TensorSpec.from_tensor(torch.empty(0), const=True)]
