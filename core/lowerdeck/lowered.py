@@ -13,17 +13,15 @@ from torch import Tensor
 
 from lowerdeck.driver.program import Program
 from lowerdeck.errors import InputError
-from lowerdeck.execute import loading
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import flatten_inputs, named_call
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
-from lowerdeck.pte import choose_method, exir
+from lowerdeck.pte import choose_method, companions, exir
 from lowerdeck.recovery.tally import Metric
 from lowerdeck.report import Check, Evaluation
-from lowerdeck.util import files
 from lowerdeck.util.lock import TORCH
 from lowerdeck.verify.evaluation import evaluate
 from lowerdeck.verify.export_check import first_difference
@@ -50,16 +48,11 @@ class Lowered:
         self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
     ) -> None:
         """Write the .pte, with any .ptd and artifacts beside it. A failure changes no file."""
-        path, folder = Path(path), loading.artifacts_folder(Path(path))
-        contents = {folder / name: data for name, data in self.artifacts.items()}
-        if self.weights is not None:
-            if path.suffix == ".ptd":
-                raise InputError(f"{path} is the name that the weights need: choose a .pte")
-            contents[path.with_suffix(".ptd")] = self.weights
+        others = {}
         if etrecord is not None:
             programs = {name: m.with_debug_handles() for name, m in self._methods.items()}
-            contents[Path(etrecord)] = exir.etrecord(programs, self._program.emit())
-        files.write_together(contents | {path: self.buffer}, within=folder)
+            others[Path(etrecord)] = exir.etrecord(programs, self._program.emit())
+        companions.save(Path(path), self.buffer, self.weights, self.artifacts, others)
 
     def run(self, /, *inputs: Any, method: str | None = None, **keyword_inputs: Any) -> list[Any]:
         """Run the emitted program. Like the model, it keeps its state and may write to inputs."""

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from lowerdeck.util.paths import made_relative
+
 VERSION = 1
 # JSON has no infinity, so an exact match is written as this many decibels.
 _EXACT_DB = 300.0
@@ -232,7 +234,7 @@ class Report:
                 for key, v in items
             }
 
-        return {"version": VERSION, **dataclasses.asdict(self, dict_factory=finite)}
+        return made_relative({"version": VERSION, **dataclasses.asdict(self, dict_factory=finite)})
 
     def __str__(self) -> str:
         delegated = sum(sum(partition.ops.values()) for partition in self.partitions)

@@ -1,10 +1,13 @@
 """`lowerdeck build`: its file, its budgets, what it skips, and jobs that fail."""
 
 import json
+import operator
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from lowerdeck import InputError
-from lowerdeck.cli.building import recipes, state
+from lowerdeck.cli.building import recipes, state, summary
 from lowerdeck.cli.building.words import lowering_of
 from lowerdeck.execute.stock import StockExecutor
 from toolkit import needs_runner, needs_target
@@ -51,6 +54,27 @@ def raises():
     torch.set_default_dtype(torch.float64)
     os.chdir("..")
     raise KeyError("<b>no|such</b>")
+
+
+def curious():
+    try:
+        import optional_width
+    except ImportError:
+        optional_width = None
+    width = optional_width.WIDTH if optional_width else int(os.getenv("MODEL_WIDTH", WIDTH))
+    width += len(Path("current").resolve().joinpath("name.txt").read_text())
+    width += Path("switch").is_dir() + ("again" in Path("lowerdeck.toml").read_text())
+    return torch.nn.Linear(width, 4).eval(), (torch.randn(2, width),)
+
+
+def prefixed():
+    assert not [name for name in os.environ if name.startswith("MODEL_")]
+    return plain()
+
+
+def shelling():
+    os.system("true")
+    return plain()
 
 
 def crashes():
@@ -137,9 +161,9 @@ def project(built, tmp_path, monkeypatch):
     return tmp_path / "copy"
 
 
-def stale(folder):
+def stale(folder, names=GOOD):
     kept = state.State(folder / ".lowerdeck" / "lowerdeck.state.json")
-    jobs = recipes.chosen(recipes.read(folder / "lowerdeck.toml"), GOOD)
+    jobs = recipes.chosen(recipes.read(folder / "lowerdeck.toml"), names)
     return {job.name: reason for job in jobs if (reason := kept.why_stale(job))}
 
 
@@ -185,6 +209,7 @@ def test_summary_is_written_three_ways(built):
     assert json.loads(data) == json.loads(done.stdout) and json.loads(data)["version"] == 1
     assert "2 failed, 6 built, 1 over budget" in text and "<b>no|such</b>" in text
     assert "FAILED" in page and "| large | xnnpack-fp32 | over budget |" in page
+    assert str(folder) not in text + data + page and "site-packages" not in data
     assert "<b>" not in page and "no|such" not in page
 
 
@@ -228,6 +253,90 @@ def test_an_edit_that_keeps_size_and_time_is_seen(built):
     found = stale(built[0])
     path.write_text(text)
     assert found == {"neighbour": "other/sizes.py changed"}
+
+
+CURIOUS = "".join(
+    f"[jobs.{name}]\nmodel = 'models.py:{name}'\n"
+    for name in ("curious", "prefixed", "shelling", "plain")
+)
+
+
+@pytest.fixture(scope="module")
+def curious(tmp_path_factory):
+    write_project(folder := tmp_path_factory.mktemp("curious"), CURIOUS)
+    for name in ("first", "second", "switch"):
+        (folder / name).mkdir()
+        (folder / name / "name.txt").write_text(name[:5])
+    (folder / "current").symlink_to("first")
+    done, _ = build(folder)
+    assert done.returncode == 0, done.stdout
+    return folder
+
+
+def repoint(link, target):
+    link.unlink()
+    link.symlink_to(target)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda env: env.setenv("OLDPWD", "/") or Path("unrelated.py").touch(), set()),
+        (lambda env: Path("optional_width.py").touch(), {"curious"}),
+        (lambda env: Path("optional_width").mkdir(), {"curious"}),
+        (lambda env: Path("sizes").mkdir(), {"curious", "prefixed", "plain"}),
+        (lambda env: env.setenv("MODEL_WIDTH", "3"), {"curious", "prefixed"}),
+        (lambda env: env.setenv("MODEL_OTHER", "3"), {"prefixed"}),
+        (lambda env: env.setenv("PYTHONPATH", "other"), {"curious", "prefixed", "plain"}),
+        (lambda env: repoint(Path("current"), "second"), {"curious"}),
+        (lambda env: shutil.rmtree("switch"), {"curious"}),
+        (lambda env: Path("lowerdeck.toml").write_text(f"{CURIOUS}# again"), {"curious"}),
+    ],
+)
+def test_imports_variables_and_links_outdate(curious, tmp_path, monkeypatch, change, expected):
+    shutil.copytree(curious, folder := tmp_path / "copy", symlinks=True)
+    monkeypatch.chdir(folder)
+    change(monkeypatch)
+    found = stale(folder, ())
+    assert found.pop("shelling") and set(found) == expected
+
+
+def test_link_to_a_file_of_the_same_size_and_times_is_seen(tmp_path):
+    (link := tmp_path / "link").symlink_to("a")
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    before = state.stamp(link)
+    repoint(link, "b")
+    assert all(map(operator.ne, before, state.stamp(link)))
+
+
+def test_edited_source_is_not_built_from_its_old_bytecode(project):
+    path = project / "other" / "sizes.py"
+    py_compile.compile(path)
+    before = path.stat()
+    path.write_text("WIDTH = 32")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert build(project, "neighbour")[1]["neighbour"]["report"]["methods"][0]["inputs"][0][
+        "shape"
+    ] == [2, 32]
+
+
+def test_summary_holds_no_absolute_path(tmp_path):
+    report = {"source": f"{tmp_path}/nets/a.py:3", "why": "cannot read /my data/x.npy: no"}
+    result = summary.Result("a", "t", outputs=[str(tmp_path.parent / "a.pte")], report=report)
+    (found,) = summary.without_absolute_paths([result], tmp_path)
+    assert found.report == {"source": "nets/a.py:3", "why": "cannot read x.npy: no"}
+    assert found.outputs == ["../a.pte"]
+
+
+def test_summary_replaces_only_its_own(project, cli):
+    (page := project / "reports" / "summary.md").parent.mkdir()
+    page.write_text("my notes")
+    status, _, err = cli("build", "plain", "--summary", "reports")
+    assert status == 2 and "summary.md" in err and os.listdir("reports") == ["summary.md"]
+    assert page.read_text() == "my notes"
+    (project / ".lowerdeck" / ".lowerdeck-summary.json").unlink()  # as a release left the folder
+    assert cli("build", "plain")[0] == 0
 
 
 def test_options_variables_packages_and_lost_outputs_outdate(project, monkeypatch, tmp_path):

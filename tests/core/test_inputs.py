@@ -20,7 +20,7 @@ from lowerdeck.execute import hybrid, loading, stock
 from lowerdeck.execute.batches import calls_in
 from lowerdeck.execute.tensor_files import CalibrationFiles
 from lowerdeck.pte import Pte, exir, weights_file
-from toolkit import ROOT, export, mlp
+from toolkit import ROOT, Lambda, export, mlp
 
 
 class Difference(nn.Module):
@@ -55,17 +55,80 @@ def test_run_binds_names(cli, external_weights):
         assert cli("run", "m.pte", *words) == (0, "output 0: float32[1] 42\n", ""), words
 
 
-def test_run_says_when_the_order_is_a_guess(cli, tmp_path):
+class Scaled(nn.Module):
+    def forward(self, x, weights, factor):
+        return (x * weights["w"] - weights["b"]).sum(0, keepdim=True) * factor
+
+
+def test_run_refuses_to_guess(cli, tmp_path):
     lowered = difference()
     lowered.save("m.pte")
-    np.savez("x.npz", p=A, q=B, r=C)
-    status, out, err = cli("run", "m.pte", "x.npz")
-    assert status == 0 and "42" in out and "warning: forward takes a, b, extra_c, so p, q, r" in err
     file = exir.deserialize(lowered.buffer)
     file.named_data.pte_data.pop("lowerdeck.input_names")
     (tmp_path / "nameless.pte").write_bytes(exir.reserialize(file))
-    status, out, err = cli("run", "nameless.pte", "x.npz")
-    assert status == 0 and "42" in out and "holds no input names" in err
+    np.savez("unknown.npz", p=A, q=B, r=C)
+    np.savez("labels.npz", a=A, b=B, labels=C)
+    np.savez("twice.npz", a=A, A=B, c=C)
+    np.savez("numbered.npz", input_2=C, input_0=A, input_1=B)
+    for name, value in zip("abc", (A, B, C), strict=True):
+        np.save(name, value)
+    for command, told in {
+        "m.pte unknown.npz": "which input p in unknown.npz is: forward takes a (float32[1]), b",
+        "m.pte labels.npz": "which input labels in labels.npz",
+        "m.pte twice.npz": "are both input a",
+        "m.pte b.npy a.npy c.npy": "b.npy has the name of input b, and the place of input a",
+        "m.pte a.npy b.npy d=c.npy": "cannot tell which input d",
+        "nameless.pte unknown.npz": "holds no input names",
+    }.items():
+        status, out, err = cli("run", *command.split())
+        assert (status, out) == (2, "") and told in err, command
+    for command, result in {
+        "m.pte a.npy b.npy c.npy": 42,
+        "m.pte a.npy a.npy c.npy": 2,
+        "m.pte c.npy b=a.npy a=b.npy": -38,
+        "nameless.pte numbered.npz": 42,
+    }.items():
+        assert cli("run", *command.split()) == (0, f"output 0: float32[1] {result}\n", "")
+
+
+def test_run_goes_by_nested_names_or_the_only_fit_and_checks_numbers(cli):
+    x, w, b = torch.tensor([1.0, 2.0]), torch.tensor([3.0]), torch.tensor(4.0)
+    lowerdeck.lower(Scaled(), (x, {"w": w, "b": b}, 2)).save("m.pte")
+    for content in ((x, {"b": b, "w": w}, 2), {"bias": b, "gain": w, "data": x}):
+        torch.save(content, "x.pt")
+        assert cli("run", "m.pte", "x.pt") == (0, "output 0: float32[1] 2\n", "")
+    torch.save((x, {"w": w, "b": b}, 5), "x.pt")
+    status, _, err = cli("run", "m.pte", "x.pt")
+    assert status == 2 and "gives 5" in err and "takes only 2" in err
+
+
+@pytest.mark.parametrize("external_weights", [False, True])
+def test_run_refuses_shapes_that_break_a_guard(cli, external_weights):
+    shapes, x, y = torch.export.ShapesCollection(), torch.ones(4), torch.ones(4)
+    shapes[x] = shapes[y] = {0: torch.export.Dim("n", min=3, max=8)}
+    options = {"dynamic_shapes": shapes, "external_weights": external_weights}
+    lowerdeck.lower(Lambda(torch.add), (x, y), **options).save("m.pte")
+    for sizes, told in {(3, 3): "", (4, 3): "shape[0] == ", (2, 2): "where 3 <= "}.items():
+        torch.save(list(map(torch.ones, sizes)), "x.pt")
+        status, _, err = cli("run", "m.pte", "x.pt")
+        assert status == 2 * bool(told) and told in err
+
+
+@pytest.mark.parametrize(
+    ("function", "bound", "told"),
+    [
+        (torch.tanh, 2**31, "input .* an axis holds at most 2,147,483,647"),
+        (torch.tanh, 2**70, "input .* an axis holds at most"),
+        (torch.tanh, 2**31 - 1, "input .* over the limit of 16 GiB"),
+        (lambda x: x @ x.T, 2**20, r"\[1048576, 1048576\], .* over the limit"),
+        (lambda x: torch.cat([x, x, x]).flatten(), 2**27, "an axis holds at most"),
+    ],
+)
+def test_bound_that_no_program_can_hold_is_refused(function, bound, told):
+    shapes = torch.export.ShapesCollection()
+    shapes[x := torch.ones(3, 8)] = {0: torch.export.Dim("n", max=bound)}
+    with pytest.raises(InputError, match=f"{told}.*lower its max"):
+        lowerdeck.lower(Lambda(function), (x,), dynamic_shapes=shapes)
 
 
 def test_stock_runtime_ignores_the_names_and_a_lone_input_has_none():

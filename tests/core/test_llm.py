@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.export import Dim
 
 import lowerdeck
@@ -16,6 +17,7 @@ from toolkit import assert_matches, target_or_skip
 
 transformers = pytest.importorskip("transformers")
 
+from lowerdeck.llm import hub  # noqa: E402
 from lowerdeck.llm.generation import Generator  # noqa: E402
 from lowerdeck.llm.lowering import LanguageModel  # noqa: E402
 
@@ -123,6 +125,86 @@ def test_what_cannot_be_lowered_is_named():
     config = transformers.MambaConfig(vocab_size=96, hidden_size=16, num_hidden_layers=1)
     with pytest.raises(InputError, match=r"MambaForCausalLM .*cache of keys and values"):
         LanguageModel(transformers.MambaForCausalLM(config), target, 24).lower(PROMPT)
+
+
+def rewritten(name, change):
+    def damage(folder):
+        load, save = (load_file, save_file) if name == WEIGHTS else (read_json, write_json)
+        content = load(folder / name)
+        change(content)
+        save(content, folder / name)
+
+    return damage
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def write_json(content, path):
+    path.write_text(json.dumps(content))
+
+
+def cut_short(folder, as_pickle=False):
+    path = folder / WEIGHTS
+    if as_pickle:
+        torch.save(load_file(path), path := folder / "pytorch_model.bin")
+        (folder / WEIGHTS).unlink()
+    path.write_bytes(path.read_bytes()[:-1000])
+
+
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+GPTQ = {"quant_method": "gptq", "bits": 4}
+
+
+@pytest.mark.parametrize(
+    ("damage", "told"),
+    [
+        (rewritten(WEIGHTS, lambda x: x.pop("lm_head.weight")), "lacks .*: lm_head.weight$"),
+        (rewritten(WEIGHTS, lambda x: x.pop("model.norm.weight")), "lacks .*: model.norm.weight$"),
+        (rewritten(CONFIG, lambda x: x.update(vocab_size=9)), r"lm_head.weight is \[96, 32\], not"),
+        (
+            rewritten(
+                WEIGHTS, lambda x: x.update({"model.layers.0.mlp.up_proj.bias": torch.ones(64)})
+            ),
+            "no place for: model.layers.0.mlp.up_proj.bias$",
+        ),
+        (rewritten(CONFIG, lambda x: x.update(quantization_config=GPTQ)), "quantized with gptq"),
+        (rewritten(CONFIG, lambda x: x.update(hidden_size="wide")), "hidden_size"),
+        (cut_short, "model.safetensors is truncated"),
+        (lambda folder: cut_short(folder, True), "pytorch_model.bin is truncated"),
+    ],
+)
+def test_checkpoint_that_is_not_the_whole_model_is_refused(tmp_path, damage, told):
+    tiny("qwen3").save_pretrained(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(InputError, match=told):
+        hub.load_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_checkpoint_with_tied_weights_needs_no_head(tmp_path, family):
+    (model := tiny(family)).base_model.save_pretrained(tmp_path)
+    assert torch.equal(hub.load_model(str(tmp_path)).lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.parametrize("by_release", [False, True])
+def test_tokenizer_replaces_only_its_own_files(tmp_path, by_release):
+    import tokenizers
+
+    def tokenizer(word, **options):
+        words = tokenizers.Tokenizer(tokenizers.models.BPE({word: 0}, []))
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+    folder, first = tmp_path / "m.tokenizer", tokenizer("a", chat_template="old")
+    first.save_pretrained(folder) if by_release else hub.tokenizer_saver(first, folder)()
+    (tmp_path / "m.pte").touch()
+    hub.tokenizer_saver(tokenizer("b"), folder)()
+    saved = hub.load_tokenizer(str(folder))
+    assert saved.get_vocab() == {"b": 0} and not saved.chat_template
+    (folder / "tokenizer.json").write_text("edited")
+    with pytest.raises(InputError, match=r"tokenizer\.json \(edited"):
+        hub.tokenizer_saver(first, folder)
 
 
 def command(*words):

@@ -12,9 +12,8 @@ import torch
 from lowerdeck.errors import InputError
 from lowerdeck.execute import stock, tensor_files
 from lowerdeck.pte import Pte, TensorInfo
-from lowerdeck.pte.manifest import Manifest
+from lowerdeck.pte.manifest import MANIFEST_NAME, Manifest, own_files
 from lowerdeck.runners import Execution, Runner, require_delegates
-from lowerdeck.util import files, progress
 from lowerdeck_qnn import options, sdk
 from lowerdeck_qnn.executor import Emulator
 
@@ -47,13 +46,11 @@ class AndroidBundle(Runner):
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         self.check_delegates(pte)
         method, libraries = pte.method_named(self.method), vendor_libraries(options.soc_of(pte))
-        version, guess = qairt_version(pte), None
+        version = qairt_version(pte)
         if self.input:
-            inputs, guess = tensor_files.read_inputs(pte, method, self.input)
+            inputs = tensor_files.read_inputs(pte, method, self.input)
         else:
             inputs = pte.fitted_inputs(method, _noise(pte.inputs(method)), "")
-        if guess:
-            progress.warn(guess)
         outputs = Emulator(pte, artifacts).run(method, inputs)
         command = ["./qnn_executor_runner", "--model_path", "model.pte"]
         command += ["--method_index", str(list(pte.plans).index(method))]
@@ -65,8 +62,12 @@ class AndroidBundle(Runner):
             "libraries.txt": "".join(f"{path}\n" for path in libraries).encode(),
             "run.sh": _SCRIPT.format(command=shlex.join(command), version=version).encode(),
         }
-        files.write_together({folder / name: data for name, data in contents.items()}, folder)
-        (folder / "run.sh").chmod(0o755)
+        script, paths = folder / "run.sh", {folder / name: data for name, data in contents.items()}
+        is_new = not script.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        own_files(folder, script.name).write({**paths, folder / MANIFEST_NAME: None})
+        if is_new:  # Whoever may read it may run it.
+            script.chmod((mode := script.stat().st_mode) | (mode & 0o444) >> 2)
         requires = {"QAIRT": version}
         return Manifest(
             "android-qnn", "run.sh", pte.kernels, pte.delegates, libraries, requires=requires

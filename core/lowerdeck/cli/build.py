@@ -11,7 +11,7 @@ import typer
 
 from lowerdeck.cli.building import budgets, pool, recipes, summary
 from lowerdeck.cli.building.recipes import Recipe
-from lowerdeck.cli.building.state import Record, State, settings_digest
+from lowerdeck.cli.building.state import Record, State, settings_digest, variable_digests
 from lowerdeck.cli.building.summary import Result
 from lowerdeck.cli.session import BAD_INPUT, FAILED, AsJson, Verbose, session
 from lowerdeck.util import progress
@@ -48,6 +48,7 @@ def build(
         results = {each.name: _unbuilt(each) for each in wanted}
         config = config.resolve()
         folder = summary_folder or config.parent / _OWN_FOLDER
+        summary.require_writable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         state = State(config.parent / _OWN_FOLDER / f"{config.stem}.state.json")
         for recipe in wanted:
@@ -59,8 +60,9 @@ def build(
         status = _build(stale, config, jobs, timeout, state, results) if stale else FAILED
         state.save()
         ordered = list(results.values())
-        summary.write(ordered, folder)
-        out.json(summary.as_dict(ordered)) if as_json else out.text(summary.as_text(ordered))
+        shared = summary.without_absolute_paths(ordered, config.parent)
+        summary.write(shared, folder)
+        out.json(summary.as_dict(shared)) if as_json else out.text(summary.as_text(ordered))
         if not all(each.ok for each in ordered):
             raise typer.Exit(status)
 
@@ -101,7 +103,13 @@ def _build(
             state.records.pop(recipe.name, None)
             if result.ok:
                 state.records[recipe.name] = Record(
-                    settings_digest(recipe), state.tools, tried.inputs, tried.outputs, vars(result)
+                    settings_digest(recipe),
+                    state.tools,
+                    tried.inputs,
+                    tried.outputs,
+                    vars(result),
+                    variable_digests(tried.variables, recipe.folder),
+                    tried.unseen,
                 )
             state.save()  # What is done stays done, if the build is stopped.
     return status

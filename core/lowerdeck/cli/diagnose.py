@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,10 +12,12 @@ from lowerdeck.cli import requests as shared
 from lowerdeck.cli.flags import Flags, anchored, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.util import files
+from lowerdeck.util.own_files import OwnFiles
 
 if TYPE_CHECKING:
     from lowerdeck.diagnose.request import Request
 
+_REDUCED = "reduced.pt2"
 _TEST_CASE = '''\
 """Written by `lowerdeck reduce`. It fails until the fault is fixed."""
 
@@ -64,8 +67,13 @@ def reduce(
     arguments: shared.Arguments,
     target: shared.TargetName = "xnnpack-fp32",
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The .pt2 to write. Its test goes beside it.")
-    ] = Path("reduced.pt2"),
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help=f"The .pt2 to write, by default {_REDUCED}. Its test goes beside it.",
+        ),
+    ] = None,
     *,
     flags: Flags,
     time_limit: Annotated[
@@ -78,19 +86,36 @@ def reduce(
 ) -> None:
     """Shrink a model that crashes or mismatches to a few ops that fail in the same way."""
     with session(verbose) as out:
+        is_named, output = bool(output), output or Path(_REDUCED)
         files.require_writable(output)
         job = shared.load_job(arguments, [target], flags)
-        test = output.with_name(f"test_{output.stem.replace('.', '_')}.py")
+        test = output.with_name(f"test_{output.name.removesuffix('.pt2').replace('.', '_')}.py")
         files.require_writable(output, test)  # Only now are all the inputs known.
+        own = OwnFiles(output.parent, output.name, lambda path: _is_from_reduce(path, test, output))
+        own.require_replaceable(dict.fromkeys([test] if is_named else [test, output]))
         from lowerdeck.diagnose import reduce as reducer
 
         again = functools.partial(_request, arguments, target, flags)
         found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit, again)
         words = [f"--target={anchored(target)}", *job.target_flags, *_words(found.request, flags)]
         case = _TEST_CASE.format(model=output.name, flags=words, timeout=time_limit + 60)
-        files.write_together({output: reducer.archive(found.program), test: case.encode()})
+        model = {output: reducer.archive(found.program)}
+        named, unnamed = (model, {}) if is_named else ({}, model)
+        own.write({test: case.encode(), **unnamed}, named)
         out.text(f"{len(found.ops)} of {found.ops_before} ops fail: {found.failure.message}")
         out.text("".join(f"  {op}\n" for op in found.ops) + f"wrote {output} and {test}")
+
+
+def _is_from_reduce(path: Path, test: Path, model: Path) -> bool:
+    """Whether the test is as the template made it, and both files were written at once."""
+    if not test.is_file():
+        return False
+    text = test.read_text("utf-8", "replace")
+    text = re.sub(r"timeout=\d+", "timeout=0", re.sub(r"(?m)^FLAGS = \[.*\]$", "FLAGS = []", text))
+    is_unedited = text == _TEST_CASE.format(model=model.name, flags=[], timeout=0)
+    # Its flags may have been edited too, which only its time shows.
+    both = (test, model) if model.is_file() else (test,)
+    return is_unedited and all(abs(p.stat().st_mtime - path.stat().st_mtime) < 1 for p in both)
 
 
 def _request(arguments: list[str], target: str, flags: Flags) -> "Request":

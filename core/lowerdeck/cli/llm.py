@@ -64,6 +64,7 @@ def llm(
         name, made = options.only_argument(rest, "model"), registry.make_target(target, **settings)
         job = LanguageModel(hub.load_model(name), made, max_context, chunk, cache_kernels)
         tokenizer = hub.load_tokenizer(name)
+        save_tokenizer = hub.tokenizer_saver(tokenizer, files.beside(output, ".tokenizer"))
         if (made.schemes[0].activations or recover) and not calibration:
             progress.warn(
                 "only the prompt is there to calibrate on: give --calibration some real text"
@@ -75,10 +76,8 @@ def llm(
             lowered = job.lower(
                 tokens, precision=chosen, recover=recover, verify=calls, repair=repair
             )
-        folder = _tokenizer_folder(output)
-        saved = {folder / path: data for path, data in hub.tokenizer_files(tokenizer).items()}
-        files.write_together(saved, within=folder)
         lowered.save(output)
+        save_tokenizer()
         out.report(lowered.report, as_json)
 
 
@@ -98,7 +97,7 @@ def generate(
     """Stream a language model's text, and say how fast it came."""
     with session(verbose) as out:
         _require_transformers()
-        data, beside = files.read_bytes(program), _tokenizer_folder(program)
+        data, beside = files.read_bytes(program), files.found_beside(program, ".tokenizer")
         if not (tokenizer or beside.is_dir()):
             raise InputError(f"there is no {beside}: give --tokenizer")
         from tokenizers.decoders import DecodeStream
@@ -123,10 +122,6 @@ def generate(
 def _require_transformers() -> None:
     if not _TRANSFORMERS.is_present():
         raise InputError(f"language models need transformers: {_TRANSFORMERS.install}")
-
-
-def _tokenizer_folder(program: Path) -> Path:
-    return program.with_suffix(".tokenizer")
 
 
 def _encoded(tokenizer: Any, prompt: str, chat: bool) -> list[int]:

@@ -46,7 +46,7 @@ class Lowering:
     @property
     def outputs(self) -> list[Path]:
         """The files that `save` writes, apart from any artifacts."""
-        weights = self.output.with_suffix(".ptd") if self.output and self.external_weights else None
+        weights = self.output and self.external_weights and files.beside(self.output, ".ptd")
         return [path for path in (self.output, self.etrecord, weights, self.save_precision) if path]
 
     def load(self) -> shared.Job:

@@ -13,7 +13,7 @@ from lowerdeck import registry
 from lowerdeck.cli import options
 from lowerdeck.cli.session import AsJson, Verbose, session
 from lowerdeck.errors import ExecutionError, InputError
-from lowerdeck.util import files, progress
+from lowerdeck.util import files
 from lowerdeck.worker import Worker, WorkerDied
 
 Artifacts = Annotated[
@@ -32,7 +32,8 @@ def run(
         list[str],
         typer.Argument(
             metavar="PROGRAM [INPUT]... [RUNNER OPTIONS]",
-            help="A .pte, then .npy, .npz or .pt files that hold its inputs, by name or in order.",
+            help="A .pte, then .npy, .npz or .pt files that hold its inputs, by name or in order. "
+            "NAME=FILE says which input a file is.",
         ),
     ],
     inputs: Annotated[
@@ -56,8 +57,9 @@ def run(
         settings, rest = options.parse(runner_class, runner or "run", arguments)
         path = Path(options.only_argument(rest[:1], "program"))
         paths = [*map(Path, rest[1:]), *(inputs or ())]
-        beside = (artifacts or path.with_suffix(".artifacts")).rglob("*")
-        files.keep(path, weights or path.with_suffix(".ptd"), *paths, *beside)
+        beside = (artifacts or files.found_beside(path, ".artifacts")).rglob("*")
+        files.keep(path, weights or files.found_beside(path, ".ptd"), *beside)
+        files.keep(*(files.with_label(each)[1] for each in paths))
         files.require_writable(output)
         job = _Job(
             Path.cwd(), path, files.read_bytes(path), artifacts, weights, method, paths, output
@@ -67,8 +69,6 @@ def run(
             result = _execute(job, runner_class(**settings))
         else:
             result = _execute_apart(job, verbose)
-        if result.warning:
-            progress.warn(result.warning)
         if output:
             files.write_whole(output, result.saved)
         name, summaries = result.method, result.summaries
@@ -103,7 +103,6 @@ class _Result:
     summaries: list[dict[str, Any]]
     figures: dict[str, float]
     saved: bytes  # the output file's contents
-    warning: str | None
 
 
 def _execute_apart(job: _Job, verbose: bool) -> _Result:
@@ -127,14 +126,14 @@ def _execute(job: _Job, runner: Any = None) -> _Result:
     os.chdir(job.folder)
     pte, saved = _made_whole(Pte(job.data, str(job.path)), job.path, job.artifacts, job.weights)
     name = pte.method_named(job.method)
-    values, warning = tensor_files.read_inputs(pte, name, job.inputs)
+    values = tensor_files.read_inputs(pte, name, job.inputs)
     if runner:
         done = runner.run(pte, saved, name, values)
     else:
         done = Execution(loading.load(pte.data, pte.needs, saved).run(name, values))
     summaries = [_summary(tensor_files.as_array(value)) for value in done.outputs]
     contents = tensor_files.encoded(job.output, done.outputs) if job.output else b""
-    return _Result(name, summaries, done.figures, contents, warning)
+    return _Result(name, summaries, done.figures, contents)
 
 
 def read_program(path: Path) -> Any:
@@ -159,8 +158,9 @@ def _made_whole(
     from lowerdeck.execute import loading
     from lowerdeck.pte import weights_file
 
-    if weights or (path.with_suffix(".ptd").exists() and weights_file.may_need(pte)):
-        weights = weights or path.with_suffix(".ptd")
+    usual = files.found_beside(path, ".ptd")
+    if weights or (usual.exists() and weights_file.may_need(pte)):
+        weights = weights or usual
         pte = weights_file.joined(pte, files.read_bytes(weights), str(weights))
     weights_file.require_complete(pte)
     return pte, loading.read_artifacts(artifacts or loading.artifacts_folder(path))

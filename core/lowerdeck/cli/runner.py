@@ -10,7 +10,7 @@ from lowerdeck.cli import options
 from lowerdeck.cli.run import Artifacts, Weights, read_program, read_whole_program
 from lowerdeck.cli.session import FAILED, AsJson, Verbose, session
 from lowerdeck.errors import InputError
-from lowerdeck.util import progress
+from lowerdeck.util import files, progress
 
 app = typer.Typer(
     help="Build executables that run a .pte, and check them against one.",
@@ -59,7 +59,7 @@ def build(
 
 
 def build_folder(given: Path | None, program: Path, runner: str) -> Path:
-    folder = given or program.with_name(f"{program.stem}-{runner}")
+    folder = given or files.beside(program, f"-{runner}")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot build in {folder}: it is not a folder")
     return folder

@@ -66,6 +66,8 @@ def suite(
                 return
             if not (flow or backend):
                 raise InputError("name a flow with --flow; --list shows them")
+            if output:
+                render.require_writable(output)
             if importlib.util.find_spec("xdist") is None:
                 raise InputError('the suite needs pytest and pytest-xdist: pip install ".[suite]"')
             cases = [

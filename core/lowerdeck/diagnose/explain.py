@@ -29,6 +29,7 @@ from lowerdeck.pipeline.work import work_shares
 from lowerdeck.report import Evaluation
 from lowerdeck.target import Partition
 from lowerdeck.util import progress
+from lowerdeck.util.paths import made_relative
 
 VERSION = 1
 _HOST, _EXACT_DB = "host", 160.0
@@ -58,7 +59,7 @@ def explain(
             if len(requests) == 1 or (isinstance(error, InputError) and not columns):
                 raise
             columns.append({"target": request.target.name, "error": str(error)})
-    return {"version": VERSION, **graph, "targets": columns}
+    return made_relative({"version": VERSION, **graph, "targets": columns})
 
 
 def _lowered(request: Request, source: ExportedProgram) -> Lowered:
@@ -194,7 +195,7 @@ def as_text(explanation: dict[str, Any]) -> str:
 
 def as_page(explanation: dict[str, Any], title: str) -> str:
     """The data is JSON that cannot close its element, and the script shows it only as text."""
-    folder = resources.files(__package__) / "page"
+    folder, title = resources.files(__package__) / "page", made_relative(title)
     style = (folder / "style.css").read_text("utf-8")
     script = "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     # A wrong program's figures can be NaN, which Python writes and JavaScript does not read.

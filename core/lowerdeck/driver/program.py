@@ -12,7 +12,7 @@ from lowerdeck.ir.draws import has_draws
 from lowerdeck.pipeline.linking import as_linked
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.summary import delegates_by_target, summarize
-from lowerdeck.pte import exir, weights_file
+from lowerdeck.pte import exir, notes, shape_guards, weights_file
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -56,6 +56,9 @@ class Program:
                 name: method.pipeline.emit(as_linked(method.plan), pins_draws=pins_draws)
                 for name, method in self.methods.items()
             }
+            for name, method in self.methods.items():
+                noted = shape_guards.note(method.guards, method.source)
+                programs[name].graph_module.meta[notes.GUARDS] = noted
             banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
             return exir.to_executorch(programs, next(banks), self.constant_methods)
 

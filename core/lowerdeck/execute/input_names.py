@@ -16,7 +16,6 @@ Named = tuple[str | None, Any]
 class Binding:
     values: list[Any]  # in the order of the inputs, and then any that are left over
     matched: int  # how many inputs found a value of their name
-    unknown: list[str]  # the names that no input has
 
 
 def named_values(content: Any) -> list[Named]:
@@ -35,25 +34,24 @@ def named_values(content: Any) -> list[Named]:
 def bind(given: Iterable[Named], names: Sequence[str]) -> Binding:
     """Each value goes to the input of its name. The others fill the remaining inputs in order."""
     placed: dict[int, Any] = {}
-    rest, unknown, wanted = [], [], list(map(_plain, names))
+    rest, wanted = [], list(map(plain, names))
     for name, value in given:
-        position = None if name is None else _position(_plain(name), wanted)
+        position = None if name is None else position_of(plain(name), wanted)
         if position is not None and position not in placed:
             placed[position] = value
         else:
             rest.append(value)
-            unknown += [name] if name else []
     for position in sorted(placed):
         rest.insert(position, placed[position])
-    return Binding(rest, len(placed), unknown)
+    return Binding(rest, len(placed))
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Export names its inputs in lower case, with an underscore for any punctuation."""
     return "_".join(re.findall(r"[^\W_]+", name.lower()))
 
 
-def _position(name: str, wanted: list[str]) -> int | None:
+def position_of(name: str, wanted: list[str]) -> int | None:
     """Export calls the entry "ids" of the argument `batch` batch_ids, so an ending will do."""
     found = [at for at, each in enumerate(wanted) if each == name]
     found = found or [at for at, each in enumerate(wanted) if each.endswith(f"_{name}")]

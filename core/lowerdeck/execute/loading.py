@@ -51,7 +51,7 @@ class _OneAtATime:
 
 
 def artifacts_folder(pte_path: Path) -> Path:
-    return pte_path.with_suffix(".artifacts")
+    return files.found_beside(pte_path, ".artifacts")
 
 
 def read_artifacts(folder: Path) -> dict[str, bytes]:

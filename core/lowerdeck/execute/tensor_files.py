@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError, first_line
-from lowerdeck.execute import batches, media_files
-from lowerdeck.execute.input_names import bind, named_values
+from lowerdeck.execute import batches, input_binding, media_files
 from lowerdeck.ir.nodes import is_tensor
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import zero_inputs
-from lowerdeck.pte import Pte
+from lowerdeck.pte import Pte, shape_guards
 from lowerdeck.util import files
 
 _ARRAYS = (".npy", ".npz", ".pt", ".pth")
@@ -55,26 +54,17 @@ def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
 
 
-def read_flat(paths: Sequence[Path], names: Sequence[str] = ()) -> list[Any]:
-    """The files' tensors. Those that have one of `names` go to its place, and the rest in order."""
-    return bind((each for path in paths for each in named_values(read(path))), names).values
-
-
-def read_inputs(pte: Pte, method: str, paths: Sequence[Path]) -> tuple[list[Any], str | None]:
-    """A method's checked inputs, and a warning if their order had to be guessed."""
-    given = [each for path in paths for each in named_values(read(path))]
-    names, source = pte.input_names(method), ", ".join(map(str, paths))
-    bound = bind((each for each in given if isinstance(each[1], Tensor)), names)
-    guess = None
-    if bound.unknown and len(bound.values) > 1:
-        known = (
-            f"{method} takes {', '.join(names)}" if names else "the program holds no input names"
-        )
-        guess = f"{known}, so {', '.join(bound.unknown)} could only be taken in the order given"
-    try:
-        return pte.fitted_inputs(method, bound.values, source), guess
-    except InputError as error:
-        raise InputError(f"{error}; {guess}" if guess else str(error)) from None
+def read_inputs(pte: Pte, method: str, paths: Sequence[Path]) -> list[Any]:
+    """A method's checked inputs. A path may be NAME=FILE."""
+    given = [
+        each
+        for label, path in map(files.with_label, paths)
+        for each in input_binding.values_in(read(path), path, label)
+    ]
+    ordered = input_binding.in_order(given, pte.inputs(method), pte.input_names(method), method)
+    inputs = pte.fitted_inputs(method, ordered, ", ".join(map(str, paths)))
+    shape_guards.require(pte, method, inputs)
+    return inputs
 
 
 def write(path: Path, outputs: Sequence[Any]) -> None:

@@ -143,9 +143,10 @@ def edge_manager(
     names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
     if several := {method: each for method, each in names.items() if len(each) > 1}:
         notes.add(manager._named_data_store, notes.INPUT_NAMES, several)
-    grids = {k: p.graph_module.meta.get(notes.INTEGER_IO) for k, p in programs.items()}
-    if integer := {method: each for method, each in grids.items() if each}:
-        notes.add(manager._named_data_store, notes.INTEGER_IO, integer)
+    for key in (notes.INTEGER_IO, notes.GUARDS):
+        found = {method: p.graph_module.meta.get(key) for method, p in programs.items()}
+        if noted := {method: each for method, each in found.items() if each}:
+            notes.add(manager._named_data_store, key, noted)
     return manager
 
 

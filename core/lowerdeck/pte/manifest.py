@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from lowerdeck.errors import InputError
 from lowerdeck.pte import Pte, is_built_in
 from lowerdeck.util import files
+from lowerdeck.util.own_files import OwnFiles
 
 MANIFEST_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -31,7 +33,32 @@ class Manifest:
         return {"version": MANIFEST_VERSION, **dataclasses.asdict(self)}
 
     def save(self, folder: Path) -> None:
-        files.write_whole(folder / MANIFEST_NAME, json.dumps(self.to_dict(), indent=2).encode())
+        text = json.dumps(self.to_dict(), indent=2)
+        own_files(folder, self.executable).write({folder / MANIFEST_NAME: text.encode()})
+
+
+def own_files(
+    folder: Path, executable: str, could_be_ours: Callable[[Path], bool] = lambda path: True
+) -> OwnFiles:
+    """The files of a runner's build.
+
+    Earlier releases kept no record of them. They wrote the manifest last, so a file that is newer
+    was edited since.
+    """
+
+    def is_from_earlier_build(path: Path) -> bool:
+        try:
+            text = (manifest := folder / MANIFEST_NAME).read_text("utf-8")
+            data = json.loads(text)
+            built = Manifest(**{key: value for key, value in data.items() if key != "version"})
+        except (OSError, ValueError, TypeError, AttributeError):
+            return False
+        if path == manifest:
+            return text == json.dumps(data, indent=2)
+        is_older = path.stat().st_mtime_ns <= manifest.stat().st_mtime_ns
+        return built.executable == executable and is_older and could_be_ours(path)
+
+    return OwnFiles(folder, "runner", is_from_earlier_build)
 
 
 @dataclass(frozen=True)

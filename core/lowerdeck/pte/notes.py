@@ -12,6 +12,8 @@ from lowerdeck.errors import InputError
 INPUT_NAMES = "lowerdeck.input_names"
 # By method, the scale and zero point of each of its tensor inputs and outputs, or null.
 INTEGER_IO = "lowerdeck.integer_io"
+# By method, the names of its tensor inputs and the conditions on their shapes, where it has any.
+GUARDS = "lowerdeck.guards"
 # The keys that the delegates look for in a .ptd file.
 EXTERNAL_KEYS = "lowerdeck.external_keys"
 

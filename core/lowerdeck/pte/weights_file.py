@@ -3,8 +3,12 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from lowerdeck.errors import InputError
 from lowerdeck.pte import Pte, exir, notes
@@ -21,15 +25,15 @@ def split(file: Any) -> tuple[bytes, bytes]:
     store, constants = exir.named_data_store(file.named_data), file.program.constant_buffer
     # With no named data at all, a runtime that is given no .ptd crashes where it should fail.
     inside = exir.named_data_store(None)
-    if store.pte_data.pop(notes.INPUT_NAMES, None):
-        notes.add(inside, notes.INPUT_NAMES, notes.read(file, notes.INPUT_NAMES, {}))
+    for note in (notes.INPUT_NAMES, notes.GUARDS):
+        if store.pte_data.pop(note, None):
+            notes.add(inside, note, notes.read(file, note, {}))
     notes.add(inside, notes.EXTERNAL_KEYS, sorted(store.pte_data))
     for tensor in _tensors(file):
         if tensor.data_buffer_idx and not tensor.allocation_info:
             data = bytes(constants[tensor.data_buffer_idx].storage)
-            layout = exir.TensorLayout(tensor.scalar_type, tensor.sizes, tensor.dim_order)
-            key = hashlib.sha256(repr(layout).encode() + data).hexdigest()
-            store.add_named_data(key, data, exir.DATA_ALIGNMENT, tensor_layout=layout)
+            key = _key(tensor, data)
+            store.add_named_data(key, data, exir.DATA_ALIGNMENT, tensor_layout=_layout(tensor))
             tensor.data_buffer_idx = 0
             tensor.extra_tensor_info = schema.ExtraTensorInfo(0, key, _EXTERNAL)
     del constants[1:]
@@ -77,6 +81,33 @@ def joined(pte: Pte, weights: bytes, name: str = "the .ptd file") -> Pte:
         store.add_named_data(key, held[key], exir.DATA_ALIGNMENT)
     file.named_data = store.get_named_data_store_output()
     return Pte(exir.reserialize(file))
+
+
+def is_unedited(weights: Path, program: Path) -> bool:
+    """Whether a .ptd holds just what `split` took out of that program, as its keys show."""
+    try:
+        pte, held = Pte(program.read_bytes()), exir.read_ptd(weights.read_bytes())
+    except Exception:  # The readers raise anything for a file of another kind.
+        return False
+    tensors = {t.extra_tensor_info.fully_qualified_name: t for t in _external(pte.file)}
+
+    def is_intact(key: str, data: bytes) -> bool:
+        if key in tensors:
+            return key == _key(tensors[key], data)
+        # A delegate's key starts with a digest of its data, or else says nothing of it.
+        digests = (xxhash.xxh3_128_hexdigest(data), hashlib.sha256(data).hexdigest())
+        return key.startswith(digests) or not re.match("[0-9a-f]{32}", key)
+
+    is_its = _keys_needed(pte.file) <= held.keys() and all(key.encode() in pte.data for key in held)
+    return is_its and all(is_intact(key, bytes(data)) for key, data in held.items())
+
+
+def _layout(tensor: Any) -> Any:
+    return exir.TensorLayout(tensor.scalar_type, tensor.sizes, tensor.dim_order)
+
+
+def _key(tensor: Any, data: bytes) -> str:
+    return hashlib.sha256(repr(_layout(tensor)).encode() + data).hexdigest()
 
 
 def _keys_needed(file: Any) -> set[str]:

@@ -6,18 +6,47 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from lowerdeck.suite.results import RESULTS_NAME, Outcome, Regression, Results, Status
-from lowerdeck.util import files
 from lowerdeck.util.markdown import cell, printable, table
+from lowerdeck.util.own_files import OwnFiles
 
 # GitHub drops a step summary over 1 MiB.
 _MOST_ROWS = 200
+_JUNIT, _SUMMARY = "junit.xml", "summary.md"
 
 
 def write_reports(results: Results, folder: Path) -> None:
+    contents = {
+        folder / RESULTS_NAME: json.dumps(results.to_dict(), indent=1).encode(),
+        folder / _JUNIT: junit(results),
+        folder / _SUMMARY: markdown(results).encode(),
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_whole(folder / RESULTS_NAME, json.dumps(results.to_dict(), indent=1).encode())
-    files.write_whole(folder / "junit.xml", junit(results))
-    files.write_whole(folder / "summary.md", markdown(results).encode())
+    _own_files(folder).write(contents)
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a folder before the cases run, if its reports could not be written after them."""
+    paths = (folder / name for name in (RESULTS_NAME, _JUNIT, _SUMMARY))
+    _own_files(folder).require_replaceable(dict.fromkeys(paths))
+
+
+def _own_files(folder: Path) -> OwnFiles:
+    def follows_from_json(path: Path) -> bool:
+        try:
+            data = json.loads((folder / RESULTS_NAME).read_bytes())
+            results, found = Results.from_dict(data), path.read_bytes()
+            if path.name != _SUMMARY:
+                ours = (
+                    junit(results) if path.name == _JUNIT else json.dumps(data, indent=1).encode()
+                )
+                return found == ours
+            # The first release's table of outcomes lacks the last column.
+            lines = zip(markdown(results).split("\n"), found.decode().split("\n"), strict=True)
+            return all(x == old or (old.endswith("|") and x.startswith(old)) for x, old in lines)
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+    return OwnFiles(folder, "suite", follows_from_json)
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

@@ -150,6 +150,13 @@ class Results:
         }
 
     @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Results":
+        cases = [CaseResult.from_dict(each) for each in data["cases"]]
+        return cls(
+            cases, [Problem(**p) for p in data["problems"]], data["executors"], data["shard"]
+        )
+
+    @classmethod
     def load(cls, path: Path) -> "Results":
         path = path / RESULTS_NAME if path.is_dir() else path
         content = files.read_bytes(path)
@@ -159,10 +166,7 @@ class Results:
                 raise InputError(
                     f"{path} has format version {data['version']}: upgrade Lowerdeck to read it"
                 )
-            cases = [CaseResult.from_dict(each) for each in data["cases"]]
-            return cls(
-                cases, [Problem(**p) for p in data["problems"]], data["executors"], data["shard"]
-            )
+            return cls.from_dict(data)
         except InputError:
             raise
         except (ValueError, KeyError, TypeError) as error:

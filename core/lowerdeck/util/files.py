@@ -3,22 +3,26 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 
 from lowerdeck.errors import InputError
 from lowerdeck.util import limits
 
+# How the names of our hidden files start.
+OWN_PREFIX = ".lowerdeck-"
 # By device and inode, which see through links and through a file system that ignores case.
 _inputs: ContextVar[dict[tuple[int, int], Path] | None] = ContextVar("inputs", default=None)
 
 
 @contextlib.contextmanager
-def keeping_inputs() -> Iterator[None]:
+def keeping_inputs(*paths: Path) -> Iterator[None]:
     """Within this, a file that was read here or given to `keep` cannot be written."""
     token = _inputs.set({})
     try:
+        keep(*paths)
         yield
     finally:
         _inputs.reset(token)
@@ -47,15 +51,42 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def beside(program: Path, ending: str) -> Path:
+    """A name for what goes with a program. Only .pte is dropped, so net.v1 and net.v2 differ."""
+    return program.with_name(
+        (program.stem if program.suffix.lower() == ".pte" else program.name) + ending
+    )
+
+
+def found_beside(program: Path, suffix: str) -> Path:
+    """Where a saved program's file is. Earlier releases dropped any suffix from its name."""
+    path = beside(program, suffix)
+    earlier = program.with_suffix(suffix)
+    return earlier if earlier != program and earlier.exists() and not path.exists() else path
+
+
+def with_label(given: Path) -> tuple[str | None, Path]:
+    """Splits NAME=FILE, unless a file has that very name."""
+    label, equals, path = str(given).partition("=")
+    is_labelled = equals and label.isidentifier() and not given.exists()
+    return (label, Path(path)) if is_labelled else (None, given)
+
+
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     write_together({Path(path): data})
 
 
-def write_together(contents: Mapping[Path, bytes], within: Path | None = None) -> None:
+def write_together(
+    contents: Mapping[Path, bytes], within: Path | None = None, like: Iterable[Path] = ()
+) -> None:
     """Write each file beside its destination, and rename them only once all are written.
 
     Missing folders are made if they are `within` that one, and are removed again on a failure.
+    Links are followed, and files keep their permissions. A new one is as private as those `like`.
     """
+    new_mode = 0o666
+    for path in filter(os.path.isfile, like):
+        new_mode &= path.stat().st_mode | 0o600
     for path in contents:
         require_no_input(path)
     with contextlib.ExitStack() as undo:
@@ -69,14 +100,30 @@ def write_together(contents: Mapping[Path, bytes], within: Path | None = None) -
                 if path.exists() and not path.is_file():
                     path.write_bytes(data)  # A device or a pipe must not be replaced.
                     continue
-                partial = path.resolve().with_name(f".lowerdeck-{secrets.token_hex(4)}")
+                partial = path.resolve().with_name(OWN_PREFIX + secrets.token_hex(4))
                 undo.callback(partial.unlink, missing_ok=True)
+                partial.touch(0o600 if path.exists() else new_mode, exist_ok=False)
                 partial.write_bytes(data)
+                if path.exists():
+                    _copy_permissions(path, partial)
                 renames[partial] = path.resolve()
             except OSError as error:
                 raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         for partial, destination in renames.items():
             partial.replace(destination)
+
+
+def _copy_permissions(source: Path, copy: Path) -> None:
+    """Only root can keep another's file as theirs, and some file systems have no permissions."""
+    status = source.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(copy, owner, group)
+    with contextlib.suppress(PermissionError):
+        shutil.copystat(source, copy)  # with any access control list
+        if copy.stat().st_gid != status.st_gid:  # What one group may do is not for another.
+            copy.chmod(status.st_mode & ~0o070 | (status.st_mode & 0o007) << 3)
+    os.utime(copy)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -15,7 +15,6 @@ from lowerdeck.errors import InputError, LoweringError
 from lowerdeck.pte import Pte
 from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, Runner, require_delegates
-from lowerdeck.util.files import require_no_input
 from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.custom import custom_kernels
@@ -169,9 +168,6 @@ class FirmwareRunner(Runner):
         listing = "".join(f"set({name} {' '.join(items)})\n" for name, items in settings.items())
         files = harness(self.model_name)
         files |= {f"board/{name}": text for name, text in self.board_files(pte, program).items()}
-        cmake.write_project(folder, files | program.files | {"program.cmake": listing.encode()})
-        # An image of an earlier program must not outlive a build that fails.
-        require_no_input(folder / IMAGE)
-        (folder / IMAGE).unlink(missing_ok=True)
-        cmake.build_project(folder, self.definitions())
+        files |= program.files | {"program.cmake": listing.encode()}
+        cmake.build_runner(folder, files, IMAGE, self.definitions())
         return program

@@ -13,7 +13,7 @@ from weakref import finalize
 from lowerdeck.errors import ExecutionError, MissingExecutor
 from lowerdeck.pte import Pte
 from lowerdeck.registry import Requirement
-from lowerdeck_runners import cmake
+from lowerdeck.util import files
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.generate import PROJECT, generate
 from lowerdeck_runners.baremetal.header import harness
@@ -71,7 +71,8 @@ class NativeExecutor:
         generated = [name for name in program.sources if not name.startswith("kernels/")]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            cmake.write_project(folder, program.files | board | dict(driver or {}))
+            sources = program.files | board | dict(driver or {})
+            files.write_together({folder / name: text for name, text in sources.items()}, folder)
             objects: list[Path] = []
             for name in sorted({*program.sources, "native.c", *(driver or ())} - set(generated)):
                 key = (name, headers, *flags)

@@ -17,7 +17,6 @@ from lowerdeck.execute import stock
 from lowerdeck.pte import Pte, is_built_in, weights_file
 from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, HostLibrary, Runner, require_delegates
-from lowerdeck.util import files
 from lowerdeck_runners import cmake
 from lowerdeck_runners.host import aarch64
 from lowerdeck_runners.host.server import Server
@@ -85,9 +84,8 @@ class HostRunner(Runner):
         )
         sources = {name: (resources.files(__package__) / name).read_bytes() for name in _SOURCES}
         sources["no_weights.inc"] = ", ".join(map(str, weights_file.empty())).encode()
-        files.require_no_input(folder / _EXECUTABLE)
-        cmake.write_project(folder, sources | {"program.cmake": config.encode()})
-        cmake.build_project(folder, definitions)
+        sources["program.cmake"] = config.encode()
+        cmake.build_runner(folder, sources, _EXECUTABLE, definitions)
         linked = [
             name for name in self.kernels() if is_built_in(name) or _library_of(name) in for_kernels
         ]

@@ -32,6 +32,8 @@ class Attempt:
     result: summary.Result
     inputs: dict[str, state.Stamp] = dataclasses.field(default_factory=dict)
     outputs: dict[str, state.Stamp] = dataclasses.field(default_factory=dict)
+    variables: list[str] = dataclasses.field(default_factory=list)
+    unseen: str | None = None  # a program that it ran, whose reads nothing sees
     is_bad_input: bool = False
     users_code_raised: bool = False
 
@@ -42,12 +44,12 @@ def attempt(recipe: Recipe, result: summary.Result, config: Path) -> Attempt:
     os.chdir(recipe.folder)
     try:
         with (
+            files.keeping_inputs(config),
             watching.watched() as reads,
-            files.keeping_inputs(),
             _leaving_no_trace(reads),
             without_exit("the model or a pass"),
         ):
-            written = _build(recipe, result, config)
+            written = _build(recipe, result)
     except (
         Exception
     ) as error:  # A bug too, or whatever the user's code raises, fails only this job.
@@ -62,17 +64,18 @@ def attempt(recipe: Recipe, result: summary.Result, config: Path) -> Attempt:
         return Attempt(result)
     result.status, result.outputs = summary.BUILT, list(map(str, written))
     made = [path.absolute() for each in written for path in state.files_under(each)]
-    own = [config, *(path.absolute() for path in written)]
+    own = [path.absolute() for path in written]
     read = {p: stamp for p, stamp in reads.stamps().items() if not any(map(p.is_relative_to, own))}
-    return Attempt(result, _by_name(read), _by_name({path: state.stamp(path) for path in made}))
+    outputs = _by_name({path: state.stamp(path) for path in made})
+    return Attempt(result, _by_name(read), outputs, reads.variables(), reads.unseen)
 
 
-def _build(recipe: Recipe, result: summary.Result, config: Path) -> list[Path]:
+def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
     """Gives the files and folders that it wrote, which are none if it is over budget."""
     from lowerdeck.execute.loading import artifacts_folder
 
     lowering = lowering_of(recipe)
-    files.keep(config, *_watched_files(recipe))
+    files.keep(*_watched_files(recipe))
     assert lowering.output is not None
     runner_folder = _runner_folder(recipe, lowering.output)
     for path in lowering.outputs:
@@ -92,6 +95,7 @@ def _build(recipe: Recipe, result: summary.Result, config: Path) -> list[Path]:
     written = lowering.outputs + [artifacts_folder(lowering.output)] * bool(lowered.artifacts)
     if runner_folder:
         runner: Any = job.requests[0].runner
+        watching.note_options(runner)
         manifest = runner.build(*read_whole_program(lowering.output, None, None), runner_folder)
         manifest.save(runner_folder)
         result.figures |= {f"runner_{name}_bytes": n for name, n in manifest.sizes.items()}
@@ -143,6 +147,7 @@ def _by_name(stamps: Mapping[Path, state.Stamp]) -> dict[str, state.Stamp]:
 def _load_libraries() -> None:
     with watching.watched():  # A library must get the watched functions when it imports them.
         importlib.import_module("lowerdeck.cli.models")
+    watching.trust_loaded_packages()
     # Their objects live as long as the process, so the collector need not go through them again.
     gc.freeze()
 

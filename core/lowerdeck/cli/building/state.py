@@ -1,12 +1,15 @@
 """Remembers what each job was built from, to tell whether it has to be built again."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import json
 import os
+import re
+import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -16,9 +19,16 @@ from lowerdeck.util import files
 
 VERSION = 1
 # The variables that choose one of our own tools.
-_VARIABLES = ("CC", "CMSIS_PATH", "QNN_SDK_ROOT")
+_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS", "CMSIS_PATH", "QNN_SDK_ROOT")
+# Those of the shell, the terminal and the session, which libraries read for no result of theirs.
+_INCIDENTAL = re.compile(
+    r"_|(OLD)?PWD|SHLVL|SHELL|(LOG|USER)NAME|L?USER|LNAME|PATH|PYTHON.*|PYTEST_.*|TE?MP(DIR)?|.*TERM.*"
+    r"|COLUMNS|LINES|.*COLOR|LANG.*|LC_.*|CI|GITHUB_.*|SSH_.*|XDG_.*|.*_NUM_THREADS"
+    r"|LOWERDECK_VERBOSE|TORCHINDUCTOR_.*"
+)
+ALL_VARIABLES = "*"
 _PLUGINS = ("lowerdeck.backends", "lowerdeck.runners")
-ABSENT = "absent"
+ABSENT, _FOLDER = "absent", "a folder"
 # A path's `status`, and a digest of what it held.
 Stamp = tuple[str, str]
 
@@ -32,6 +42,8 @@ class Record:
     inputs: dict[str, Stamp]
     outputs: dict[str, Stamp]
     result: dict[str, Any]
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)  # digests, never values
+    unseen: str | None = None  # a program that it ran, whose reads are not known
 
 
 class State:
@@ -53,9 +65,17 @@ class State:
             return "its options changed"
         if record.tools != self.tools:
             return "the installed packages changed"
+        for name, digest in variable_digests(record.variables, recipe.folder).items():
+            if digest != record.variables[name]:
+                return f"{'the environment' if name == ALL_VARIABLES else name} changed"
+        if record.unseen and "watch" not in recipe.settings:
+            return f"it runs {record.unseen}, and has no `watch` to say what that reads"
         for stamps in (record.inputs, record.outputs):
             for name, (seen, digest) in stamps.items():
-                if (now := status(recipe.folder / name)) != seen:
+                if seen == _FOLDER:
+                    if folder_stamp(recipe.folder / name) != (seen, digest):
+                        return f"{name} changed"
+                elif (now := status(recipe.folder / name)) != seen:
                     if _contents(recipe.folder / name) != digest:
                         return f"{name} {'is gone' if now == ABSENT else 'changed'}"
                     stamps[name] = now, digest
@@ -75,6 +95,35 @@ def settings_digest(recipe: Recipe) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def variable_digests(names: Iterable[str], project: Path) -> dict[str, str]:
+    """Every job depends on PYTHONPATH. It counts by the folders that it names, from the project."""
+    values: dict[str, Any] = {name: os.environ.get(name) for name in names}
+    if ALL_VARIABLES in values:
+        values[ALL_VARIABLES] = sorted(x for x in os.environ.items() if not is_incidental(x[0]))
+    paths = map(Path, shared_import_folders())
+    values["PYTHONPATH"] = [
+        p.relative_to(project) if p.is_relative_to(project) else p for p in paths
+    ]
+    return {
+        name: ABSENT if value is None else hashlib.sha256(ascii(value).encode()).hexdigest()
+        for name, value in values.items()
+    }
+
+
+def is_incidental(variable: str) -> bool:
+    return bool(_INCIDENTAL.fullmatch(variable))
+
+
+def shared_import_folders() -> list[str]:
+    text = os.environ.get("PYTHONPATH")
+    return list(map(os.path.abspath, text.split(os.pathsep))) if text else []
+
+
+@functools.cache
+def package_folders() -> tuple[str, ...]:
+    return (*site.getsitepackages(), site.getusersitepackages())
+
+
 def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -85,23 +134,47 @@ def status(path: Path | str) -> str:
         found = os.stat(path)
     except OSError:
         return ABSENT
-    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+    times = f"{found.st_mtime_ns} {found.st_ctime_ns}"
+    return f"{found.st_dev} {found.st_ino} {found.st_size} {times}{_link(path)}"
 
 
 def stamp(path: Path) -> Stamp:
     return status(path), _contents(path)
 
 
+def folder_stamp(path: Path) -> Stamp:
+    """For a folder that a job asked for and did not list, so that what it holds does not count."""
+    return _FOLDER, _link(path) if os.path.isdir(path) else ABSENT
+
+
 def _contents(path: Path) -> str:
     """A digest of a file, or of the names in a folder."""
     try:
         if path.is_dir():
-            names = sorted(name for name in os.listdir(path) if not is_clutter(name))
-            return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            digest = hashlib.sha256(os.fsencode("/".join(sorted(names_in(path)))))
+        elif path.is_file():
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+        else:
+            return ABSENT
     except OSError:
         return ABSENT
+    return digest.hexdigest() + _link(path)
+
+
+def _link(path: Path | str) -> str:
+    """Where a link points counts too, since code finds a file's neighbours by its real place."""
+    try:
+        return f" -> {os.readlink(path)}"
+    except OSError:
+        return ""
+
+
+def names_in(folder: Path | str) -> set[str]:
+    try:
+        return {name for name in os.listdir(folder) if not is_clutter(name)}
+    except OSError:
+        return set()
 
 
 def is_clutter(name: str) -> bool:
@@ -123,8 +196,11 @@ def own_code() -> list[Path]:
 def files_under(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
+    seen = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        new = (name for name in folders if os.path.realpath(Path(folder, name)) not in seen)
+        folders[:] = sorted(name for name in new if not is_clutter(name))
         yield from (Path(folder, name) for name in sorted(names) if not is_clutter(name))
 
 
@@ -134,6 +210,10 @@ def _tools() -> str:
     installed = {found for folder in sys.path for found in Path(folder).glob("*.dist-info")}
     for package in sorted(installed, key=lambda path: (path.name, path)):
         digest.update(os.fsencode(package.name) + _contents(package / "RECORD").encode())
+    for folder in package_folders():  # A module can be put there by hand, or reached by a .pth.
+        digest.update(_contents(Path(folder)).encode())
+        for path in sorted(Path(folder).glob("*.pth")):
+            digest.update(_contents(path).encode())
     for root in own_code():
         for path in files_under(root):
             digest.update(os.fsencode(path.relative_to(root)) + _contents(path).encode())

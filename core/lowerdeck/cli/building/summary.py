@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.util import files, markdown
+from lowerdeck.util import markdown
+from lowerdeck.util.own_files import OwnFiles
+from lowerdeck.util.paths import made_relative
 
 VERSION = 1
 BUILT, UP_TO_DATE, OVER_BUDGET, FAILED = "built", "up to date", "over budget", "failed"
@@ -68,15 +71,43 @@ def as_markdown(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
+def without_absolute_paths(results: Sequence[Result], project: Path) -> list[Result]:
+    """An output outside the project can still be found, by its path from there."""
+    return [
+        Result(
+            **made_relative(vars(each), project)
+            | {"outputs": [os.path.relpath(project / path, project) for path in each.outputs]}
+        )
+        for each in results
+    ]
+
+
+def require_writable(folder: Path) -> None:
+    _own_files(folder).require_replaceable(dict.fromkeys(_contents([], folder)))
+
+
 def write(results: Sequence[Result], folder: Path) -> None:
+    _own_files(folder).write(_contents(results, folder))
+
+
+def _own_files(folder: Path) -> OwnFiles:
+    def follows_from_json(path: Path) -> bool:
+        try:
+            jobs = json.loads((folder / "summary.json").read_bytes())["jobs"]
+            return _contents([Result(**each) for each in jobs], folder)[path] == path.read_bytes()
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+    return OwnFiles(folder, "summary", follows_from_json)
+
+
+def _contents(results: Sequence[Result], folder: Path) -> dict[Path, bytes]:
     texts = {
         "summary.txt": as_text(results),
         "summary.json": json.dumps(as_dict(results), indent=1),
         "summary.md": as_markdown(results),
     }
-    files.write_together(
-        {folder / name: f"{text}\n".encode(errors="replace") for name, text in texts.items()}
-    )
+    return {folder / name: f"{text}\n".encode(errors="replace") for name, text in texts.items()}
 
 
 def _rows(results: Sequence[Result]) -> list[list[str]]:
