@@ -17,6 +17,8 @@ from lowerdeck_arm.simulator.windows import Windows
 _WITHOUT_EFFECT = ("STOP", "IRQ", "DMA_WAIT", "KERNEL_WAIT", "PMU_MASK")
 _CHANNEL_RECORD = 10  # bytes
 TABLE_BYTES = 2048
+_MOST_WEIGHTS_KEPT = 2**26
+_kernels: dict[Hashable, np.ndarray] = {}
 
 
 class Npu(ABC):
@@ -25,7 +27,6 @@ class Npu(ABC):
     def __init__(self, macs: int, memory: Memory) -> None:
         self.macs, self.memory = macs, memory
         self.registers = Registers(self.interface)
-        self._kernels: dict[Hashable, np.ndarray] = {}
 
     @staticmethod
     @abstractmethod
@@ -112,10 +113,13 @@ class Npu(ABC):
         return tuple(self.stream(each, f"{name}_REGION") for each in names)
 
     def kernel(self, key: Hashable, decode: Callable[[], np.ndarray]) -> np.ndarray:
-        """Each stripe of a layer reads the same weights, which are decoded only once."""
-        if key not in self._kernels:
-            self._kernels[key] = decode()
-        return self._kernels[key]
+        """Each stripe of a layer, and each call, reads the same weights. They are decoded once."""
+        key = (type(self), self.macs, key)
+        if key not in _kernels:
+            if sum(each.size for each in _kernels.values()) > _MOST_WEIGHTS_KEPT:
+                _kernels.clear()
+            _kernels[key] = decode()
+        return _kernels[key]
 
     def channel_scales(self, bias_bytes: int, shift_at: int) -> list[np.ndarray]:
         """The biases, multipliers and shifts, which lie in that order in each channel's record."""

@@ -131,7 +131,7 @@ def decode_standard(streams: Sequence[bytes], blocks: Sequence[Block]) -> np.nda
     share = _length(blocks) // len(streams)
     parts = []
     for stream in streams:
-        values = np.array(mlw_codec.decode(bytearray(stream)) if stream else [], np.int16)
+        values = np.fromiter(mlw_codec.decode(bytearray(stream)) if stream else [], np.int16)
         if len(values) < share or values[share:].any():
             raise Fault(f"a weight stream holds {len(values):,} weights, and {share:,} are needed")
         parts.append(values[:share])

@@ -1,5 +1,6 @@
 """The sliding windows of convolutions and pools."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from lowerdeck_arm.simulator.registers import Registers, choice
 _UPSCALING = {0: None, 1: "repeat", 2: "zeros"}
 # Padding that is never the largest or the smallest of a window.
 LOWEST, HIGHEST = -(2**47), 2**47 - 1
+_EXACT_IN_FLOAT32 = 2**24
 
 
 @dataclass(frozen=True)
@@ -64,25 +66,33 @@ class Windows:
     def is_padded(self) -> bool:
         return any((*self.y.padding, *self.x.padding))
 
-    def values(self, depth: int, padding: int = 0, dtype: type = np.int64) -> np.ndarray:
+    def values(self, depth: int, padding: int = 0) -> np.ndarray:
         """As [output row, output column, channel, kernel row, kernel column]."""
-        return self._cut(self._image(depth), padding, dtype)
+        return self._cut(self._image(depth), padding, np.int64)
 
     def counts(self) -> np.ndarray:
         """How many of each window's pixels are not padding."""
         return self._cut(np.ones((self.y.size, self.x.size, 1)), 0, np.int64).sum((3, 4))
 
     def convolved(self, kernel: np.ndarray, depthwise: bool) -> np.ndarray:
-        """`kernel` is [height, width, inputs, outputs]. Float64 holds any accumulator exactly."""
+        """`kernel` is [height, width, inputs, outputs]."""
         _, _, inputs, outputs = kernel.shape
-        values = self.values(outputs if depthwise else inputs, dtype=np.float64)
-        weights = kernel.astype(np.float64)
-        if depthwise:
-            return np.einsum("yxchw,hwc->yxc", values, weights[:, :, 0]).astype(np.int64)
-        sums = np.zeros((self.y.count * self.x.count, outputs))
+        image = self._image(outputs if depthwise else inputs)
+        # Float64 holds any accumulator exactly. Float32 is quicker, where it holds all of a tap's.
+        peaks = (int(max(each.max(initial=0), -each.min(initial=0))) for each in (image, kernel))
+        largest_tap = math.prod(peaks) * inputs
+        dtype = np.float32 if largest_tap < _EXACT_IN_FLOAT32 else np.float64
+        is_small = largest_tap * self.y.taps * self.x.taps < _EXACT_IN_FLOAT32
+        values, weights = self._cut(image, 0, dtype), kernel.astype(dtype)
+        sums = np.zeros((self.y.count, self.x.count, outputs), dtype if is_small else np.float64)
         for row, column in np.ndindex(kernel.shape[:2]):
-            sums += values[..., row, column].reshape(-1, inputs) @ weights[row, column]
-        return sums.astype(np.int64).reshape(self.y.count, self.x.count, outputs)
+            pixels, tap = values[..., row, column], weights[row, column]
+            sums += (
+                pixels * tap
+                if depthwise
+                else (pixels.reshape(-1, inputs) @ tap).reshape(sums.shape)
+            )
+        return sums.astype(np.int64)
 
     def _image(self, depth: int) -> np.ndarray:
         height, width = self.y.size, self.x.size

@@ -79,8 +79,9 @@ class Evaluator(Interpreter):
         return map_nested(private_copy, user_outputs(self._program, values))
 
     def run_node(self, node: Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
         with self.around_model(), self.around_draws():
-            value = super().run_node(node)
+            value = getattr(self, node.op)(node.target, args, kwargs)
         if self._visit:
             self._visit(node, value)
         return value

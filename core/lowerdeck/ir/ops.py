@@ -50,7 +50,8 @@ def in_blocks(data: Tensor, counts: Any) -> tuple[Tensor, list[int]]:
 
 def _dequantize_constant(data: Tensor, scale: Tensor, zero_point: int, bits: int) -> Tensor:
     blocks, per_block = in_blocks(data, scale.shape)
-    return ((blocks.float() - zero_point) * scale.reshape(per_block)).reshape(data.shape)
+    steps = blocks.to(torch.float32, copy=True).sub_(zero_point)
+    return steps.mul_(scale.reshape(per_block)).reshape(data.shape)
 
 
 # A value on an integer grid. It is still float in PyTorch, and an integer tensor in the .pte.

@@ -152,12 +152,12 @@ class Calibration:
         """A few calls' inputs, from the data that has been streamed, or else the example."""
         return self.kept or ([] if self._example_inputs is None else [self._example_inputs])
 
-    def first_calls(self, count: int) -> list[list[Any]]:
+    def first_calls(self) -> list[list[Any]]:
         """The inputs of the data's first calls. It is read now if the target had no use for it."""
         if self.has_data and not self.kept:
             with progress.hidden():
-                list(itertools.islice(self.stream(), count))
-        return self.kept[:count]
+                list(itertools.islice(self.stream(), _KEPT_BATCHES))
+        return self.kept
 
     @property
     def has_data(self) -> bool:

@@ -1,8 +1,11 @@
 """Measures how much each layer loses to quantization by itself."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -16,6 +19,8 @@ from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.quantize.masks import MASKED_BELOW
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.util.compare import snr_db
+
+_MOST_VALUES = 2**14
 
 
 class _FloatRun(UnroundedRun):
@@ -42,10 +47,10 @@ class _FloatRun(UnroundedRun):
             call = member.target
             rough = call(rough, *member.args[1:])
             exact = exact if call is ops.FAKE_QUANTIZE else call(exact, *member.args[1:])
-        real, origin = exact > MASKED_BELOW, origin_of(node)
-        self.losses[origin] = min(
-            snr_db(rough[real], exact[real]), self.losses.get(origin, float("inf"))
-        )
+        rough, exact, origin = _sampled(rough), _sampled(exact), origin_of(node)
+        real = exact > MASKED_BELOW
+        ratio = snr_db(rough[real], exact[real])
+        self.losses[origin] = min(ratio, self.losses.get(origin, float("inf")))
 
     def _rounded(self, source: Any) -> Any:
         if not isinstance(source, Node):
@@ -57,8 +62,16 @@ class _FloatRun(UnroundedRun):
             )
         if source.target is ops.FAKE_QUANTIZE_ROWS:
             return ops.FAKE_QUANTIZE_ROWS(self.env[source])
-        grid = encoding_of(source)
-        return grid.dequantize(grid.quantize(self.env[source])) if grid else self.env[source]
+        grid, exact = encoding_of(source), self.env[source]
+        return ops.FAKE_QUANTIZE(exact, grid.scale, grid.zero_point, grid.dtype) if grid else exact
+
+
+def _sampled(x: Tensor) -> Tensor:
+    """Evenly spaced values. The step shares no factor with a size, so every channel is met."""
+    step = max(x.numel() // _MOST_VALUES, 1)
+    while math.gcd(step, x.numel() or 1) > 1:
+        step += 1
+    return x.take(torch.arange(0, x.numel(), step))
 
 
 def layer_losses(program: ExportedProgram, inputs: Sequence[Any]) -> list[tuple[Origin, float]]:

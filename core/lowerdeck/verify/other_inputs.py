@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from lowerdeck.formats.half import largest_finite
 from lowerdeck.ir.guards import Guards, dynamic_sizes
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.masks import MASKED_BELOW
@@ -36,13 +37,18 @@ def other_values(example: Sequence[Any]) -> list[list[Inputs]]:
 
 
 def calibration_batches(data: Calibration, example: Sequence[Any] | None) -> list[Inputs]:
-    """The first few that are not the example over again."""
+    """Of the first few that are not the example over again, those with the largest values."""
 
     def differs(batch: Inputs) -> bool:
         pairs = zip(batch, example or batch, strict=True)
         return not (example and all(a.equal(b) for a, b in pairs if isinstance(a, Tensor)))
 
-    return list(filter(differs, data.first_calls(_CALIBRATION_BATCHES + 1)))[:_CALIBRATION_BATCHES]
+    def peak(batch: Inputs) -> float:
+        floats = (x for x in batch if isinstance(x, Tensor) and x.is_floating_point())
+        return max(map(largest_finite, floats), default=0)
+
+    batches = sorted(filter(differs, data.first_calls()), key=peak, reverse=True)
+    return batches[:_CALIBRATION_BATCHES]
 
 
 def jittered(inputs: Sequence[Any], count: int) -> Iterator[Inputs]:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from lowerdeck.errors import ExecutionError, InputError, MissingExecutor
 from lowerdeck.ir.evaluate import Evaluator, ModelRefuses
 from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.work import operations
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Check, OutputCheck
@@ -27,6 +28,8 @@ Graph = Callable[[Subject], ExportedProgram]
 _CALIBRATION = "a calibration batch"
 # The noise in a handful of numbers is too uneven to judge to 3 dB, so more inputs are pooled.
 _ENOUGH_VALUES, _MOST_RUNS = 1000, 64
+# In multiply-adds. A call that computes so many values is seldom right by luck, so fewer are made.
+_MUCH_WORK = 2**24
 
 
 @dataclasses.dataclass
@@ -287,6 +290,8 @@ def _others(method: LoweredMethod) -> list[tuple[str, list[list[Any]]]]:
     batches = other_inputs.calibration_batches(method.pipeline.calibration, method.example)
     like = batches[0] if batches and method.example is None else method.trial_inputs
     values = other_inputs.other_values(like) or [[like]] * (method.example is None)
+    if batches and sum(map(operations, method.pipeline.canonical.graph.nodes)) > _MUCH_WORK:
+        values, batches = values[:1], batches[:1]
     others = [("other values like the example's", each) for each in values]
     for each in other_inputs.other_sizes(method.source, like):
         sizes = [list(x.shape) if isinstance(x, Tensor) else x for x in each[0]]
