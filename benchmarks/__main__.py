@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from benchmarks.forking import in_fork
-from benchmarks.measure import Result, measure, peer_of, warm_up
+from benchmarks.measure import FLOWS, Flow, Result, measure, peer_of, warm_up
 from benchmarks.models import MODELS, Workload, workload
 from lowerdeck.cli.session import Output, session
 from lowerdeck.errors import InputError
@@ -20,8 +20,8 @@ _TARGETS = (
 )
 
 
-def _median_run(target: str, work: Workload, stock: bool, repeat: int) -> Result:
-    runs = [in_fork(measure, target, work, stock) for _ in range(repeat)]
+def _median_run(target: str, work: Workload, flow: Flow, repeat: int) -> Result:
+    runs = [in_fork(measure, target, work, flow) for _ in range(repeat)]
     return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
 
 
@@ -39,11 +39,11 @@ def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
     peer, ratios = peer_of(target), dict[str, list[float]]()
     if target not in peer.TARGETS:
         raise InputError(f"there is no stock flow to compare {target} with")
-    warm_up(target, stock=True)
+    warm_up(target, "stock")
     out.text(f"\n{target} (stock / Lowerdeck)\n")
     for name in names:
         work, others = workload(name), {}
-        stock, ours = (_median_run(target, work, flag, repeat) for flag in (True, False))
+        stock, ours, checked = (_median_run(target, work, flow, repeat) for flow in FLOWS)
         if hasattr(peer, "race"):
             theirs, mine, others = in_fork(peer.race, target, stock.pte, ours.pte, work)
             stock.cost, ours.cost = stock.cost | theirs, ours.cost | mine
@@ -51,6 +51,8 @@ def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
             "model": name,
             "lowering, s": f"{stock.seconds:.2f} / {ours.seconds:.3f}",
             "speed-up": f"{stock.seconds / ours.seconds:.1f}",
+            "checked, s": f"{checked.seconds:.3f}",
+            "checked speed-up": f"{stock.seconds / checked.seconds:.1f}",
             "peak MiB": f"{stock.peak_bytes >> 20} / {ours.peak_bytes >> 20}",
             "partitions": f"{stock.partitions} / {ours.partitions}",
             "kernel calls": f"{stock.host_calls} / {ours.host_calls}",
@@ -65,6 +67,7 @@ def _compare(out: Output, target: str, names: list[str], repeat: int) -> None:
                 ratios.setdefault(f"{key}, ours over stock's", []).append(mine / theirs)
         row |= {key: _figure(value) for key, value in others.items()}
         ratios.setdefault("lowering speed-up", []).append(stock.seconds / ours.seconds)
+        ratios.setdefault("the same with our check", []).append(stock.seconds / checked.seconds)
         if name == names[0]:
             out.text(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
         out.text(f"| {' | '.join(row.values())} |")

@@ -59,7 +59,8 @@ def ours(sizes: dict[str, int]) -> bytes:
         tie_word_embeddings=False,
     )
     target = registry.make_target("xnnpack-8da4w")
-    return LanguageModel(LlamaForCausalLM(config), target, CONTEXT, CHUNK).lower([1, 2, 3]).buffer
+    job = LanguageModel(LlamaForCausalLM(config), target, CONTEXT, CHUNK)
+    return job.lower([1, 2, 3], verify=False).buffer
 
 
 def _lowered(flow: Any) -> tuple[bytes, float, int]:

@@ -98,7 +98,7 @@ def _export_seconds(model: nn.Module, inputs: Any) -> float:
 
 
 def _lower_seconds(program: torch.export.ExportedProgram, target: str) -> float:
-    return _own_seconds(target, lambda: lowerdeck.lower(program, target=target))[1]
+    return _own_seconds(target, lambda: lowerdeck.lower(program, target=target, verify=False))[1]
 
 
 def _language_model() -> tuple[float, list[float]]:
@@ -106,7 +106,7 @@ def _language_model() -> tuple[float, list[float]]:
     from lowerdeck.llm.lowering import LanguageModel
 
     job = LanguageModel(hub.load_model(_LANGUAGE_MODEL), registry.make_target(_ITS_TARGET), 2048)
-    lowered, seconds = _own_seconds(_ITS_TARGET, lambda: job.lower(list(range(16))))
+    lowered, seconds = _own_seconds(_ITS_TARGET, lambda: job.lower(list(range(16)), verify=False))
     export = lowered.report.seconds["export"]
     return export, [seconds - export - _copy_seconds(job.model)]
 

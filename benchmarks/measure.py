@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -17,6 +17,10 @@ from benchmarks.models import Workload
 from lowerdeck import registry
 from lowerdeck.pte import Pte, exir, is_built_in, kernel_name
 from lowerdeck.util.compare import snr_db
+
+# ExecuTorch's own, and ours without and with its check.
+Flow = Literal["stock", "unchecked", "checked"]
+FLOWS: tuple[Flow, ...] = get_args(Flow)
 
 
 @dataclass
@@ -35,17 +39,19 @@ def peer_of(target: str) -> Any:
     return importlib.import_module(f"benchmarks.stock_{registry.backend_of(target).name}")
 
 
-def _lower(target: str, stock: bool, program: Any, calibration: list[Any]) -> Any:
-    if stock:
+def _lower(target: str, flow: Flow, program: Any, calibration: list[Any]) -> Any:
+    if flow == "stock":
         return peer_of(target).lower(target, program, calibration)
-    return lowerdeck.lower(program, target=target, calibration=calibration)
+    return lowerdeck.lower(
+        program, target=target, calibration=calibration, verify=flow == "checked"
+    )
 
 
-def warm_up(target: str, stock: bool) -> None:
+def warm_up(target: str, flow: Flow) -> None:
     """Both flows import some modules on first use. An unrelated tiny model gets that done."""
     tiny = (torch.randn(1, 2, 4, 4),)
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Flatten(), nn.Linear(32, 2)).eval()
-    _lower(target, stock, torch.export.export(model, tiny), [tiny])
+    _lower(target, flow, torch.export.export(model, tiny), [tiny])
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float, int]:
@@ -66,17 +72,17 @@ def _memory(processes: list[Path], figure: str) -> int:
     return 1024 * sum(map(int, re.findall(rf"{figure}:\s+(\d+)", status)))
 
 
-def measure(target: str, work: Workload, stock: bool) -> Result:
-    if not stock:
-        warm_up(target, stock)  # A forked process has to start its own workers.
+def measure(target: str, work: Workload, flow: Flow) -> Result:
+    if flow != "stock":
+        warm_up(target, flow)  # A forked process has to start its own workers.
     with torch.no_grad():
         expected = torch.cat([work.model(*inputs) for inputs in work.held_out])
     program = torch.export.export(work.model, work.example)
-    lowered, seconds, peak = timed(lambda: _lower(target, stock, program, work.calibration))
+    lowered, seconds, peak = timed(lambda: _lower(target, flow, program, work.calibration))
     try:
         ratio = snr_db(torch.cat([lowered.run(*inputs)[0] for inputs in work.held_out]), expected)
     except lowerdeck.LowerdeckError:
-        if not stock:
+        if flow != "stock":
             raise
         ratio = None  # The stock program calls something that nothing here can run.
     (plan,) = Pte(lowered.buffer).plans.values()

@@ -63,7 +63,7 @@ MODELS = {
 def _attempt(program: ExportedProgram, target: str) -> str:
     start = time.perf_counter()
     try:
-        lowered = lowerdeck.lower(program, target=target)
+        lowered = lowerdeck.lower(program, target=target, verify=False)
         seconds = time.perf_counter() - start
         ratio = lowered.verify()[0].outputs[0].snr_db
     except lowerdeck.UnsupportedError as error:

@@ -66,7 +66,7 @@ def _seconds(program: torch.export.ExportedProgram) -> float:
     """Of processor time, which other work on the machine disturbs least."""
     gc.collect()
     start = time.process_time()
-    lowerdeck.lower(program, target=_TARGET)
+    lowerdeck.lower(program, target=_TARGET, verify=False)
     return time.process_time() - start
 
 

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lowerdeck
 from benchmarks import stock_cortex_m as stock
 from benchmarks.forking import in_fork
+from benchmarks.measure import FLOWS, Flow
 from benchmarks.models import Workload
 from benchmarks.tiny_models import TINY_MODELS, tiny_workload
 from lowerdeck.cli.session import Output
@@ -25,7 +26,8 @@ TARGET = "cortex-m-int8"
 _TIMED_BATCHES = 4  # as for the other targets
 
 
-def _lower(work: Workload, is_stock: bool, batches: int | None = None) -> tuple[bytes, float]:
+def _lower(work: Workload, flow: Flow, batches: int | None = None) -> tuple[bytes, float]:
+    is_stock, checks = flow == "stock", flow == "checked"
     example = stock.channels_last(work.example) if is_stock else work.example
     program, calibration = torch.export.export(work.model, example), work.calibration[:batches]
     gc.collect()
@@ -33,7 +35,7 @@ def _lower(work: Workload, is_stock: bool, batches: int | None = None) -> tuple[
     if is_stock:
         pte = stock.lower(program, calibration)
     else:
-        pte = lowerdeck.lower(program, None, TARGET, calibration=calibration).buffer
+        pte = lowerdeck.lower(program, None, TARGET, calibration=calibration, verify=checks).buffer
     return pte, time.process_time() - start
 
 
@@ -46,8 +48,8 @@ def _warm_up() -> None:
         torch.nn.Linear(2, 2),
     )
     inputs = (torch.randn(1, 2, 4, 4),)
-    for is_stock in (True, False):
-        _lower(Workload(torch.nn.Sequential(*layers).eval(), inputs, [inputs], []), is_stock)
+    for flow in FLOWS:
+        _lower(Workload(torch.nn.Sequential(*layers).eval(), inputs, [inputs], []), flow)
 
 
 def _instructions(runner: Any, pte: bytes, work: Workload) -> int:
@@ -68,11 +70,11 @@ def _row(name: str, repeat: int) -> tuple[dict[str, str], float, float]:
     with FlopCounterMode(display=False) as counter:
         work.model(*work.example)
     products = counter.get_total_flops() // 2
-    slow, fast = (
-        statistics.median(in_fork(_lower, work, flag, _TIMED_BATCHES)[1] for _ in range(repeat))
-        for flag in (True, False)
+    slow, fast, checked = (
+        statistics.median(in_fork(_lower, work, flow, _TIMED_BATCHES)[1] for _ in range(repeat))
+        for flow in FLOWS
     )
-    theirs, ours = (_lower(work, flag)[0] for flag in (True, False))
+    theirs, ours = (_lower(work, flow)[0] for flow in FLOWS[:2])
     cmsis, helium = (
         _instructions(stock.CmsisRunner, theirs, work),
         _instructions(CorstoneRunner, ours, work),
@@ -86,6 +88,7 @@ def _row(name: str, repeat: int) -> tuple[dict[str, str], float, float]:
         "model": name,
         "lowering, s": f"{slow:.2f} / {fast:.3f}",
         "speed-up": f"{slow / fast:.1f}",
+        "checked, s": f"{checked:.3f}",
         "file, KiB": f"{len(theirs) >> 10} / {len(ours) >> 10}",
         "arena, bytes": " / ".join(f"{size:,}" for size in arenas),
         "dB to float": f"{_db(theirs, work):.1f} / {_db(ours, work):.1f}",

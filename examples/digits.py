@@ -49,7 +49,6 @@ def accuracies(target: str, recover: bool = False) -> tuple[float, float]:
     images, _, held_out, labels = split()
     batches = [(x,) for x in images[:128].split(1)]
     lowered = lowerdeck.lower(model, example, target, calibration=batches, recover=recover)
-    lowered.verify()
 
     def accuracy(classify: Callable[[Tensor], Tensor]) -> float:
         guesses = torch.cat([classify(image).argmax(1) for image in held_out.split(1)])
