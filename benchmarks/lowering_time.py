@@ -71,7 +71,7 @@ def _copy_seconds(model: nn.Module) -> float:
 def _own_seconds(
     target: str, lower: Callable[[], lowerdeck.Lowered]
 ) -> tuple[lowerdeck.Lowered, float]:
-    warm_up(target, stock=False)
+    warm_up(target, "unchecked")
     calibrates = registry.make_target(target).schemes[0].activations
     gc.collect()
     with _clocked((*_VENDORS, _FORWARD_PASSES) if calibrates else _VENDORS) as left_out:
@@ -130,7 +130,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with session() as out, progress.hidden():
         for target in targets:
-            warm_up(target, stock=False)
+            warm_up(target, "unchecked")
         out.text(f"| model | export | {' | '.join(targets)} |\n|---|---|{'---|' * len(targets)}")
         for name in options.model or names:
             if name == "smollm2":

@@ -85,7 +85,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with session() as out, progress.hidden():
         for target in targets:
-            warm_up(target, stock=False)
+            warm_up(target, "unchecked")
         out.text("Partitions / host ops, accuracy against float, and time to lower.\n")
         out.text(f"| model | {' | '.join(targets)} |\n|---|{'---|' * len(targets)}")
         for name in options.model or MODELS:

@@ -85,7 +85,7 @@ def _peak_gib(external_weights: bool) -> float:
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    warm_up(_TARGET, stock=False)
+    warm_up(_TARGET, "unchecked")
     for graph, (size, _) in _GRAPHS.items():
         small, large = (in_fork(_median_seconds, graph, n) for n in (size, 10 * size))
         times = f"{small:.2f} s for {size}, {large:.2f} s for {10 * size}"
