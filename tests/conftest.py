@@ -1,3 +1,4 @@
+import inspect
 import os
 import re
 import shlex
@@ -7,10 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 
+import lowerdeck
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_repair_unless_asked(request, monkeypatch):
+    """Repair would hide a bug of ours. A test that is marked `defaults` gets what users get."""
+    if not request.node.get_closest_marker("defaults"):
+        monkeypatch.setitem(inspect.unwrap(lowerdeck.lower).__kwdefaults__, "repair", False)
 
 
 def _refuse_skip(report):

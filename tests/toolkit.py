@@ -110,7 +110,6 @@ def mlp():
 
 def lowered_case(name, target="xnnpack-fp32", **options):
     model, inputs, _ = CASES[name].sample()
-    options.setdefault("repair", False)
     return lowerdeck.lower(model, inputs, target, calibration=[inputs], **options), model, inputs
 
 
@@ -147,8 +146,6 @@ def run_checked(each, program):
 def lowered_and_verified(model, *inputs, target="xnnpack-fp32", **options):
     model = model if isinstance(model, torch.nn.Module) else Lambda(model)
     options.setdefault("calibration", [inputs])
-    # Repair would hide a bug of ours.
-    options.setdefault("repair", False)
     lowered = lowerdeck.lower(model.eval(), inputs, target, **options)
     lowered.verify()
     return lowered

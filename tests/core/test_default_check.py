@@ -15,6 +15,7 @@ from lowerdeck.util.compare import snr_db
 from toolkit import assert_matches, export, host_ops, mlp, target_or_skip
 
 aten = torch.ops.aten
+pytestmark = pytest.mark.defaults
 
 
 def drops_tanh(program):

@@ -119,9 +119,8 @@ def test_verify_starts_from_the_state_that_was_lowered_and_leaves_the_model_alon
 
 
 def test_graph_that_is_not_the_module_is_named():
-    lowered = lowerdeck.lower(Lambda(lambda x: x * (2 + torch.compiler.is_exporting())), (X,))
     with pytest.raises(VerificationError, match="exported graph already differs"):
-        lowered.verify()
+        lowerdeck.lower(Lambda(lambda x: x * (2 + torch.compiler.is_exporting())), (X,))
 
 
 def test_command_line_holds_the_program_to_the_module(cli, tmp_path):

@@ -136,11 +136,9 @@ def test_wrong_pass_is_not_taken_for_a_miscompile():
         for node in program.graph.find_nodes(op="call_function", target=aten.tanh.default):
             node.replace_all_uses_with(node.args[0])
 
-    with pytest.warns(UserWarning, match="no compiled partition is at fault"):
-        lowered = lowerdeck.lower(mlp(), (torch.randn(4, 8),), passes=[drops_tanh], repair=True)
-    assert not lowered.report.repairs
-    with pytest.raises(VerificationError, match="drops_tanh"):
-        lowered.verify()
+    with pytest.raises(VerificationError, match="drops_tanh") as raised:
+        lowerdeck.lower(mlp(), (torch.randn(4, 8),), passes=[drops_tanh], repair=True)
+    assert not raised.value.report.repairs
 
 
 def test_op_that_the_host_lacks_too_is_beyond_repair():

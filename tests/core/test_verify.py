@@ -36,7 +36,7 @@ def problem_with(lowered, damage):
     """The search for a cause is skipped, since nothing in the program is at fault."""
     executor = lowered._executor
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr("lowerdeck.lowered.find_cause", lambda *_: None)
+        patch.setattr("lowerdeck.verify.verification.find_cause", lambda *_: None)
         try:
             lowered._running_on(lambda: Damaging(executor, damage)).verify()
         except VerificationError as error:
@@ -134,7 +134,7 @@ def test_stale_state_is_caught(target, function, monkeypatch):
     lowered = lowered_and_verified(
         model, torch.randn(2, 16), torch.arange(2), target=target_or_skip(target)
     )
-    monkeypatch.setattr("lowerdeck.lowered.find_cause", lambda *_: None)
+    monkeypatch.setattr("lowerdeck.verify.verification.find_cause", lambda *_: None)
     with pytest.raises(VerificationError):
         lowered._running_on(lambda: Forgetful(lowered._load)).verify()
 
@@ -168,7 +168,9 @@ def test_zeros_do_not_pass_where_quantization_leaves_nothing():
 
 
 def test_reference_of_only_nans_verifies_nothing():
-    lowered = lowerdeck.lower(Lambda(lambda x: (-1 - x.abs()).sqrt()), (torch.randn(4, 4),))
+    lowered = lowerdeck.lower(
+        Lambda(lambda x: (-1 - x.abs()).sqrt()), (torch.randn(4, 4),), verify=False
+    )
     with pytest.raises(VerificationError, match="unverified, since PyTorch gives only NaN"):
         lowered.verify()
     assert lowered.report.verification[0].outputs[0].snr_db is None
@@ -189,7 +191,7 @@ def test_rule_that_is_right_only_on_the_example():
     sine = with_rule(
         aten.tanh.default, lambda op, out: out.unary("Sin", out.read(op, op.input), out.write(op))
     )
-    lowered = lowerdeck.lower(Lambda(torch.tanh), (torch.zeros(4, 4),), sine)
+    lowered = lowerdeck.lower(Lambda(torch.tanh), (torch.zeros(4, 4),), sine, verify=False)
     lowered.verify(torch.zeros(4, 4))
     with pytest.raises(VerificationError, match=r"on other values.*aten.tanh"):
         lowered.verify()
@@ -310,7 +312,7 @@ def test_inputs_that_the_model_refuses_are_reported():
 
 @pytest.mark.parametrize("good_calls", [0, 1])
 def test_a_bug_around_the_models_call_is_not_taken_for_its_refusal(good_calls, monkeypatch):
-    lowered, states = lowerdeck.lower(nn.ReLU(), (torch.randn(9),)), [{}] * good_calls
+    lowered, states = lowerdeck.lower(nn.ReLU(), (torch.randn(9),), verify=False), [{}] * good_calls
     monkeypatch.setattr("lowerdeck.ir.state.Sharing.written", lambda _: states.pop())
     with pytest.raises(IndexError):
         lowered.verify()

@@ -122,7 +122,7 @@ class TargetFlow(Flow):
             target,
             dynamic_shapes=shapes if model is sample.model else None,
             calibration=[sample.inputs],
-            **self.options,
+            **{"repair": True, **self.options},
         )
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:
