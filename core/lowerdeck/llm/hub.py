@@ -30,6 +30,7 @@ def load_model(name: str) -> Any:
             name,
             dtype="float32",
             trust_remote_code=False,
+            use_kernels=False,  # They are code from the hub, and would replace its layers.
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they can be named
         )
