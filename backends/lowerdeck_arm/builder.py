@@ -233,7 +233,7 @@ class Builder:
     def _fenced(self) -> list[Call]:
         if not self.profile.npu:
             return self._calls
-        return fenced(self._calls, self.profile.shares_table_ram, chains=not self.profile.u55)
+        return fenced(self._calls, self.profile.shares_table_ram, self.profile.u55)
 
     def finish(self, partition: Partition) -> Delegate:
         assert self._package is not None

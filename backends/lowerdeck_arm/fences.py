@@ -15,13 +15,16 @@ from lowerdeck_arm.tosa import PROPAGATE_NAN, Call, Tensor, scalar
 _MAX_STRIDE, _MAX_DILATION = 3, 2
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL", "ARGMAX")
+_JOINS = ("CONCAT", "PAD")
+# Vela merges these into the operator before them.
+_MERGED = ("RESHAPE", "RESCALE")
 _BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
 # The U85 runs up to this many of these in one chain, besides the first operator.
 _CHAINED, _LONGEST_CHAIN = (*_BINARY, "ABS", "NEGATE", "CLAMP", "SELECT", "CAST"), 3
 Producers = Mapping[Tensor | tuple[int, ...], Call]
 
 
-def fenced(calls: Sequence[Call], shares_table_ram: bool, chains: bool) -> list[Call]:
+def fenced(calls: Sequence[Call], shares_table_ram: bool, u55: bool) -> list[Call]:
     producers: Producers = {call.result: call for call in calls}
     reshapes = [call for call in calls if call.kind == "RESHAPE"]
     reshaped = {x for call in reshapes for x in (call.operands[0], call.result)}
@@ -33,10 +36,14 @@ def fenced(calls: Sequence[Call], shares_table_ram: bool, chains: bool) -> list[
             continue
         operands = list(call.operands)
         misplaces_table = shares_table_ram and _joins_transpose(call, producers)
-        misplaces_table |= chains and _joins_table(call, producers)
+        misplaces_table |= not u55 and _joins_table(call, producers)
         if misplaces_table or _misreads_slice(call, producers) or call.result in confused:
             result += _copy(_source(call))
             operands[0] = result[-1].result
+        for index, operand in enumerate(operands if call.kind in _JOINS else ()):
+            if isinstance(operand, Tensor) and _cannot_write_a_part(operand, producers, u55):
+                result += _copy(operand)
+                operands[index] = result[-1].result
         # Vela takes a selection's operands in whichever of their shapes it saw last.
         for index, operand in enumerate(operands if call.kind == "SELECT" else ()):
             if isinstance(operand, Tensor) and operand in reshaped:
@@ -109,13 +116,33 @@ def _misreads_slice(call: Call, producers: Producers) -> bool:
     else:
         return call.kind in _REDUCTIONS
     image = _source(call)
-    multiplies_depth = call.kind == "DEPTHWISE_CONV2D" and call.result.shape[3] > image.shape[3]
-    is_split = multiplies_depth or max(strides) > _MAX_STRIDE or max(dilations) > _MAX_DILATION
+    is_split = (
+        _multiplies_depth(call) or max(strides) > _MAX_STRIDE or max(dilations) > _MAX_DILATION
+    )
     # Vela folds padding into a convolution too.
     behind = _producer(call, producers, "RESHAPE")
     is_padded = padding[0] or padding[2] or (behind and behind.kind == "PAD")
     batch_matters = image.shape[0] > 1 and (is_padded or max(dilations) > 1)
     return bool(is_split or batch_matters)
+
+
+def _cannot_write_a_part(x: Tensor, producers: Producers, u55: bool) -> bool:
+    """Vela has an operator write straight into its part of a concatenated or padded tensor.
+
+    One that it then replaces by several, or gives another shape, loses the place of that part.
+    """
+    source = producers.get(x)
+    if source and source.kind in _MERGED:
+        source = _producer(source, producers, *_MERGED)
+    if source is None:
+        return False
+    return (
+        _multiplies_depth(source) or source.kind in _REDUCTIONS or (u55 and source.kind == "MATMUL")
+    )
+
+
+def _multiplies_depth(call: Call) -> bool:
+    return call.kind == "DEPTHWISE_CONV2D" and call.result.shape[3] > _source(call).shape[3]
 
 
 def _reads_twin(call: Call, producers: Producers) -> Call | None:
@@ -142,9 +169,9 @@ def _joins_transpose(call: Call, producers: Producers) -> bool:
     Vela makes transposes of its own, for a depth multiplier and a maximum along the channels.
     """
     source = _producer(call, producers, "RESHAPE", "RESCALE") if call.kind == "TABLE" else None
-    if source and source.kind == "DEPTHWISE_CONV2D":
-        return source.result.shape[3] > _source(source).shape[3]
-    return bool(source and source.kind in ("TRANSPOSE", "REDUCE_MAX"))
+    return bool(
+        source and (_multiplies_depth(source) or source.kind in ("TRANSPOSE", "REDUCE_MAX"))
+    )
 
 
 def _joins_table(call: Call, producers: Producers) -> bool:

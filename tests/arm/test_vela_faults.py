@@ -106,7 +106,12 @@ def test_one_tensor_in_two_shapes(op):
 
 def test_integers_in_two_shapes():
     x = torch.tensor([[1, 5, 9]], dtype=torch.int32)
-    assert not host_ops(lowered_and_verified(lambda x: x - x.reshape(3, 1), x, target=U55))
+
+    def differences(x):
+        x = x.clamp(0, 100)
+        return x - x.reshape(3, 1)
+
+    assert not host_ops(lowered_and_verified(differences, x, target=U55))
 
 
 def test_slice_before_a_batch_of_products():
@@ -157,3 +162,21 @@ def test_suite_names_vela():
 def test_random_window(flow, seed):
     result = judge.run_case(flow, (f"{WINDOWS}:{seed},1",), f"fuzz/window/{seed}")
     assert result.outcome.is_pass, result.description
+
+
+@pytest.mark.parametrize("target", [U55, U85], ids=["u55", "u85"])
+def test_depth_multiplier_before_padding_or_concatenation(target):
+    thinned = nn.Conv2d(4, 8, 5, stride=(1, 4), padding=(0, 1), groups=4)
+    assert_exact(thinned, (1, 4, 17, 14), target)
+    a, b = nn.Conv2d(4, 8, 3, groups=4), nn.Conv2d(4, 8, 3)
+    assert_exact(Lambda(lambda x, a, b: torch.cat([b(x), a(x)], 1), a=a, b=b), (1, 4, 9, 8), target)
+
+
+@pytest.mark.parametrize("target", [U55, U85], ids=["u55", "u85"])
+@pytest.mark.parametrize("axis", range(4))
+def test_maximum_before_concatenation(axis, target):
+    assert_exact(lambda x: torch.cat([x, x.amax(axis, True)], axis), (1, 5, 6, 4), target)
+
+
+def test_product_before_concatenation():
+    assert_exact(lambda x: torch.cat([x, x @ x], 1), (1, 8, 8), U55)
