@@ -166,7 +166,7 @@ class ArmTarget(Target):
         return _BARRIER_MARGIN * cycles + _BARRIER_CYCLES if is_barrier else cycles
 
     def optimize(self, editor: Editor) -> None:
-        passes.optimize(editor)
+        passes.optimize(editor, self._profile.npu)
 
     def vendor_fault(self, delegate: Delegate, inputs: Sequence[torch.Tensor]) -> str | None:
         if not self._profile.npu:

@@ -15,8 +15,9 @@ from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_float, map_nested, shape_of
 from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.ir.spans import Span, integer_spans
 from lowerdeck.ir.tracer import Tracer
-from lowerdeck_qnn.spans import Span, integer_spans
+from lowerdeck_qnn.spans import SMALL
 
 _WAVES = (aten.sin.default, aten.cos.default)
 _MOST_ENTRIES = 2**24
@@ -28,7 +29,7 @@ def tabulate_waves(editor: Editor) -> None:
     spans = integer_spans(editor) if waves and not editor.dynamic else {}
     for wave in waves:
         positions = _positions_behind(editor, arg(wave), _LONGEST_CHAIN)
-        if positions in spans and spans[positions].is_small and all(shape_of(wave)):
+        if positions in spans and spans[positions].within(SMALL) and all(shape_of(wave)):
             _tabulate(editor, wave, positions, spans[positions])
     editor.remove_dead_code()
 

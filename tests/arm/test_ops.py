@@ -164,3 +164,17 @@ def test_write_to_a_cache_stays_on_the_host():
 
     inputs = torch.randn(1, 4), torch.tensor([3])
     assert host_ops(lowered_and_verified(Cache(), *inputs, target="ethos-u85")) == ["index_put"]
+
+
+@pytest.mark.parametrize("target", ["ethos-u55", "ethos-u85", "tosa-int8"])
+def test_int32_arithmetic_wraps_though_the_example_is_small(target):
+    def forward(a, b):
+        proven = a.clamp(-(2**15), 2**15) * b.clamp(0, 2**15) - 7
+        return proven, a * b, (a + b).clamp(min=0), a - b, -a, a**2, torch.addcmul(a, a, b)
+
+    small = torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8]], dtype=torch.int32)
+    large = torch.tensor([[2**31 - 1, -(2**31), 70_000, 2**30], [2, 1, 70_000, -(2**31)]]).int()
+    lowered = lowered_and_verified(forward, *small, target=target)
+    assert all(map(torch.equal, lowered.run(*large), forward(*large)))
+    proven = lowered_and_verified(lambda a, b: forward(a, b)[0], *small, target=target)
+    assert not host_ops(proven)

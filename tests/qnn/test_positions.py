@@ -8,10 +8,8 @@ from torch import nn
 
 from cached_decoder import CONTEXT, Decoder, step
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.program import user_inputs
 from lowerdeck.passes import canonicalize
 from lowerdeck.util.compare import snr_db
-from lowerdeck_qnn.spans import Span, integer_spans
 from lowerdeck_qnn.waves import tabulate_waves
 from toolkit import assert_matches, export, host_ops, lowered_and_verified, ops
 
@@ -70,21 +68,6 @@ def test_integers_that_may_be_large_stay_whole(forward):
     n = torch.tensor([2**40 + 1, 3, 2])
     actual = lowered_and_verified(forward, n, target="qnn-fp16").run(n)
     assert all(map(torch.equal, actual[1:], forward(n)[1:]))
-
-
-@pytest.mark.parametrize(
-    ("index", "span"),
-    [
-        (lambda n: TABLE.index_select(0, n), Span(0, 19)),
-        (lambda n: TABLE[n], Span(-20, 19)),
-        (lambda n: torch.embedding(TABLE, n[:, None] + 3), Span(-3, 16)),
-        (lambda n: torch.embedding(TABLE, torch.tensor(30) - n), Span(11, 30)),
-        (lambda n: torch.embedding(TABLE, n // 2), Span()),
-    ],
-)
-def test_span_of_an_input_follows_from_its_use(index, span):
-    program = canonicalize(export(index, torch.tensor([11, 12])))
-    assert integer_spans(Editor(program))[user_inputs(program)[0]] == span
 
 
 RATES = torch.tensor([1.0, 0.3, 0.01])

@@ -7,9 +7,11 @@ import torch
 from lowerdeck import tables
 from lowerdeck.errors import require
 from lowerdeck.ir import ops
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten, clamp_bounds
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_arm.builder import Builder, encoding_of
+from lowerdeck_arm.passes import MAY_WRAP, WRAP_REASON
 from lowerdeck_arm.rules import arithmetic
 from lowerdeck_arm.rules.layers import read_real
 from lowerdeck_arm.tosa import Tensor, constant, scalar
@@ -67,6 +69,7 @@ def add_subtract_multiply(op: Op, out: Builder) -> None:
         op.output.dtype in (torch.float32, torch.int32),
         f"the target has no arithmetic in {op.output.dtype}",
     )
+    require(not is_marked(op.node, MAY_WRAP), WRAP_REASON)
     # A table is free where it follows another op, and costs nothing if it changes no integer.
     if a.dtype == torch.int8 and (
         tables.is_number(op.input) or tables.is_number(op.other) or a is b
