@@ -82,6 +82,15 @@ def call(kernel: Any, shape: Sequence[int], *arguments: Any) -> Tensor:
     return emit_typed(TensorType(tuple(shape), torch.int8), kernel, *dense)
 
 
+def steps_of_sum(first: float, second: float, result: float) -> list[float]:
+    """Scales for two int8 addends that give the same sum, and that fixed-point factors can span.
+
+    They are the given ones, unless one is so coarse that a single step of it saturates the result.
+    """
+    reach = 2**9 * max(min(abs(first), abs(second)), result)
+    return [min(max(scale, -reach), reach) for scale in (first, second)]
+
+
 def grid_of(value: Value) -> Encoding:
     require(isinstance(value.encoding, Encoding), f"it has no quantized form for {value.dtype}")
     assert isinstance(value.encoding, Encoding)

@@ -19,6 +19,7 @@ INT16_MAX = 2**15 - 1
 TABLE_STEP = 128
 # The U55 adds in one pass only if the coarser operand is shifted left by just this much.
 _ADD_SHIFTS = {torch.int8: 19, torch.int16: 14}
+_FEWEST_SUBSTEPS = 4  # of the grid that operands are added on, in one step of their sum
 _MAX_SHIFT = 62
 
 
@@ -80,16 +81,26 @@ def leading_zeros(out: Builder, x: Tensor) -> Tensor:
     return out.elementwise("CLZ", x, dtype=torch.int32)
 
 
-def on_one_grid(out: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in int32 with one scale, which is fine enough to lose nothing of either."""
+def on_one_grid(out: Builder, a: Tensor, b: Tensor, step: float = 0.0) -> list[Tensor]:
+    """Both in int32 with one scale, for a comparison, or for a sum that is rounded to `step`."""
     if a.scale == b.scale:
-        return widen(out, a), widen(out, b)
+        return [widen(out, a), widen(out, b)]
     grid = int32(max(a.scale, b.scale) / 2 ** min(_ADD_SHIFTS[x.dtype] for x in (a, b)))
-    return rescale(out, a, grid), rescale(out, b, grid)
+    step = max(step, min(a.scale, b.scale))
+    if grid.scale <= step / _FEWEST_SUBSTEPS:
+        return [rescale(out, x, grid) for x in (a, b)]
+    # 32 bits cannot span both scales. Past `reach`, the coarser operand decides the result alone.
+    reach, grid = step * 2**17, int32(step / 2**8)
+    coarse = max(a, b, key=lambda x: x.scale)
+    limited = out.relabel(widen(out, coarse), int32(min(coarse.scale, reach)))
+    limited = clamp(out, limited, -2 * reach, 2 * reach)
+    return [rescale(out, limited if x is coarse else x, grid) for x in (a, b)]
 
 
 def add(out: Builder, a: Tensor, b: Tensor, to: Encoding | None, kind: str = "ADD") -> Tensor:
-    return requantize(out, out.elementwise(kind, *on_one_grid(out, a, b)), to)
+    # A sum that stays in 32 bits has no range at which it saturates.
+    operands = on_one_grid(out, a, b, to.scale if to else math.inf)
+    return requantize(out, out.elementwise(kind, *operands), to)
 
 
 def product(out: Builder, a: Tensor, b: Tensor, shift: int = 0) -> Tensor:

@@ -11,7 +11,15 @@ from lowerdeck import tables
 from lowerdeck.errors import require
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten
-from lowerdeck.kernel_calls import EVERY_STEP, bounds_of, call, converted, grid_of, reshaped
+from lowerdeck.kernel_calls import (
+    EVERY_STEP,
+    bounds_of,
+    call,
+    converted,
+    grid_of,
+    reshaped,
+    steps_of_sum,
+)
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck_cortex_m.builder import Builder, cortex_m, factor, padded, transposed
 
@@ -81,9 +89,11 @@ def add_or_subtract(op: Op, out: Builder) -> None:
         function_of_one_tensor(op, out)
         return
     require(op.alpha == 1, "it scales an operand")
-    unit, sign = 2 * max(a.scale, b.scale), 1 if op.target is aten.add.Tensor else -1
-    first = (a.zero_point, *factor(a.scale / unit, 0))
-    second = (b.zero_point, *factor(sign * b.scale / unit, 0))
+    sign = 1 if op.target is aten.add.Tensor else -1
+    a_step, b_step = steps_of_sum(a.scale, sign * b.scale, result.scale)
+    unit = 2 * max(a_step, abs(b_step))
+    first = (a.zero_point, *factor(a_step / unit, 0))
+    second = (b.zero_point, *factor(b_step / unit, 0))
     last = (result.zero_point, *factor(unit / _HEADROOM / result.scale, 255 * _HEADROOM))
     _of_two(op, out, cortex_m.quantized_add.default, first, (*second, *last, *bounds_of(op)))
 

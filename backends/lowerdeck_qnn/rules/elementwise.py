@@ -1,7 +1,9 @@
 """QNN's rules for elementwise ops."""
 
+import dataclasses
 import math
 
+import numpy as np
 import torch
 
 from lowerdeck.errors import require
@@ -18,6 +20,8 @@ from lowerdeck_qnn.spans import SMALL_INTEGERS
 
 ELEMENTWISE_RULES = rules = Rules()
 
+# Of one operand's scale to the other's; and of a conversion's, which the HTP gets wrong past 2**15.
+_LARGEST_SCALE_RATIO, _LARGEST_CONVERSION = 32, 2**12
 _UNARY = {
     aten.abs.default: "ElementWiseAbs",
     aten.asin.default: "ElementWiseAsin",
@@ -161,8 +165,46 @@ def binary(op: Op, out: Builder) -> None:
         _quantized_quotient(op, out, first, second)
     elif op.target is aten.mul.Tensor:
         _quantized_product(op, out, first, second)
+    elif op.target in (aten.add.Tensor, aten.sub.Tensor):
+        _quantized_sum(op, out, first, second)
     else:
         out.emit(op, _BINARY[op.target], [first, second])
+
+
+def _quantized_sum(op: Op, out: Builder, first: Tensor, second: Tensor) -> None:
+    """The HTP removes an addition of constant zeros, and with it the change of grid."""
+    result = computed(op.output)
+    orders = [(first, second), (second, first)][: 1 + (op.target is aten.add.Tensor)]
+    for x, other in orders:
+        is_zero = isinstance(other.grid, Grid) and np.all(other.data == other.grid.zero_point)
+        if is_zero and x.shape == result.shape:
+            out.finish_op(op, out.quantize(x, result))
+            return
+    out.emit(op, _BINARY[op.target], _on_near_scales(out, first, second, op.output.encoding.scale))
+
+
+def _on_near_scales(out: Builder, a: Tensor, b: Tensor, step: float = 0.0) -> list[Tensor]:
+    """The operands of a comparison, or of a sum that is rounded to `step`.
+
+    The HTP keeps few bits below the coarser one's step. So that one moves to a finer grid, which
+    holds it exactly up to where it decides the result alone.
+    """
+    if not (isinstance(a.grid, Grid) and isinstance(b.grid, Grid)):
+        return [a, b]
+    coarse, grid = (a, a.grid) if a.grid.scale > b.grid.scale else (b, b.grid)
+    ratio = grid.scale / max(step, min(a.grid.scale, b.grid.scale))
+    if ratio <= _LARGEST_SCALE_RATIO:
+        return [a, b]
+    info = np.iinfo(coarse.dtype)
+    times = min(2 ** math.floor(math.log2(ratio / 4.1)), _LARGEST_CONVERSION)
+    middle = info.max // 2 + 1
+    near = Tensor(coarse.shape, coarse.dtype, Grid(grid.scale / times, middle))
+    if coarse.data is None:
+        near = out.quantize(coarse, near)
+    else:
+        steps = (coarse.data.astype(float) - grid.zero_point) * times + middle
+        near = dataclasses.replace(near, data=steps.clip(0, info.max).astype(coarse.dtype))
+    return _on_near_scales(out, near if a is coarse else a, b if a is coarse else near, step)
 
 
 def _is_offset_position(op: Op) -> bool:
@@ -244,7 +286,8 @@ def compare(op: Op, out: Builder) -> None:
         source = out.read(op.input)
         out.emit(op, _FINDS_MASKED[op.target], [source, nearest(-math.inf, source)])
         return
-    out.emit(op, _COMPARISONS[op.target], [out.read(op.input), out.read(op.other)])
+    operands = _on_near_scales(out, out.read(op.input), out.read(op.other))
+    out.emit(op, _COMPARISONS[op.target], operands)
 
 
 @rules.add(*_LOGIC)

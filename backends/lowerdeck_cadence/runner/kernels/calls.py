@@ -11,7 +11,7 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.forms.layers import per_axis
 from lowerdeck.ir.ops import TO_CHANNELS_LAST
-from lowerdeck.kernel_calls import fixed_point
+from lowerdeck.kernel_calls import fixed_point, steps_of_sum
 from lowerdeck_cadence.limits import require_within_limits
 from lowerdeck_runners.baremetal.code import Code, Kernel, KernelSet
 from lowerdeck_runners.baremetal.kernels import LIBRARY, fitted, quantize, reductions
@@ -71,8 +71,9 @@ for _name in ("quantize_per_tensor", "dequantize_per_tensor"):
 def add(code: Code, a: Tensor, *rest: Any) -> None:
     a_scale, a_zero, b, b_scale, b_zero, scale, zero_point, out = rest
     _require_int8(a, b, out)
-    unit = max(abs(a_scale), abs(b_scale)) / 2**_FACTOR_BITS or 1.0
-    factors = [round(each / unit) for each in (a_scale, b_scale)]
+    steps = steps_of_sum(a_scale, b_scale, scale)
+    unit = max(map(abs, steps)) / 2**_FACTOR_BITS or 1.0
+    factors = [round(each / unit) for each in steps]
     options = _pair(code, (a_zero, b_zero), unit / scale, zero_point, factors)
     code.walk("ld_add_int8", out, a, b, options=options)
 
