@@ -113,6 +113,17 @@ def test_one_row_is_given_to_cmsis_nn_as_a_column():
     assert x.shape == (1, 12, 1, 4)
 
 
+@pytest.mark.parametrize(("kernel", "padding"), [((1, 5), 2), ((2, 2), (5, 3)), ((3, 1), 3)])
+def test_depthwise_padding_is_no_taller_than_the_scratch_of_cmsis_nn(kernel, padding):
+    """arm_depthwise_conv_s8_opt would write past it on a core with the DSP extension."""
+    layer = nn.Conv2d(16, 16, kernel, padding=padding, groups=16)
+    target = CortexMTarget(cpu="cortex-m4")
+    lowered = lowered_and_verified(layer, torch.randn(1, 16, 6, 7), target=target)
+    graph = lowered.edge.exported_program().graph
+    (call,) = (node for node in graph.nodes if "depthwise" in str(node.target))
+    assert call.args[4][0] == kernel[0] and not lowered.report.fallbacks
+
+
 @pytest.mark.parametrize(
     ("cpu", "scratch"),
     # From CMSIS-NN's sources, for the convolution and for the depthwise one.

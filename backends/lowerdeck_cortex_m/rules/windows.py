@@ -19,6 +19,7 @@ from lowerdeck_cortex_m.builder import Builder, cortex_m, factor, padded, transp
 WINDOW_RULES = rules = Rules()
 Ints = Sequence[int]
 _LARGEST_SIZE = 2**15 - 1  # CMSIS-NN keeps a window's sizes and positions in 16 bits
+_LARGEST_COUNT = 2**16 - 1  # and counts its values in as many
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,17 @@ def _convolve(
     is_plain = taps == [1, 1] and window == _Window() and depth == x.shape[3]
     if x.shape[1] == taps[0] == 1 and not (is_depthwise or is_plain):
         x, weight, window = _as_column(x, weight, window, zero)
+    if is_depthwise and (excess := window.padding[0] - taps[0]) > 0:
+        # With the DSP extension, CMSIS-NN clears a row of scratch for each row of padding above or
+        # below a window's start, though the scratch has only as many rows as the window.
+        x = padded(x, [(0, 0), (excess, excess), (0, 0), (0, 0)], zero)
+        window = replace(window, padding=(taps[0], window.padding[1]))
     x, window = _without_explicit_padding(x, weight.shape[1:3], window, zero)
     options = [list(each) for each in (window.stride, window.padding, window.dilation)]
-    largest = max(*x.shape[1:], *weight.shape, *(n for each in options for n in each))
-    require(is_plain or largest <= _LARGEST_SIZE, "CMSIS-NN holds its sizes in 16 bits")
+    reach = [size + 2 * pad for size, pad in zip(x.shape[1:3], window.padding[-2:], strict=True)]
+    largest = max(*reach, x.shape[3], *weight.shape, *window.stride, *window.dilation)
+    fits = largest <= _LARGEST_SIZE and weight[0].numel() <= _LARGEST_COUNT
+    require(is_plain or fits, "CMSIS-NN holds its sizes in 16 bits")
     edges = zip(window.padding[:2], window.padding[-2:], strict=True)
     axes = zip(x.shape[1:3], weight.shape[1:3], window.stride, edges, window.dilation, strict=True)
     sizes = [(n + sum(pad) - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
