@@ -15,6 +15,8 @@ from lowerdeck.target import Delegate
 from lowerdeck_qnn.graph import Graph
 
 _SUFFIX = ".unshared.bin"
+# QNN's manual allows sharing from this version of the Hexagon core on, among so many graphs.
+FIRST_ARCHITECTURE, _MOST_GRAPHS = 73, 64
 
 
 @dataclass
@@ -30,8 +32,11 @@ def share_weights(
 ) -> None:
     """The runtime finds a graph by its method's name, so a context holds one from each method."""
     ours = ([each for each in method if isinstance(each, Context)] for method in methods)
-    for row in itertools.zip_longest(*ours):
-        contexts = list(filter(None, row))
+    rows = (list(filter(None, row)) for row in itertools.zip_longest(*ours))
+    groups = (
+        row[at : at + _MOST_GRAPHS] for row in rows for at in range(0, len(row), _MOST_GRAPHS)
+    )
+    for contexts in groups:
         if len(contexts) == 1:
             contexts[0].blob, contexts[0].artifacts = contexts[0].alone, {}
             continue

@@ -111,7 +111,7 @@ class QnnTarget(Target):
         return replace(compiler_for(self.soc).compile(graph, self.timeout), compile_specs=specs)
 
     def link(self, methods: Sequence[Sequence[Delegate]]) -> None:
-        if self.share_weights:
+        if self.share_weights and options.architecture(self.soc) >= sharing.FIRST_ARCHITECTURE:
             compiler = compiler_for(self.soc)
             sharing.share_weights(
                 methods, lambda graphs: compiler.compile_together(graphs, self.timeout)

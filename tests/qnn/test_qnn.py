@@ -276,6 +276,15 @@ def test_methods_share_their_weights():
     shared.verify()
 
 
+def test_methods_stay_apart_on_a_core_that_cannot_share_weights():
+    layer, inputs = nn.Linear(8, 8), {"one": (torch.randn(1, 8),), "many": (torch.randn(9, 8),)}
+    target = QnnTarget("qnn-8a8w", soc="SM8450", share_weights=True)
+    calibration = {name: [each] for name, each in inputs.items()}
+    lowered = lowerdeck.lower(dict.fromkeys(inputs, layer), inputs, target, calibration=calibration)
+    blobs = {bytes(each.data) for each in Pte(lowered.buffer).file.program.backend_delegate_data}
+    assert len(blobs) == 2 and not lowered.artifacts
+
+
 def test_padding_of_padding():
     def forward(x, conv):
         padded = F.pad(x, [1, 2, 1, 1])
