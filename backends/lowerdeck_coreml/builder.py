@@ -111,7 +111,7 @@ class Builder:
     def _function(self, partition: Partition, held: Mapping[Node, int]) -> Any:
         stored, called = self._stored, partition.without_state(held)
         inputs = [stored[value.node] for value in called.inputs]
-        outputs = [stored[value.node] for value in called.outputs]
+        outputs = [(stored[value.node], _stored_type(value)) for value in called.outputs]
         states = {stored[node]: stored[results(node.graph)[at]] for node, at in held.items()}
         return build_function(self._tensors, inputs, outputs, states, self.settings)
 

@@ -1,7 +1,6 @@
 """Replays the calls that rules made into coremltools' builder, which checks each of them."""
 
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from lowerdeck.target import Rejected
 from lowerdeck_coreml.limits import INT32_MAX, Settings
 from lowerdeck_coreml.vendor import ct, mb, mil, quiet, types
 
+_STATE_ROW = 32
 _TORCH_TYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,
@@ -55,11 +55,14 @@ class Tensor:
 def build_function(
     tensors: Sequence[Tensor],
     inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
+    outputs: Sequence[tuple[Tensor, str]],
     states: Mapping[Tensor, Tensor],
     settings: Settings,
 ) -> Any:
-    """`states` maps the inputs that Core ML is to hold between calls to their next values."""
+    """Each output comes with the type of ExecuTorch's tensor for it.
+
+    `states` maps the inputs that Core ML is to hold between calls to their next values.
+    """
     with quiet():
         mb.name_count.clear()
         return _Replay(settings).function(tensors, inputs, outputs, states)
@@ -68,6 +71,7 @@ def build_function(
 class _Replay:
     def __init__(self, settings: Settings) -> None:
         self._ios = settings.ios
+        self._may_use_neural_engine = settings.compute_units in ("all", "cpu_and_ne")
         self._vars: dict[Tensor, Any] = {}
         self._symbols: dict[sympy.Expr, Any] = {}
         # Each dynamic size as a vector of one, and the tensor and axis that show it.
@@ -78,30 +82,29 @@ class _Replay:
         self,
         tensors: Sequence[Tensor],
         inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
+        outputs: Sequence[tuple[Tensor, str]],
         states: Mapping[Tensor, Tensor],
     ) -> Any:
-        readers = Counter(operand for tensor in tensors for operand in tensor.operands())
-        readers.update(outputs)
-        halved = {t.fields["x"] for t in tensors if t.kind == "cast" and t.dtype == "fp16"}
-        # The runtime converts at the edges, so an input that is only cast needs no cast.
-        halved = {tensor for tensor in halved if tensor.dtype == "fp32" and readers[tensor] == 1}
         placeholders, declared = {}, []
         for index, tensor in enumerate(inputs):
-            dtype = "fp16" if tensor in halved else tensor.dtype
-            dtype = self._blaming(tensor, self._edge_type, dtype)
+            dtype = self._blaming(tensor, self._edge_type, tensor.dtype)
             name, shape = f"input_{index}", tensor.shape or ()
             sizes = self._blaming(tensor, lambda shape: list(map(_declared_size, shape)), shape)
             builtin = types.string_to_builtin(dtype)
             placeholders[name] = mb.placeholder(tuple(map(self._dimension, shape)), builtin)
             declared.append(ct.TensorType(name, sizes, builtin))
         for index, tensor in enumerate(states):
-            placeholders[f"state_{index}"] = mb.state_tensor_placeholder(tensor.shape, types.fp16)
+            shape = self._state_shape(tensor)
+            placeholders[f"state_{index}"] = mb.state_tensor_placeholder(shape, types.fp16)
         with mil.Function(placeholders, ct.target[f"iOS{self._ios}"]) as function:
             given = dict(zip((*inputs, *states), function.inputs.values(), strict=True))
             for tensor in states:
                 var = mb.read_state(input=given[tensor])
-                self._bind(tensor, var if tensor in halved else _cast(var, tensor.dtype))
+                if var.shape != tensor.shape:
+                    var = mb.slice_by_size(
+                        x=var, begin=[0] * var.rank, size=list(tensor.shape or ())
+                    )
+                self._bind(tensor, var)
             for tensor in inputs:
                 var = given[tensor]
                 is_float = tensor.dtype in ("fp32", "fp16")
@@ -110,12 +113,13 @@ class _Replay:
                 if tensor.kind != "input":
                     self._blaming(tensor, self._replay, tensor)
             for tensor, value in states.items():
-                mb.coreml_update_state(state=given[tensor], value=self._vars[value])
+                var = self._vars[value]
+                if spare := given[tensor].shape[-1] - var.shape[-1]:
+                    var = mb.pad(x=var, pad=[0, spare], constant_val=np.float16(0))
+                mb.coreml_update_state(state=given[tensor], value=var)
             results: list[Any] = []
-            for index, tensor in enumerate(outputs):
-                var = _cast(
-                    self._vars[tensor], self._blaming(tensor, self._edge_type, tensor.dtype)
-                )
+            for index, (tensor, dtype) in enumerate(outputs):
+                var = _cast(self._vars[tensor], self._blaming(tensor, self._edge_type, dtype))
                 if var.op is None or var.op.op_type == "const" or var in results:
                     var = mb.identity(x=var)
                 var.set_name(f"output_{index}")
@@ -134,7 +138,14 @@ class _Replay:
             # coremltools' checks raise all sorts of things.
             raise Rejected([(tensor.op, f"coremltools rejects it: {first_line(error)}")]) from error
 
+    def _state_shape(self, tensor: Tensor) -> Shape:
+        """A model fails on the Neural Engine unless its state's rows are a multiple of 32 long."""
+        *outer, length = tensor.shape or ()
+        multiple = _STATE_ROW if self._may_use_neural_engine else 1
+        return (*outer, length + -length % multiple)
+
     def _edge_type(self, dtype: str) -> str:
+        """The tensor's own type where Core ML has it: the runtime converts one value at a time."""
         require(dtype != "int8", "the Core ML runtime passes no int8 tensor in or out")
         if dtype == "fp16" and self._ios >= 16:
             return dtype

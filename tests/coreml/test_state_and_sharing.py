@@ -80,6 +80,25 @@ def test_buffer_stays_in_the_pte_unless_core_ml_can_hold_it(model, options, stat
     assert_tracks(lowered, model, [(None, (torch.randn(2, 4),)) for _ in range(3)])
 
 
+@pytest.mark.parametrize(("units", "length"), [("all", 32), ("cpu_and_ne", 32), ("cpu_only", 4)])
+def test_rows_of_state_suit_the_neural_engine(units, length):
+    model, target = Running(), CoreMLTarget("coreml-fp16", "iOS18", units)
+    lowered = lowered_and_verified(model, torch.randn(2, 4), target=target)
+    (function,) = functions(lowered)
+    assert function.inputs["state_0"].shape == (2, length)
+    assert_tracks(lowered, model, [(None, (torch.randn(2, 4),)) for _ in range(3)])
+
+
+@pytest.mark.parametrize(("dtype", "declared"), [(torch.float32, "fp32"), (torch.float16, "fp16")])
+def test_edges_have_the_types_of_the_programs_tensors(dtype, declared):
+    """The runtime would convert from fp32 to fp16 one value at a time."""
+    x = torch.randn(2, 4, dtype=dtype)
+    lowered = lowered_and_verified(lambda x, y: (x.tanh(), y.sin()), x, x + 1, target=IOS18)
+    (function,) = functions(lowered)
+    edges = (*function.inputs.values(), *function.outputs)
+    assert {types.builtin_to_string(var.dtype) for var in edges} == {declared}
+
+
 def test_edge_program_keeps_its_buffer():
     lowered = lowered_and_verified(Running(), torch.randn(2, 4), target=IOS18)
     assert lowered.edge.exported_program().graph_signature.buffers_to_mutate
