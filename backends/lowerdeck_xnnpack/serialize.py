@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Union, get_origin, get_type_hints
+from typing import Any, NamedTuple, Union, get_origin, get_type_hints
 
 import torch
 import xxhash
@@ -50,7 +50,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     require(len(externals) <= _MAX_EXTERNALS, "too many inputs and outputs for one XNNPACK call")
     ids = {tensor: index for index, tensor in enumerate(externals)}
     nodes: list[Any] = []
-    packings: dict[Tensor, str] = {}
+    packings: dict[Tensor, _Packing] = {}
     for call in _live(calls, outputs):
         given = {
             name: ids.setdefault(v, len(ids))
@@ -60,8 +60,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
             else v
             for name, v in call.fields.items()
         }
-        if "filter_id" in call.fields:
-            packings[call.fields["filter_id"]] = _packing(call)
+        packings |= _packings(call)
         bounds = call.clamp and schema.OutputMinMax(
             *(b if math.isfinite(b) else f"{b:+}" for b in call.clamp)
         )
@@ -111,34 +110,72 @@ def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:
     return kept[::-1]
 
 
-def _packing(call: Call) -> str:
-    """All that XNNPACK packs into a layer's weights, apart from the filter and the bias."""
-    source, weight, result = (call.fields[f"{n}_id"] for n in ("input1", "filter", "output"))
+class _Packing(NamedTuple):
+    """How XNNPACK packs a constant, which its weight cache must not confuse with another way."""
+
+    digest: bytes  # of all that goes into the packed weights, apart from the filter
+    is_filter: bool = False
+    is_named_with_bias: bool = False
+
+
+def _packings(call: Call) -> dict[Tensor, _Packing]:
+    if call.kind == "BatchMatrixMultiply":
+        matrix = call.fields["input2_id"]
+        layout = f"{matrix.dtype}{matrix.shape}".encode()
+        return {matrix: _Packing(xxhash.xxh3_128_digest(layout))}
+    if "filter_id" not in call.fields:
+        return {}
+    source, weight, bias, result = (
+        call.fields[f"{name}_id"] for name in ("input1", "filter", "bias", "output")
+    )
     options = [value for value in call.fields.values() if isinstance(value, int)]
-    scales = weight.encoding and weight.encoding.scale.float().numpy().tobytes()
-    types = (source.dtype, source.encoding, result.encoding, weight.shape)
-    return xxhash.xxh3_64_hexdigest(repr((call.kind, options, types)).encode() + (scales or b""))
+    types = (source.dtype, source.encoding, result.dtype, result.encoding, weight.shape)
+    digest = xxhash.xxh3_128(repr((call.kind, options, types)).encode())
+    for part in (weight.encoding and weight.encoding.scale, bias and bias.data):
+        digest.update(b"" if part is None else _bytes_of(part))
+    # With dynamic quantization the cache never sees the bias, and in fp16 it may see a copy.
+    sees_bias = source.dtype != torch.float16 and not isinstance(source.encoding, RowEncoding)
+    packings = {weight: _Packing(digest.digest(), True, bool(bias) and sees_bias)}
+    return packings | ({bias: _Packing(digest.digest())} if bias else {})
+
+
+def _bytes_of(data: torch.Tensor) -> memoryview:
+    return data.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class _Constants:
+    """Names constants so that the runtime's weight cache tells all packings apart.
+
+    The cache is shared by all programs, and keeps packed weights under the filter's name and the
+    bias's. It finds those names by address, and equal bytes in a program's buffer have one address.
+    """
+
     def __init__(self) -> None:
         # Index 0 means that a tensor has no data.
         self.entries = [schema.ConstantDataOffset(0, 0)]
         self.named: dict[str, bytes | memoryview] = {}
+        self._first_use: dict[str, bytes] = {}
 
-    def add(self, data: torch.Tensor, packing: str | None = None) -> int:
-        view = data.contiguous().view(-1).view(torch.uint8).numpy().data
-        # No kernel reads a filter until it is packed, so a filter needs no padding and no copy.
-        raw = view if packing else b"".join([view, _OVERREAD])
-        # The runtime caches packed weights by name across programs, so the name is the content's.
-        key = xxhash.xxh3_128_hexdigest(raw) + (packing or "")
+    def add(self, data: torch.Tensor, packing: _Packing | None = None) -> int:
+        raw: bytes | memoryview = _bytes_of(data)
+        if packing and packing.is_filter:
+            # No kernel reads a filter until it is packed, so it needs no padding and no copy,
+            # unless nothing but its address can tell it from an earlier use.
+            content = xxhash.xxh3_128_hexdigest(raw)
+            use = _OVERREAD if packing.is_named_with_bias else packing.digest
+            if self._first_use.setdefault(content, use) != use:
+                content, raw = f"{content}+", b"".join([raw, use])
+            key = content + packing.digest[:8].hex()
+        else:
+            raw = b"".join([raw, packing.digest if packing else _OVERREAD])
+            key = xxhash.xxh3_128_hexdigest(raw)
         self.named[key] = raw
         self.entries.append(schema.ConstantDataOffset(_NAMED, len(raw), key))
         return len(self.entries) - 1
 
 
 def _value(
-    tensor: Tensor, index: int, flags: int, constants: _Constants, packing: str | None
+    tensor: Tensor, index: int, flags: int, constants: _Constants, packing: _Packing | None
 ) -> Any:
     encoding, data = tensor.encoding, tensor.data
     if encoding is None:

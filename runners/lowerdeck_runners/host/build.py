@@ -38,6 +38,17 @@ class HostRunner(Runner):
         default="native", metadata={"help": "aarch64 cross-builds for Arm Linux, and runs in QEMU"}
     )
     cpu: str = field(default="neoverse-n1", metadata={"help": "QEMU's processor, for aarch64"})
+    loader: Literal["file", "mmap", "buffer"] = field(
+        default="file", metadata={"help": "how `lowerdeck run` has the runtime read the program"}
+    )
+    weight_cache: bool = field(
+        default=False, metadata={"help": "run with XNNPACK's weight cache, as Android and iOS do"}
+    )
+
+    @property
+    def flags(self) -> list[str]:
+        """The runner's arguments that say how to load a program."""
+        return ["--loader", self.loader, "--weight-cache", "on" if self.weight_cache else "off"]
 
     def kernels(self) -> Collection[str]:
         return {name for name in stock.stock_kernels() if is_built_in(name) or _library_of(name)}
@@ -104,7 +115,8 @@ class HostRunner(Runner):
         with tempfile.TemporaryDirectory() as scratch:
             self.build(pte, artifacts, Path(scratch))
             with contextlib.closing(Server(command, Path(scratch), repeat)) as server:
-                return Execution(server.loaded(pte).run(method, inputs), server.figures)
+                outputs = server.loaded(pte, self.flags).run(method, inputs)
+                return Execution(outputs, server.figures)
 
 
 def _host_libraries() -> dict[str, str]:

@@ -1,15 +1,19 @@
 // Runs one method of a .pte on inputs from .npy files. Exits with 1 if that fails, 2 on bad input.
 #include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/data_loader/file_data_loader.h>
+#include <executorch/extension/data_loader/mmap_data_loader.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 #include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/backend/options.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
+#include <list>
 #include <map>
 #include <optional>
 #include <sstream>
@@ -23,16 +27,18 @@
 namespace {
 
 using executorch::aten::ScalarType;
+using executorch::runtime::DataLoader;
 using executorch::runtime::Error;
 using executorch::runtime::EValue;
 using executorch::runtime::HierarchicalAllocator;
+using executorch::runtime::Result;
 using executorch::runtime::Span;
 using executorch::runtime::TensorInfo;
 namespace extension = executorch::extension;
 
 const char* const kUsage =
     "usage: lowerdeck-runner PROGRAM.pte [INPUT.npy]... [--output FOLDER] [--method NAME] "
-    "[--repeat N] [--weights FILE.ptd]\n"
+    "[--repeat N] [--weights FILE.ptd] [--loader file|mmap|buffer] [--weight-cache off|on]\n"
     "       lowerdeck-runner --serve";
 
 // A .ptd without weights. With none at all, a delegate that looks for its weights crashes.
@@ -54,7 +60,8 @@ struct BadInput : std::runtime_error {
 struct Options {
   std::vector<std::string> files;
   std::map<std::string, std::string> flags = {
-      {"--output", ""}, {"--method", "forward"}, {"--repeat", "0"}, {"--weights", ""}};
+      {"--output", ""},  {"--method", "forward"}, {"--repeat", "0"},
+      {"--weights", ""}, {"--loader", "file"},    {"--weight-cache", "off"}};
 };
 
 Options parse(const std::vector<std::string>& words) {
@@ -72,7 +79,10 @@ Options parse(const std::vector<std::string>& words) {
   const std::string& repeat = options.flags["--repeat"];
   const bool is_count = !repeat.empty() && repeat.size() < 10 &&
                         repeat.find_first_not_of("0123456789") == std::string::npos;
-  if (options.files.empty() || !is_count) throw BadInput(kUsage);
+  const std::string &loader = options.flags["--loader"], &cache = options.flags["--weight-cache"];
+  const bool are_choices = (loader == "file" || loader == "mmap" || loader == "buffer") &&
+                           (cache == "off" || cache == "on");
+  if (options.files.empty() || !is_count || !are_choices) throw BadInput(kUsage);
   return options;
 }
 
@@ -158,10 +168,20 @@ void keep_inputs(Options options, size_t outputs) {
   }
 }
 
-std::unique_ptr<executorch::runtime::DataLoader> open_file(const std::string& path) {
-  auto loader = extension::FileDataLoader::from(path.c_str());
+template <typename Loader>
+std::unique_ptr<DataLoader> opened(const std::string& path, Result<Loader> loader) {
   if (!loader.ok()) throw BadInput("cannot read " + path + ": it is missing");
-  return std::make_unique<extension::FileDataLoader>(std::move(*loader));
+  return std::make_unique<Loader>(std::move(*loader));
+}
+
+// It holds for the methods that are loaded from now on.
+void set_weight_cache(bool is_on) {
+  if (!executorch::runtime::get_backend_class("XnnpackBackend")) return;
+  executorch::runtime::BackendOptions<1> options;
+  options.set_option("weight_cache_enabled", is_on);
+  if (executorch::runtime::set_option("XnnpackBackend", options.view()) != Error::Ok) {
+    throw std::runtime_error("XNNPACK has no option for its weight cache");
+  }
 }
 
 // A loaded program. Each method has its own first arena. They share the others, where a program
@@ -170,11 +190,12 @@ class Program {
  public:
   explicit Program(Options options) {
     const std::string &program = options.files[0], &weights = options.flags["--weights"];
+    set_weight_cache(options.flags["--weight-cache"] == "on");
     module_ = std::make_unique<extension::Module>(
-        open_file(program), nullptr, nullptr, nullptr,
+        open(program, options.flags["--loader"]), nullptr, nullptr, nullptr,
         weights.empty()
             ? std::make_unique<extension::BufferDataLoader>(kNoWeights, sizeof kNoWeights)
-            : open_file(weights));
+            : open(weights, options.flags["--loader"]));
     if (module_->load() != Error::Ok) {
       throw BadInput("cannot read " + program + ": it is truncated or not a .pte" +
                      (weights.empty() ? "" : ", or " + weights + " is not its .ptd"));
@@ -190,6 +211,23 @@ class Program {
     std::vector<Span<uint8_t>> arenas;
     std::optional<HierarchicalAllocator> allocator;
   };
+
+  struct alignas(128) Block {
+    char bytes[128];
+  };
+
+  std::unique_ptr<DataLoader> open(const std::string& path, const std::string& loader) {
+    using Mmap = extension::MmapDataLoader;
+    if (loader == "mmap") return opened(path, Mmap::from(path.c_str(), Mmap::MlockConfig::NoMlock));
+    auto file = opened(path, extension::FileDataLoader::from(path.c_str()));
+    if (loader == "file") return file;
+    const size_t size = *file->size();
+    char* bytes = files_.emplace_back(size / sizeof(Block) + 1).front().bytes;
+    if (!std::ifstream(path, std::ios::binary).read(bytes, size)) {
+      throw BadInput("cannot read " + path);
+    }
+    return std::make_unique<extension::BufferDataLoader>(bytes, size);
+  }
 
   // Loading a method sets its buffers to their first values, so all load before any runs.
   void load_those_that_share() {
@@ -216,6 +254,7 @@ class Program {
     }
   }
 
+  std::list<std::vector<Block>> files_;
   std::map<size_t, std::vector<uint8_t>> shared_;
   std::map<std::string, Memory> memories_;
   std::unique_ptr<extension::Module> module_;  // last, so that it goes before its memory does

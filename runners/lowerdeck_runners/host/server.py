@@ -25,10 +25,13 @@ class Server:
         self._process: subprocess.Popen[str] | None = None
         self._loads = 0
 
-    def loaded(self, pte: Pte) -> "Server":
-        """Start on this program, with its mutable buffers at their first values."""
+    def loaded(self, pte: Pte, flags: Sequence[str] = ()) -> "Server":
+        """Start on this program, with its mutable buffers at their first values.
+
+        `flags` tell the runner how to load it.
+        """
         (self._folder / f"{self._loads}.pte").unlink(missing_ok=True)
-        self._pte, self._loads = pte, self._loads + 1
+        self._pte, self._flags, self._loads = pte, flags, self._loads + 1
         (self._folder / f"{self._loads}.pte").write_bytes(pte.data)
         return self
 
@@ -41,6 +44,7 @@ class Server:
         if re.search(r"[\t\r\n]", method):
             raise InputError(f"the host runner takes no tab or line break in a name: {method!r}")
         words = [f"{self._loads}.pte", "--method", method, "--repeat", str(self._repeat), "-o", "."]
+        words += self._flags
         for index, value in enumerate(x for x in inputs if isinstance(x, torch.Tensor)):
             np.save(self._folder / f"input_{index}.npy", tensor_files.as_array(value.contiguous()))
             words.append(f"input_{index}.npy")
