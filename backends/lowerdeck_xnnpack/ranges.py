@@ -1,13 +1,24 @@
-"""Finds the ops whose operands cannot be extreme, which need no guard before XNNPACK's kernels."""
+"""Finds which ops may get extreme operands, and so need a guard around XNNPACK's kernels."""
 
 from torch.fx import Node
 
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import mark
-from lowerdeck.ir.nodes import arg, aten, tensor_inputs
-from lowerdeck.ir.opsets import HEAVY, MOVEMENT, NORMS, RECURRENT, REDUCTIONS
+from lowerdeck.ir.nodes import arg, aten, is_float, tensor_inputs
+from lowerdeck.ir.opsets import (
+    ADAPTIVE_AVERAGES,
+    AVERAGE_POOLS,
+    HEAVY,
+    MAX_POOLS,
+    MOVEMENT,
+    NORMS,
+    RECURRENT,
+    REDUCTIONS,
+)
 
 NOT_HUGE, NOT_ZERO = "xnnpack_not_huge", "xnnpack_not_zero"
+# The operands may not be finite: in fp32 the op gets a guard, and in fp16 it cannot have one.
+GUARDED, NEEDS_FP32 = "xnnpack_guarded", "xnnpack_needs_fp32"
 # A constant beyond this is a mask.
 _HUGE = 1e9
 _NORMS = (*NORMS, aten.batch_norm.default)
@@ -17,9 +28,56 @@ _KEEPING_SIZE = {
     *(*MOVEMENT, *REDUCTIONS, aten.cat.default, aten.clamp.default, aten.neg.default),
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.silu.default),
 }
+# On x86-64, the kernels of these or of their pieces lose a NaN or an infinity.
+_NEED_GUARDS = {
+    *(aten.maximum, aten.minimum, aten.amax, aten.amin, aten.max, aten.min, aten.aminmax),
+    *(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.exp, aten.sqrt, aten.pow),
+    *(
+        op.overloadpacket
+        for ops in (MAX_POOLS, AVERAGE_POOLS, ADAPTIVE_AVERAGES)
+        for op in ops.values()
+    ),
+}
+_SOUND_ONLY_IN_FP32 = {aten.clamp, aten.hardsigmoid, aten.gelu, aten.softplus, aten.log_sigmoid}
+# These can make a NaN or an infinity of ordinary numbers.
+_PARTIAL = {aten.div, aten.reciprocal, aten.log, aten.log1p, aten.sqrt, aten.rsqrt, aten.pow}
 
 
-def mark_ordinary_operands(editor: Editor) -> None:
+def mark_operands(editor: Editor) -> None:
+    _mark_ordinary(editor)
+    _mark_non_finite(editor)
+
+
+def _mark_non_finite(editor: Editor) -> None:
+    """Follows the model's inputs, and results such as `0 / 0`, as far as the next layer."""
+    doubtful: set[Node] = set()
+    for node in editor.graph.nodes:
+        family = getattr(node.target, "overloadpacket", None)
+        is_reached = not doubtful.isdisjoint(node.all_input_nodes)
+        if is_reached and (family in _NEED_GUARDS or node.target is aten.clamp.Tensor):
+            mark(node, GUARDED)
+        if is_reached and (family in _NEED_GUARDS or family in _SOUND_ONLY_IN_FP32):
+            mark(node, NEEDS_FP32)
+        if node.op == "placeholder":
+            is_reached = is_float(node) and node not in editor.constants
+        elif family in _PARTIAL and not _is_defined_everywhere(editor, node):
+            is_reached = True
+        if is_reached and node.target not in (*HEAVY, *RECURRENT):
+            doubtful.add(node)
+
+
+def _is_defined_everywhere(editor: Editor, node: Node) -> bool:
+    if node.target is aten.pow.Tensor_Scalar and arg(node, 1) in range(2**8):
+        return True
+    operand = arg(node, 1 if node.target is aten.div.Tensor else 0)
+    if operand in editor.constants:
+        return bool(editor.constants[operand].all())
+    if isinstance(operand, Node) and operand.target is aten.sqrt.default:
+        operand = arg(operand)
+    return isinstance(operand, Node) and _has_epsilon(editor, operand)
+
+
+def _mark_ordinary(editor: Editor) -> None:
     moderate: set[Node] = set()
 
     def is_moderate(node: Node) -> bool:

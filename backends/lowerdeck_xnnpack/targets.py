@@ -9,6 +9,7 @@ from torch.fx import Node
 from lowerdeck.errors import InputError
 from lowerdeck.formats.schemes import FP16, FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import NORMS, RECURRENT
 from lowerdeck.ir.origin import GivenWeights
@@ -18,7 +19,7 @@ from lowerdeck.target import Target
 from lowerdeck_xnnpack import BACKEND, times
 from lowerdeck_xnnpack.builder import Builder
 from lowerdeck_xnnpack.passes import copy_returned_inputs, fold_input_width
-from lowerdeck_xnnpack.ranges import mark_ordinary_operands
+from lowerdeck_xnnpack.ranges import NEEDS_FP32, mark_operands
 from lowerdeck_xnnpack.rewrites import REWRITES
 from lowerdeck_xnnpack.rules import RULES
 
@@ -27,6 +28,8 @@ DYNAMIC_INT8 = Scheme("dynamic-int8", weights=Weights(8, "channel"), dynamic=Tru
 _BLOCK_MULTIPLE = 32
 # Rounding the operand of one of these to fp16 can move its result by a whole step.
 _ABRUPT = (aten.threshold.default, aten.round.default, aten.round.decimals, aten.div.Tensor_mode)
+# Their fp16 kernels are far off for subnormal numbers, and for large angles.
+_COARSE_IN_FP16 = {aten.log, aten.log2, aten.log10, aten.sin, aten.cos, aten.tan}
 
 
 def _in_blocks(size: int) -> Scheme:
@@ -69,6 +72,9 @@ class XnnpackTarget(Target):
             return (FP32,)
         if node.target in _ABRUPT:
             return (FP32,)
+        is_coarse = getattr(node.target, "overloadpacket", None) in _COARSE_IN_FP16
+        if self.schemes[0].half and (is_coarse or is_marked(node, NEEDS_FP32)):
+            return (FP32,)
         if node.target in RECURRENT and self.schemes[0] is INT8:
             # Rounding the state at each step adds up, so only the matrix products are int8.
             return (DYNAMIC_INT8, FP32)
@@ -89,7 +95,7 @@ class XnnpackTarget(Target):
         return (FP32,)
 
     def prepare(self, editor: Editor) -> None:
-        mark_ordinary_operands(editor)
+        mark_operands(editor)
         if self.schemes[0] is INT8:
             fold_input_width(editor)
 
@@ -99,7 +105,7 @@ class XnnpackTarget(Target):
 
     def prepare_as_fallback(self, editor: Editor) -> None:
         """The first convolution is the other target's, so its width stays as it is."""
-        mark_ordinary_operands(editor)
+        mark_operands(editor)
 
     def builder(self) -> Builder:
         return Builder()

@@ -13,14 +13,13 @@ from lowerdeck.ir.shapes import is_static
 from lowerdeck.rules import Op, Rules
 from lowerdeck_xnnpack import ranges
 from lowerdeck_xnnpack.builder import Builder, like
+from lowerdeck_xnnpack.rules import guards
 from lowerdeck_xnnpack.rules.layers import clamp_of, require_float, require_rescale
-from lowerdeck_xnnpack.serialize import Tensor
 
 ELEMENTWISE_RULES = rules = Rules()
 
 # Beyond these, sigmoid is 0 or 1 in fp32, and GELU is within 1e-4 of 0.
 _SIGMOID_FLAT, _GELU_FLAT = 128.0, 4.0
-_LARGEST_SQUARE = 2.0**125
 _UNARY = {
     aten.tanh.default: "Tanh",
     aten.hardswish.default: "Hardswish",
@@ -30,17 +29,11 @@ _UNARY = {
 _FLOAT_UNARY = {
     aten.floor.default: "Floor",
     aten.ceil.default: "Ceiling",
-    aten.sqrt.default: "SquareRoot",
-    aten.exp.default: "Exp",
     aten.log.default: "Log",
     aten.sin.default: "Sin",
     aten.cos.default: "Cos",
 }
-_FLOAT_BINARY = {
-    aten.maximum.default: "Maximum",
-    aten.minimum.default: "Minimum",
-    aten._prelu_kernel.default: "PReLU",
-}
+_EXTREMES = {aten.maximum.default: "Maximum", aten.minimum.default: "Minimum"}
 
 
 @rules.add(*_UNARY)
@@ -54,8 +47,21 @@ def float_unary(op: Op, out: Builder) -> None:
     out.unary(_FLOAT_UNARY[op.target], out.read(op, op.input), out.write(op))
 
 
-def _clamped(out: Builder, x: Tensor, low: float, high: float) -> Tensor:
-    return out.unary("Clamp", x, like(x, x.shape), clamp=(low, high))
+@rules.add(aten.exp.default)
+def exp(op: Op, out: Builder) -> None:
+    require_float(op)
+    x = out.read(op, op.input)
+    out.alias(op, guards.with_nans_of(op, out, out.unary("Exp", x, out.write(op)), x))
+
+
+@rules.add(aten.sqrt.default)
+def sqrt(op: Op, out: Builder) -> None:
+    require_float(op)
+    x = out.read(op, op.input)
+    if guards.is_needed(op):
+        out.alias(op, guards.square_root(op, out, x))
+    else:
+        out.unary("SquareRoot", x, out.write(op))
 
 
 @rules.add(aten.sigmoid.default)
@@ -63,7 +69,7 @@ def sigmoid(op: Op, out: Builder) -> None:
     x = out.read(op, op.input)
     if x.dtype == torch.float32 and not is_marked(op.node, ranges.NOT_HUGE):
         # A kernel gives NaN for numbers as large as a mask's.
-        x = _clamped(out, x, -_SIGMOID_FLAT, _SIGMOID_FLAT)
+        x = guards.clamped(out, x, -_SIGMOID_FLAT, _SIGMOID_FLAT)
     out.unary("Sigmoid", x, out.write(op))
 
 
@@ -76,7 +82,7 @@ def rsqrt(op: Op, out: Builder) -> None:
         return
     # That kernel gives NaN for zero, and the square root's does for infinity.
     require(not op.scheme.half, "XNNPACK's fp16 kernels give NaN at an end of its range")
-    x = _clamped(out, x, -math.inf, _LARGEST_SQUARE)
+    x = guards.clamped(out, x, -math.inf, guards.LARGEST_SQUARE)
     one, root = out.constant(op, torch.ones([])), out.unary("SquareRoot", x, like(x, x.shape))
     out.add("Div", input1_id=one, input2_id=root, output_id=out.write(op))
 
@@ -86,7 +92,7 @@ def gelu(op: Op, out: Builder) -> None:
     x, by_tanh = out.read(op, op.input), op.approximate == "tanh"
     if by_tanh and x.dtype == torch.float16:
         # The kernel's tanh stops short of -1, so its result would grow with the operand.
-        x = _clamped(out, x, -_GELU_FLAT, math.inf)
+        x = guards.clamped(out, x, -_GELU_FLAT, math.inf)
     out.unary("ApproxGelu" if by_tanh else "Gelu", x, out.write(op))
 
 
@@ -137,15 +143,18 @@ def divide(op: Op, out: Builder) -> None:
     _binary(op, out, "Div")
 
 
-@rules.add(*_FLOAT_BINARY)
-def float_binary(op: Op, out: Builder) -> None:
+@rules.add(*_EXTREMES)
+def maximum_or_minimum(op: Op, out: Builder) -> None:
     require_float(op)
-    _binary(
-        op,
-        out,
-        _FLOAT_BINARY[op.target],
-        "weight" if op.target is aten._prelu_kernel.default else "other",
-    )
+    first, second, result = out.read(op, op.input), out.read(op, op.other), out.write(op)
+    out.add(_EXTREMES[op.target], input1_id=first, input2_id=second, output_id=result)
+    out.alias(op, guards.with_nans_of(op, out, result, first, second))
+
+
+@rules.add(aten._prelu_kernel.default)
+def prelu(op: Op, out: Builder) -> None:
+    require_float(op)
+    _binary(op, out, "PReLU", "weight")
 
 
 @rules.add(aten._to_copy.default)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import require
+from lowerdeck.formats.encodings import WeightEncoding
 from lowerdeck.ir.axes import (
     gathered,
 )
@@ -16,6 +17,7 @@ from lowerdeck.ir.shapes import example_size, is_static
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
 from lowerdeck_xnnpack.builder import Builder, like
+from lowerdeck_xnnpack.rules import guards
 from lowerdeck_xnnpack.serialize import Tensor
 
 LAYER_RULES = rules = Rules()
@@ -59,6 +61,11 @@ def _weights(
         for extreme in scale.aminmax() if op.output.encoding else ():
             require_rescale(op, op.input.encoding.scale * extreme.item())
     bias = op.bias and out.constant(op, op.bias.data, op.bias.encoding)
+    if op.output.encoding and not bias:
+        # The weight cache tells the uses of one filter apart by their biases.
+        scales = encoding.scale.flatten() * op.input.encoding.scale
+        zeros = torch.zeros(len(scales), dtype=torch.int32)
+        bias = out.constant(op, zeros, WeightEncoding(torch.int32, 32, scales))
     return {"filter_id": out.constant(op, data, encoding), "bias_id": bias}
 
 
@@ -152,6 +159,7 @@ def softmax(op: Op, out: Builder) -> None:
 
 
 def _pool(
+    op: Op,
     out: Builder,
     kind: str,
     source: Tensor,
@@ -162,8 +170,17 @@ def _pool(
     padding: dict[str, int],
 ) -> Tensor:
     require(math.prod(kernel) > 1, "XNNPACK's pooling window must be larger than 1x1")
-    window = _pair("pooling", kernel) | _pair("stride", stride) | _pair("dilation", gaps)
-    return out.unary(kind, source, result, **window, **padding)
+    window = _pair("pooling", kernel) | _pair("stride", stride) | padding
+    out.unary(kind, source, result, **window, **_pair("dilation", gaps))
+    if not guards.is_needed(op):
+        return result
+    require(max(gaps) <= 1, "XNNPACK's dilated pooling could drop a NaN")
+
+    def average(x: Tensor) -> Tensor:
+        means = like(result, result.shape)
+        return out.unary("AvgPooling2d", x, means, **window, **_pair("dilation", (0, 0)))
+
+    return guards.with_nans_of_windows(op, out, result, source, average)
 
 
 @rules.add(aten.max_pool2d.default, channels_last=True, shares_scale=True)
@@ -174,9 +191,8 @@ def max_pool(op: Op, out: Builder) -> None:
         window = (op.kernel_size, op.stride, op.padding, op.dilation)
         ends = list(map(end_padding, op.input.shape[1:3], op.output.shape[1:3], *window))
     source, padding = out.read(op, op.input), _padding(*op.padding, *ends)
-    _pool(
-        out, "MaxPooling2d", source, out.write(op), op.kernel_size, op.stride, op.dilation, padding
-    )
+    window = (op.kernel_size, op.stride, op.dilation, padding)
+    out.alias(op, _pool(op, out, "MaxPooling2d", source, out.write(op), *window))
 
 
 @rules.add(aten.avg_pool2d.default, channels_last=True)
@@ -184,16 +200,8 @@ def avg_pool(op: Op, out: Builder) -> None:
     require_float(op)
     require(not op.count_include_pad or not any(op.padding), "XNNPACK does not count the padding")
     source = out.read(op, op.input)
-    _pool(
-        out,
-        "AvgPooling2d",
-        source,
-        out.write(op),
-        op.kernel_size,
-        op.stride,
-        (0, 0),
-        _padding(*op.padding),
-    )
+    window = (op.kernel_size, op.stride, (0, 0), _padding(*op.padding))
+    out.alias(op, _pool(op, out, "AvgPooling2d", source, out.write(op), *window))
 
 
 def _gathered(op: Op, out: Builder) -> Tensor:
@@ -225,6 +233,7 @@ def amax(op: Op, out: Builder) -> None:
     before, size, _, after = source.shape
     require(isinstance(size, int), "XNNPACK cannot take the maximum over a dynamic size")
     result = _pool(
+        op,
         out,
         "MaxPooling2d",
         source,
