@@ -15,7 +15,7 @@ from torch import nn
 import lowerdeck
 from benchmarks.models import Workload
 from lowerdeck import registry
-from lowerdeck.pte import Pte, exir, is_built_in, kernel_name
+from lowerdeck.pte import Pte, is_built_in, kernel_name, schema
 from lowerdeck.util.compare import snr_db
 
 # ExecuTorch's own, and ours without and with its check.
@@ -90,13 +90,13 @@ def measure(target: str, work: Workload, flow: Flow) -> Result:
     kernels = [
         kernel_name(plan.operators[call.op_index])
         for call in calls
-        if isinstance(call, exir.schema.KernelCall)
+        if isinstance(call, schema.KernelCall)
     ]
     return Result(
         seconds,
         peak,
         lowered.buffer,
-        sum(isinstance(call, exir.schema.DelegateCall) for call in calls),
+        sum(isinstance(call, schema.DelegateCall) for call in calls),
         sum(not is_built_in(name) for name in kernels),
         ratio,
         peer_of(target).cost(target, lowered),

@@ -12,7 +12,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.ir.tracer import emit
 from lowerdeck.kernel_calls import HIGHEST, LOWEST, KernelCalls
-from lowerdeck.pte import exir
+from lowerdeck.pte import kernel_of
 from lowerdeck.rules import Op
 from lowerdeck_cadence import NAMESPACE
 from lowerdeck_cadence.limits import broken_limit, require_within_limits
@@ -26,7 +26,7 @@ class Builder(KernelCalls):
         self._kernels = kernels
 
     def has(self, kernel: Any) -> bool:
-        return exir.kernel_name(kernel) in self._kernels
+        return kernel_of(kernel) in self._kernels
 
     def finished(self, op: Op, result: Tensor) -> Tensor:
         """A range is calibrated after its clamp, so saturating has nearly always done that."""
@@ -38,10 +38,10 @@ class Builder(KernelCalls):
 def call(kernel: Any, shape: Sequence[int], *arguments: Any) -> Tensor:
     """Record a call that gives int8, or refuse the op if HiFi would get the call wrong."""
     result = TensorType(tuple(shape), torch.int8)
-    require_within_limits(exir.kernel_name(kernel), result, *arguments)
+    require_within_limits(kernel_of(kernel), result, *arguments)
     return kernel_calls.call(kernel, shape, *arguments)
 
 
 def is_within_limits(kernel: Any, shape: Sequence[int], *arguments: Any) -> bool:
     result = TensorType(tuple(shape), torch.int8)
-    return broken_limit(exir.kernel_name(kernel), result, *arguments) is None
+    return broken_limit(kernel_of(kernel), result, *arguments) is None

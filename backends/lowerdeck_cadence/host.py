@@ -11,7 +11,7 @@ from torch.fx import Node
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten, is_tensor, leaves, map_nested, parameters
 from lowerdeck.ir.tracer import emit
-from lowerdeck.pte import exir
+from lowerdeck.pte import kernel_of
 from lowerdeck.rewrites import Rewrites
 from lowerdeck_cadence.limits import MOST_JOINED, PORTABLE_MEAN_RANK, require_within_limits
 
@@ -41,7 +41,7 @@ def check(node: Node) -> None:
         given = map_nested(lambda a: a.meta["val"] if isinstance(a, Node) else a, node.args)
         rest = parameters(node.target)[len(given) :]
         arguments = (*given, *(node.kwargs.get(name, default) for name, default, _ in rest))
-        kernel = exir.kernel_name(_RUN_AS.get(node.target, node.target))
+        kernel = kernel_of(_RUN_AS.get(node.target, node.target))
         require_within_limits(kernel, node.meta["val"], *arguments)
 
 

@@ -10,7 +10,7 @@ from lowerdeck.errors import InputError
 from lowerdeck.formats.schemes import Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.passes.lone_movement import release_lone_movement
-from lowerdeck.pte import exir
+from lowerdeck.pte.calls import ROW_MAJOR_KERNEL
 from lowerdeck.target import Target
 from lowerdeck_cortex_m import BACKEND, Cpu
 from lowerdeck_cortex_m.builder import Builder
@@ -52,5 +52,5 @@ class CortexMTarget(Target):
 
     def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
         """Inputs are taken contiguous: turning one in int8 costs a quarter of doing so in float."""
-        own = set(KERNELS.kernels) - {exir.kernel_name(exir.TO_DIM_ORDER)}
+        own = set(KERNELS.kernels) - {ROW_MAJOR_KERNEL}
         return own if of_runner is None else own.intersection(of_runner)

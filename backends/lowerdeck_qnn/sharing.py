@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lowerdeck.errors import LoweringError, Refusal
-from lowerdeck.pte import Pte, exir
+from lowerdeck.pte import Pte, schema
+from lowerdeck.pte.container import read_pte, write_pte
 from lowerdeck.target import Delegate
 from lowerdeck_qnn.graph import Graph
 
@@ -53,19 +54,19 @@ def unshared(pte: Pte, artifacts: Mapping[str, bytes]) -> Pte:
     """The program with each shared context replaced by the method's own."""
     if not any(name.endswith(_SUFFIX) for name in artifacts):
         return pte
-    file = exir.deserialize(pte.data)
+    file = read_pte(pte.data)
     shared, own = file.program.backend_delegate_data, list[object]()
     for plan in file.program.execution_plan:
         for delegate in plan.delegates:
             blob = shared[delegate.processed.index].data
             delegate.processed = replace(delegate.processed, index=len(own))
             own.append(
-                exir.schema.BackendDelegateInlineData(
+                schema.BackendDelegateInlineData(
                     artifacts.get(_artifact_name(blob, plan.name), blob)
                 )
             )
     file.program.backend_delegate_data = own
-    return Pte(exir.reserialize(file))
+    return Pte(write_pte(file))
 
 
 def _artifact_name(shared: bytes, method: str) -> str:

@@ -1,24 +1,23 @@
 """Writes a subgraph in the format that ExecuTorch's `XnnpackBackend` reads."""
 
-import functools
-import math
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, NamedTuple, Union, get_origin, get_type_hints
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
-from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
-    serialize_xnnpack_binary,
-)
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, RowEncoding, WeightEncoding
 from lowerdeck.formats.weights import packed_nibbles
 from lowerdeck.ir.shapes import example_size
+from lowerdeck.pte.flatbuffer import ALIGNMENT, Schema, aligned
 from lowerdeck.target import Delegate
 
+schema = Schema("backends/xnnpack/serialization/schema.fbs")
+# A tag, its own size, and the offset and size of the flatbuffer and of the constants after it.
+_HEADER = struct.Struct("<4x4sHIIIQ")
 _NO_ID = 2**32 - 1
 _INPUT, _OUTPUT = 1, 2
 _MAX_EXTERNALS = 4096
@@ -26,6 +25,7 @@ _MAX_EXTERNALS = 4096
 _NAMED = 2**64 - 1
 # Kernels may read this far past the end of a tensor.
 _OVERREAD = bytes(16)
+_ARENA_OVERREAD = 64  # as much as ExecuTorch's own plans leave
 _Type = schema.XNNDatatype
 
 
@@ -61,9 +61,7 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
             for name, v in call.fields.items()
         }
         packings |= _packings(call)
-        bounds = call.clamp and schema.OutputMinMax(
-            *(b if math.isfinite(b) else f"{b:+}" for b in call.clamp)
-        )
+        bounds = call.clamp and schema.OutputMinMax(*call.clamp)
         nodes.append(schema.XNode(getattr(schema, f"XNN{call.kind}")(**given), len(nodes), bounds))
     constants = _Constants()
     values = []
@@ -74,31 +72,10 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
         "0", nodes, values, len(externals), list(range(len(inputs))),
         list(range(len(inputs), len(externals))), constants.entries,
     )  # fmt: skip
-    blob = serialize_xnnpack_binary(schema.XNNGraph(**_as_json(graph)), bytearray())
-    return Delegate("XnnpackBackend", blob, named_data=constants.named)
-
-
-def _as_json(value: Any) -> Any:
-    """ExecuTorch's own encoder reads a class's type hints anew for each field of each object."""
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if not is_dataclass(value):
-        return value
-    members: dict[str, Any] = {}
-    kind: Any = type(value)
-    for name, member in vars(value).items():
-        members[name] = _as_json(member)
-        if name in _unions(kind):
-            members[f"{name}_type"] = type(member).__name__
-    return members
-
-
-@functools.cache
-def _unions(kind: Any) -> set[str]:
-    """A flatbuffer's JSON names the type of these. The schema gives their own types as strings."""
-    hints = get_type_hints(kind)
-    quoted = (each.name for each in fields(kind) if isinstance(each.type, str))
-    return {name for name in quoted if get_origin(hints[name]) is Union}
+    start, body = aligned(_HEADER.size, ALIGNMENT), schema.write(graph)
+    header = _HEADER.pack(b"XH00", _HEADER.size, start, len(body), start + len(body), 0)
+    blob = header.ljust(start, b"\0") + body
+    return Delegate("XnnpackBackend", blob, named_data=constants.named, overread=_ARENA_OVERREAD)
 
 
 def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:
@@ -152,7 +129,7 @@ class _Constants:
 
     def __init__(self) -> None:
         # Index 0 means that a tensor has no data.
-        self.entries = [schema.ConstantDataOffset(0, 0)]
+        self.entries = [schema.ConstantDataOffset(0, 0, "")]
         self.named: dict[str, bytes | memoryview] = {}
         self._first_use: dict[str, bytes] = {}
 
@@ -191,7 +168,7 @@ def _value(
         assert data is not None
         kind, scales = _Type.xnn_datatype_qbint4, encoding.scale
         block, stored = data.shape[1] // scales.shape[1], constants.add(scales.bfloat16())
-        quantization = schema.PerChannelGroupQuant([], 0, block, None, stored, scales.numel())
+        quantization = schema.PerChannelGroupQuant([], 0, block, stored, scales.numel())
     else:
         kind = getattr(_Type, f"xnn_datatype_qcint{encoding.bits}")
         axis = encoding.scale.shape.index(encoding.scale.numel())

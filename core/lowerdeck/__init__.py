@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lowerdeck import constants, passes
     from lowerdeck.api import lower
     from lowerdeck.lowered import Lowered
-    from lowerdeck.passes.manager import PassManager
+    from lowerdeck.passes.public_manager import PassManager
     from lowerdeck.report import Report
 
 __all__ = [
@@ -48,7 +48,7 @@ keep_old_names(
         "hybrid": "lowerdeck.execute.hybrid",
         "limits": "lowerdeck.util.limits",
         "manifest": "lowerdeck.pte.manifest",
-        "pass_manager": "lowerdeck.passes.manager",
+        "pass_manager": "lowerdeck.passes.public_manager",
         "placement": "lowerdeck.formats.placement",
         "progress": "lowerdeck.util.progress",
         "quantize.encodings": "lowerdeck.formats.encodings",
@@ -64,7 +64,12 @@ keep_old_names(
 )
 
 # Loaded on first use, so that `lowerdeck --help` does not import torch.
-_HOMES = {"lower": "api", "Lowered": "lowered", "PassManager": "passes.manager", "Report": "report"}
+_HOMES = {
+    "lower": "api",
+    "Lowered": "lowered",
+    "PassManager": "passes.public_manager",
+    "Report": "report",
+}
 
 
 def __getattr__(name: str) -> Any:

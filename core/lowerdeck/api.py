@@ -42,7 +42,7 @@ from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
 from lowerdeck.util.replay import replayable
 from lowerdeck.util.stopwatch import Stopwatch
-from lowerdeck.verify.export_check import require_state_in_buffers
+from lowerdeck.verify.export_check import guards_against_one, require_state_in_buffers
 
 Model = torch.nn.Module | ExportedProgram
 
@@ -167,6 +167,10 @@ def lower(
             modules[name],
             slots[name],
         )
+        if verify is not False and (module := modules[name]) and (example := examples[name]):
+            with stage("verify"):
+                found = guards_against_one(module, sources[name], example)
+                methods[name].guards.on_runtime += found
 
     def emit() -> Program:
         program = Program(methods, stopwatch, external_weights, constant_methods)

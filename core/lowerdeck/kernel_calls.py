@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from executorch.exir.memory import alloc
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.ir.tracer import Traced, Tracer, emit, emit_typed, unfolded
+from lowerdeck.pte import calls
 from lowerdeck.rules import Op, Rules, Value
 from lowerdeck.target import Delegate, Partition
 
@@ -50,9 +50,7 @@ class KernelCalls:
         """Planned memory that one call may use as it likes."""
         if self._tracer is None:
             return torch.empty(size, dtype=torch.uint8, device="meta")
-        return self._tracer.record(
-            alloc, (((size,), torch.uint8),), {}, TensorType((size,), torch.uint8)
-        )
+        return self._tracer.record(calls.scratch, (size,), {}, TensorType((size,), torch.uint8))
 
     def finished(self, op: Op, result: Tensor) -> Tensor:
         """For what a backend does to every op's output."""

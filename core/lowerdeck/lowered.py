@@ -19,7 +19,7 @@ from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import flatten_inputs, named_call
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.subgraphs import real_subgraph
-from lowerdeck.pte import choose_method, companions, exir
+from lowerdeck.pte import choose_method, companions
 from lowerdeck.recovery.tally import Metric
 from lowerdeck.report import Check, Evaluation
 from lowerdeck.util.lock import TORCH
@@ -50,6 +50,8 @@ class Lowered:
         """Write the .pte, with any .ptd and artifacts beside it. A failure changes no file."""
         others = {}
         if etrecord is not None:
+            from lowerdeck.pte import exir
+
             programs = {name: m.with_debug_handles() for name, m in self._methods.items()}
             others[Path(etrecord)] = exir.etrecord(programs, self._program.emit())
         companions.save(Path(path), self.buffer, self.weights, self.artifacts, others)
@@ -166,6 +168,8 @@ class Lowered:
     @functools.cached_property
     def edge(self) -> Any:
         """An `EdgeProgramManager` in which each delegate holds its partition's real subgraph."""
+        from lowerdeck.pte import exir
+
         with TORCH:
             programs = {
                 name: m.pipeline.emit(m.plan, functools.partial(real_subgraph, m.plan.editor))

@@ -34,7 +34,7 @@ from lowerdeck.pipeline import frontend
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.summary import fallbacks_of
 from lowerdeck.pipeline.target_choice import as_target
-from lowerdeck.pte import exir, foreign_flow
+from lowerdeck.pte import exir, foreign_flow, kernel_of
 from lowerdeck.quantize import pt2e
 from lowerdeck.report import Check, Fallback, Repair, grouped
 from lowerdeck.target import Target
@@ -140,7 +140,7 @@ class Partitioner(theirs.Partitioner):
         present = list(dict.fromkeys(calls.values()))
         if is_edge(ep):
             # At the end, ExecuTorch raises for each op that was kept whole and is still there.
-            return present, lambda node: exir.kernel_name(_aten_op(node)) not in stock_kernels()
+            return present, lambda node: kernel_of(_aten_op(node)) not in stock_kernels()
         if calls and ep not in self._taken:
             claims = self._grouping(ep).claims
             self._taken[ep] = {member.name for claim in claims for member in claim.members}

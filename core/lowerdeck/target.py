@@ -72,6 +72,8 @@ class Delegate:
     kernel_calls: Callable[[Tracer, Sequence[Any]], Sequence[Any]] | None = None
     # Whether it takes its int64 inputs, which must then be indices, as int32.
     narrows_int64: bool = False
+    # How many bytes it may read past the end of a tensor, which each arena then ends with.
+    overread: int = 0
     # What the program calls in its place, if `Target.link` has made one that shares weights or
     # holds state. Checks that run one partition on given values still use this one.
     twin: "Delegate | None" = None

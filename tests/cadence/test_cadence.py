@@ -10,7 +10,7 @@ import lowerdeck
 from benchmarks.models import workload
 from examples import digits
 from lowerdeck import InputError, LoweringError, UnsupportedError
-from lowerdeck.pte import Pte, exir, is_built_in, kernel_name
+from lowerdeck.pte import Pte, is_built_in, kernel_name, schema
 from lowerdeck.suite.cases.tools import Lambda, trained
 from lowerdeck_cadence import CadenceTarget
 from lowerdeck_cadence.cores import kernels_of
@@ -33,7 +33,7 @@ MODELS = [f"model/{n}" for n in ("classifier_channels_last", "inverted_residual"
 def calls(lowered):
     plan = Pte(lowered.buffer).plans["forward"]
     found = [each.instr_args for each in plan.chains[0].instructions]
-    kernels = [plan.operators[c.op_index] for c in found if isinstance(c, exir.schema.KernelCall)]
+    kernels = [plan.operators[c.op_index] for c in found if isinstance(c, schema.KernelCall)]
     return Counter(kernel_name(op).partition("::")[2].partition(".")[0] for op in kernels)
 
 

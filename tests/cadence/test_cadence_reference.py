@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lowerdeck
-from lowerdeck.pte import exir
+from lowerdeck.pte import kernel_of
 from lowerdeck.suite.cases.tools import Lambda, trained
 from lowerdeck_cadence import CadenceTarget
 from toolkit import assert_matches
@@ -26,7 +26,7 @@ class OnReference(torch.fx.Interpreter):
         names = [formal.name for formal in op._schema.arguments]
         named = {formal.name: formal.default_value for formal in op._schema.arguments}
         named |= dict(zip(names, args, strict=False)) | kwargs
-        self.calls.append((exir.kernel_name(op).partition("::")[2].partition(".")[0], dict(named)))
+        self.calls.append((kernel_of(op).partition("::")[2].partition(".")[0], dict(named)))
         if "out_multiplier" in named:
             # The reference negates it. So does the C++, but there 1 << 31 is negative too.
             named["out_multiplier"] *= -1

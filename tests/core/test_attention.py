@@ -9,8 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import lowerdeck
-from lowerdeck.pte import Pte
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import Pte, schema
 from lowerdeck.pte.registered import CACHE_KERNELS, load_llm_kernels
 from lowerdeck_runners.llm.runner import LlmRunner
 from toolkit import assert_matches

@@ -19,7 +19,8 @@ from lowerdeck import ExecutionError, InputError, registry
 from lowerdeck.execute import hybrid, loading, stock
 from lowerdeck.execute.batches import calls_in
 from lowerdeck.execute.tensor_files import CalibrationFiles
-from lowerdeck.pte import Pte, exir, weights_file
+from lowerdeck.pte import Pte, weights_file
+from lowerdeck.pte.container import read_pte, write_pte
 from toolkit import ROOT, Lambda, export, mlp
 
 
@@ -63,9 +64,9 @@ class Scaled(nn.Module):
 def test_run_refuses_to_guess(cli, tmp_path):
     lowered = difference()
     lowered.save("m.pte")
-    file = exir.deserialize(lowered.buffer)
-    file.named_data.pte_data.pop("lowerdeck.input_names")
-    (tmp_path / "nameless.pte").write_bytes(exir.reserialize(file))
+    file = read_pte(lowered.buffer)
+    file.named_data.pop("lowerdeck.input_names")
+    (tmp_path / "nameless.pte").write_bytes(write_pte(file))
     np.savez("unknown.npz", p=A, q=B, r=C)
     np.savez("labels.npz", a=A, b=B, labels=C)
     np.savez("twice.npz", a=A, A=B, c=C)
@@ -272,9 +273,9 @@ def test_file_that_is_no_exported_program_is_named(cli, save, message):
 
 def without_notes(pte):
     """As the stock flow writes one: nothing says that the delegate's weights are elsewhere."""
-    file = exir.deserialize(pte)
-    file.named_data = None
-    return exir.reserialize(file)
+    file = read_pte(pte)
+    file.named_data = {}
+    return write_pte(file)
 
 
 def test_missing_weights_are_an_error(cli, tmp_path):

@@ -1,22 +1,15 @@
 """Each quicker way to do a step of lowering gives what the plain way does."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
-from executorch.exir import memory
-from torch import nn
 
-import lowerdeck
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.pte import exir
 from lowerdeck.quantize.histogram import BINS, Histogram
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util import pieces
-from toolkit import lowered_case, target_or_skip
 
 
 @pytest.mark.parametrize("shape", [(5,), (700, 301), (1, 1, 3, 200_001), (3, 50_000, 2)])
@@ -49,30 +42,6 @@ def test_histogram_counts_as_numpy_does_while_its_range_grows(scale):
 def test_histogram_keeps_a_constant_batch_in_its_own_bin(constant):
     found, expected = histogram_of([torch.full([100], constant), torch.tensor([-1.0, 2.0])])
     assert np.array_equal(found, expected)
-
-
-class WritesToAReshapedBuffer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("state", torch.arange(6.0))
-
-    def forward(self, x):
-        before = self.state.reshape(2, 3)
-        self.state.add_(x.reshape(-1).sin().reshape(3, 2).cos().reshape(-1))
-        return (before * 2).reshape(-1)
-
-
-@pytest.mark.parametrize("case", ["model/encoder", "layer/gru", None])
-def test_the_emitter_writes_the_same_file_without_our_shortcuts(monkeypatch, case):
-    if case:
-        lowered = lowered_case(case, target_or_skip("cadence-int8"))[0]
-    else:
-        model = WritesToAReshapedBuffer()
-        lowered = lowerdeck.lower(model, (torch.randn(2, 3),), keep_on_host=[model])
-    called = (node.target for node in lowered._emit().exported_program().graph.nodes)
-    assert memory.view in called
-    monkeypatch.setattr(exir, "taking_shortcuts", contextlib.nullcontext)
-    assert exir.bytes_of(lowered._emit()) == lowered.buffer
 
 
 def test_remembered_types_tell_sizes_apart_and_never_share_a_length_from_the_data():

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from executorch.extension.pybindings import portable_lib
 from torch import nn
 
 import lowerdeck
 from lowerdeck import registry
 from lowerdeck.errors import InputError, VerificationError
 from lowerdeck.execute import loading
-from lowerdeck.pte import Pte, exir
+from lowerdeck.ir.state import is_shared
+from lowerdeck.pte import Pte, emitter
+from lowerdeck.pte.registered import python_runtime
 from lowerdeck.pte.state_arena import StateArena
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck.util.compare import snr_db
@@ -68,14 +71,32 @@ def test_calibration_sees_what_another_method_has_left():
 
 def test_verify_notices_state_that_is_not_shared(monkeypatch):
     def apart(programs):
-        return {
-            name: StateArena(1024, dict.fromkeys(each.graph_signature.buffers, 256 * index))
-            for index, (name, each) in enumerate(programs.items())
-        }
+        graphs = enumerate(each.graph for each in programs.values())
+        return StateArena(
+            1024, {n: 256 * i for i, each in graphs for n in each.nodes if is_shared(n)}
+        )
 
-    monkeypatch.setattr(exir, "state_arenas", apart)
+    monkeypatch.setattr(emitter, "state_arena", apart)
     with pytest.raises(VerificationError, match="output 0 of step"):
         lower(methods()).verify()
+
+
+@pytest.mark.parametrize("first", [0.0, 0.5])
+def test_a_method_that_loads_late_keeps_the_state(first):
+    models = methods(first)
+    # ExecuTorch's `Program` shares its arenas, and loads each method when it is first asked for.
+    program = python_runtime().load_program(lower(models).buffer)
+    for name in ("step", "read", "fill", "read"):
+        assert snr_db(program.load_method(name).execute([X])[0], models[name](X).detach()) > 80
+
+
+def test_a_module_with_arenas_for_each_method_refuses_only_shared_state():
+    counter = Lambda(lambda x, total: total.add_(x) * 1, total=torch.ones(4, 16))
+    data = lower(methods() | {"count": counter}).buffer
+    module = portable_lib._load_for_executorch_from_buffer(data)
+    assert [module.run_method("count", [X])[0].sum().round() for _ in range(2)] == [64, 64]
+    with pytest.raises(RuntimeError):
+        module.run_method("read", [X])
 
 
 def test_a_method_leaves_the_state_of_another_alone():

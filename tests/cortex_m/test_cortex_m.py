@@ -11,7 +11,7 @@ from cortex_m_oracle import on_oracle
 from lowerdeck import InputError, UnsupportedError
 from lowerdeck.diagnose.layer_costs import layer_costs
 from lowerdeck.diagnose.request import Request
-from lowerdeck.pte import Pte, describe_value, exir, kernel_name, shortcuts
+from lowerdeck.pte import Pte, describe_value, kernel_name, schema
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_cortex_m import CortexMTarget
@@ -46,7 +46,7 @@ def calls(lowered):
 
 
 def is_tensor(value):
-    return isinstance(value, exir.schema.Tensor)
+    return isinstance(value, schema.Tensor)
 
 
 @pytest.mark.parametrize("case", [*CONV3D[::4], "model/inverted_residual", "model/text"])
@@ -95,14 +95,6 @@ def test_calls_are_ones_that_the_oracle_takes(model, shapes):
     lowered = lowered_and_verified(model, *inputs, target=TARGET)
     assert not lowered.report.fallbacks
     torch.testing.assert_close(lowered.run(*inputs), on_oracle(lowered, *inputs), rtol=0, atol=0)
-
-
-def test_program_is_emitted_without_a_second_trace_and_is_the_same(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(shortcuts, "ExportPass", lambda: pytest.fail("it was traced again"))
-        lowered = lowered_case("model/inverted_residual", TARGET)[0]
-    monkeypatch.setattr(shortcuts, "_has_plain_type", lambda node: False)
-    assert exir.bytes_of(lowered._emit()) == lowered.buffer
 
 
 def test_one_row_is_given_to_cmsis_nn_as_a_column():

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import torch
 
-from lowerdeck.pte import exir
+from lowerdeck.pte.container import read_pte, write_pte
 from lowerdeck_runners.host.build import HostRunner
 from lowerdeck_runners.host.server import Server
 from streaming import assert_shares_state
@@ -38,9 +38,9 @@ def test_runner_needs_no_python_and_links_only_what_it_must(cli, tmp_path):
     )
     np.save(tmp_path / "output_0.npy", inputs[0])
     assert "would overwrite the input" in run("output_0.npy", "--output", ".").stderr
-    bare = exir.deserialize(lowered.buffer)
-    bare.named_data = None  # as in a stock program
-    (tmp_path / "bare.pte").write_bytes(exir.reserialize(bare))
+    bare = read_pte(lowered.buffer)
+    bare.named_data = {}  # as in a stock program
+    (tmp_path / "bare.pte").write_bytes(write_pte(bare))
     for name in ("m.pte", "bare.pte"):
         done = subprocess.run(
             [program, name, "x.npy"], cwd=tmp_path, capture_output=True, text=True

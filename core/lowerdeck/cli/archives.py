@@ -1,6 +1,6 @@
 """Reads a .pt2, and says what a file is when it is one of the things that get taken for one."""
 
-import importlib
+import re
 import zipfile
 from pathlib import Path
 
@@ -29,11 +29,13 @@ def load_archive(path: Path) -> ExportedProgram:
         )
     files.keep(path)
     limits.require_size(path, path.stat().st_size)
-    # The quantized ops of a PT2E model have to be registered before it is read.
-    importlib.import_module("lowerdeck.pte.exir")
+    from lowerdeck.pte.registered import load_edge_ops
+
     try:
         names = _members(path)
         problem = _other_kind(path, names)
+        if not problem and _has_other_ops(path):
+            load_edge_ops()
         program = None if problem else _read(path, names)
     except Exception as error:  # Reading one runs its author's code, which can raise anything.
         cause = first_line(error.__cause__ or error)
@@ -52,6 +54,13 @@ def _members(path: Path) -> set[str]:
         return set()
     with zipfile.ZipFile(path) as archive:
         return {name.split("/", 1)[-1] for name in archive.namelist()}
+
+
+def _has_other_ops(path: Path) -> bool:
+    """Whether it calls ops that PyTorch lacks, which have to be defined before it is read."""
+    with zipfile.ZipFile(path) as archive:
+        graphs = (archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+        return any(re.search(rb"torch\.ops\.(?!aten\.|higher_order\.)", each) for each in graphs)
 
 
 def _other_kind(path: Path, names: set[str]) -> str | None:

@@ -17,7 +17,8 @@ from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.partition import make_partition
 from lowerdeck.pipeline.planning import Plan
 from lowerdeck.pipeline.work import work_by_op
-from lowerdeck.pte import Pte, exir
+from lowerdeck.pte import Pte
+from lowerdeck.pte.emitter import Emitted, emit_program
 from lowerdeck.target import Partition, Target
 
 # What is spent for no one op of the model, such as on converting an input.
@@ -58,8 +59,8 @@ def _timed(request: Request, lowered: Lowered, method: LoweredMethod) -> Measure
     if not all(each.shares_processor and each.executor == Target.executor for each in targets):
         return
     inputs, plan = method.as_stored(method.trial_inputs), _one_call_each(method)
-    emitted = exir.to_executorch({"forward": method.pipeline.emit(plan)})
-    spent = nanoseconds_by_call(exir.bytes_of(emitted), "forward", inputs)
+    emitted = emit_program({"forward": method.pipeline.emit(plan)})
+    spent = nanoseconds_by_call(emitted.to_bytes(), "forward", inputs)
     yield "nanoseconds", _by_op(spent, emitted, plan)
 
 
@@ -88,21 +89,20 @@ def _counted(request: Request, lowered: Lowered, method: LoweredMethod) -> Measu
     if runner is None:
         return
     runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
-    emitted, inputs = lowered._emit(), method.as_stored(method.trial_inputs)
-    pte = Pte(exir.bytes_of(emitted))
+    emitted, inputs = lowered._program.emit(), method.as_stored(method.trial_inputs)
+    pte = Pte(emitted.to_bytes())
     counts = runner.instructions_by_call(pte, lowered.artifacts, "forward", inputs)
     yield "instructions", _by_op(counts, emitted, method.plan)
 
 
-def _by_op(by_call: Mapping[int, float], emitted: Any, plan: Plan) -> dict[str, float]:
+def _by_op(by_call: Mapping[int, float], emitted: Emitted, plan: Plan) -> dict[str, float]:
     """Each call carries the debug handles of the ops that it was made for."""
     origins = (node.meta["origin"] for node in plan.editor.graph.nodes if "origin" in node.meta)
     names = {origin.handle: origin.name for origin in origins if origin.handle}
-    handles, found = emitted.debug_handle_map["forward"], dict[str, float]()
+    calls, found = emitted.debug["forward"], dict[str, float]()
     for position, cost in by_call.items():
-        own = handles.get(position)
-        own = own[0] if isinstance(own, list) and len(own) == 1 else own
-        name = names.get(own, _BETWEEN) if isinstance(own, int) else _BETWEEN
+        own = calls[position].handles if position in calls else []
+        name = names.get(own[0], _BETWEEN) if len(own) == 1 else _BETWEEN
         found[name] = found.get(name, 0) + cost
     return found
 

@@ -12,7 +12,8 @@ from lowerdeck.ir.draws import has_draws
 from lowerdeck.pipeline.linking import as_linked
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.summary import delegates_by_target, summarize
-from lowerdeck.pte import exir, notes, shape_guards, weights_file
+from lowerdeck.pte import weights_file
+from lowerdeck.pte.emitter import Emitted, emit_program
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -43,24 +44,20 @@ class Program:
             self.buffer: bytes
             self.weights: bytes | None  # the .ptd file, if the weights are external
             self.buffer, self.weights = (
-                weights_file.split(exir.file_of(emitted))
-                if external_weights
-                else (exir.bytes_of(emitted), None)
+                weights_file.split(emitted.file) if external_weights else (emitted.to_bytes(), None)
             )
             size = len(self.buffer) + len(self.weights or b"")
-            self.report = summarize(methods, emitted.executorch_program, size, stopwatch)
+            self.report = summarize(methods, emitted.file.program, size, stopwatch)
 
-    def emit(self, pins_draws: bool = False) -> Any:
+    def emit(self, pins_draws: bool = False) -> Emitted:
         with TORCH:
             programs = {
                 name: method.pipeline.emit(as_linked(method.plan), pins_draws=pins_draws)
                 for name, method in self.methods.items()
             }
-            for name, method in self.methods.items():
-                noted = shape_guards.note(method.guards, method.source)
-                programs[name].graph_module.meta[notes.GUARDS] = noted
             banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
-            return exir.to_executorch(programs, next(banks), self.constant_methods)
+            guards = {name: method.guards for name, method in self.methods.items()}
+            return emit_program(programs, next(banks), self.constant_methods, guards)
 
     def load(self) -> Executor:
         return self._load(self.buffer, self.weights)
@@ -71,7 +68,7 @@ class Program:
 
     @functools.cached_property
     def _pinned(self) -> bytes:
-        return exir.bytes_of(self.emit(pins_draws=True))
+        return self.emit(pins_draws=True).to_bytes()
 
     def _load(self, buffer: bytes, weights: bytes | None) -> Executor:
         known = {*_STOCK_NAMESPACES, *(name for b in registry.backends() for name in b.loaders)}

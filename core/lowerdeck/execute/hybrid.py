@@ -16,8 +16,16 @@ import torch
 
 from lowerdeck.errors import ExecutionError
 from lowerdeck.execute.stock import StockExecutor, stock_delegates
-from lowerdeck.pte import Pte, TensorInfo, describe_value, exir, is_built_in, kernel_name
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import (
+    Pte,
+    TensorInfo,
+    describe_value,
+    is_built_in,
+    kernel_name,
+    offset_of,
+    schema,
+)
+from lowerdeck.pte.container import DTYPES, write_pte
 
 _VIEW = "executorch_prim::et_view.default"
 _WRITE_ROW = "executorch_prim::et_copy_index.tensor"
@@ -74,15 +82,8 @@ class HybridExecutor:
         self._arena: dict[int, torch.Tensor] = {}  # by offset
         self._stages = {name: self._split(copy.deepcopy(plan)) for name, plan in pte.plans.items()}
         self._values: dict[str, dict[int, Any]] = {}
-        used = {d.processed.index for plan in self._segments for d in plan.delegates}
-        blobs = [
-            blob if index in used else dataclasses.replace(blob, data=b"")
-            for index, blob in enumerate(pte.file.program.backend_delegate_data if used else ())
-        ]
-        program = dataclasses.replace(
-            pte.file.program, execution_plan=self._segments, backend_delegate_data=blobs
-        )
-        data = exir.reserialize(dataclasses.replace(pte.file, program=program))
+        program = dataclasses.replace(pte.file.program, execution_plan=self._segments)
+        data = write_pte(dataclasses.replace(pte.file, program=program))
         self._host = StockExecutor(data, stateless=True)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
@@ -174,7 +175,7 @@ def _in_state_arena(pte: Pte, plan: Any) -> dict[int, int]:
     for index, entry in enumerate(plan.values if len(pte.plans) > 1 else ()):
         place = getattr(entry.val, "allocation_info", None)
         if place and place.memory_id == _STATE_ARENA:
-            found.setdefault(place.memory_offset, index)
+            found.setdefault(offset_of(place), index)
     return found
 
 
@@ -285,6 +286,6 @@ def _separate_memory(plan: Any) -> None:
     for index, entry in enumerate(plan.values):
         if not _is_fixed(plan, index):
             entry.val.allocation_info = schema.AllocationDetails(1, offset % 2**32, offset >> 32)
-            size = math.prod(entry.val.sizes) * exir.get_scalar_type(entry.val.scalar_type).itemsize
+            size = math.prod(entry.val.sizes) * DTYPES[entry.val.scalar_type].itemsize
             offset += (size // _ALIGNMENT + 1) * _ALIGNMENT
     plan.non_const_buffer_sizes = [0, offset]

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 import torch
 
-from lowerdeck.errors import ExecutionError
-from lowerdeck.pte import weights_file
+from lowerdeck.errors import ExecutionError, InputError
+from lowerdeck.pte import Pte, weights_file
+from lowerdeck.pte.guards import guard_at
 from lowerdeck.pte.registered import python_runtime, stock_delegates, stock_kernels
 
 __all__ = ["Executor", "StockExecutor", "native_errors", "stock_delegates", "stock_kernels"]
@@ -20,6 +21,7 @@ __all__ = ["Executor", "StockExecutor", "native_errors", "stock_delegates", "sto
 _LOG_PREFIX = re.compile(r"^(\[[\w.]+:\d+\]|[EIWF] [\d:.]+ executorch:[\w.]+:\d+\]) ?")
 # Error::NotFound or Error::InvalidExternalData, for a key of the named data.
 _NO_SUCH_DATA = re.compile(r"error: 0x2[04]\b.*\bkey\b|\bkey\b.*error: 0x2[04]\b", re.S)
+_FAILED_AT = re.compile(r"failed at instruction 0:(\d+) in operator executorch_prim::")
 _HARMLESS = ("cpuinfo_utils", "threadpool", "InternalConsistency")
 # A process has one stderr, so only one thread at a time can take it over.
 _stderr = threading.RLock()
@@ -39,7 +41,8 @@ class StockExecutor:
             file.flush()
             # The methods point into the program, so it has to outlive them.
             self._program = python_runtime().load_program(pte, data_path=file.name)
-        # Loading a method sets its buffers to their first values, also those that others share.
+        self._pte = pte
+        # Loading a method of an older program sets the buffers that others share, too.
         names = () if stateless else self._program.method_names
         for name in names if len(names) > 1 else ():
             with contextlib.suppress(ExecutionError), native_errors("load"):  # `run` reports it.
@@ -53,9 +56,15 @@ class StockExecutor:
             if _NO_SUCH_DATA.search(str(error)):
                 raise ExecutionError(weights_file.MISSING, "load") from error
             raise
-        with native_errors("run"):
-            values = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
-            return list(loaded.execute(values))
+        try:
+            with native_errors("run"):
+                values = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
+                return list(loaded.execute(values))
+        except ExecutionError as error:
+            found = _FAILED_AT.search(str(error))
+            if guard := found and guard_at(Pte(self._pte).plans[method], int(found[1])):
+                raise InputError(f"the model was exported only for inputs where {guard}") from None
+            raise
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from lowerdeck.execute import batches, input_binding, media_files
 from lowerdeck.ir.nodes import is_tensor
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import zero_inputs
-from lowerdeck.pte import Pte, shape_guards
+from lowerdeck.pte import Pte
 from lowerdeck.util import files
 
 _ARRAYS = (".npy", ".npz", ".pt", ".pth")
@@ -62,9 +62,7 @@ def read_inputs(pte: Pte, method: str, paths: Sequence[Path]) -> list[Any]:
         for each in input_binding.values_in(read(path), path, label)
     ]
     ordered = input_binding.in_order(given, pte.inputs(method), pte.input_names(method), method)
-    inputs = pte.fitted_inputs(method, ordered, ", ".join(map(str, paths)))
-    shape_guards.require(pte, method, inputs)
-    return inputs
+    return pte.fitted_inputs(method, ordered, ", ".join(map(str, paths)))
 
 
 def write(path: Path, outputs: Sequence[Any]) -> None:

@@ -20,24 +20,35 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from lowerdeck.errors import InputError
 from lowerdeck.ir.nodes import arg, aten, is_tensor, shape_of
 from lowerdeck.ir.program import user_inputs
+from lowerdeck.ir.shapes import is_static, settled
+from lowerdeck.ir.signature import allowed_range
 
 
 class Guards:
     def __init__(self, program: ExportedProgram) -> None:
-        self._names = [node.name for node in user_inputs(program)]
+        self.names = [node.name for node in user_inputs(program)]
         found = [*_of_sizes(program), *_recorded(program)]
         self.conditions = list(dict.fromkeys(ast.unparse(ast.parse(each)) for each in found))
         # Shapes are checked apart, and may be 1 where export says 2 if the model agrees.
         self.ranges = [f"{low} <= {text} <= {high}" for text, low, high in _ranges(program)]
+        # All that a program checks. The runtime itself checks only a dynamic input's total size.
+        self.on_runtime = [*_of_shapes(program), *self.conditions]
 
     def broken_by(self, inputs: Sequence[Any]) -> str | None:
-        names = SYMPY_INTERP | dict(zip(self._names, inputs, strict=True))
-        # The text is PyTorch's own or ours, and PyTorch runs its guards in the same way.
-        return next((each for each in self.conditions if not eval(_code(each), names)), None)
+        names = SYMPY_INTERP | dict(zip(self.names, inputs, strict=True))
+        return next((each for each in self.conditions if not _holds(each, names)), None)
 
     def require(self, inputs: Sequence[Any]) -> None:
         if broken := self.broken_by(inputs):
             raise InputError(f"the model was exported only for inputs where {broken}")
+
+
+def _holds(condition: str, names: dict[str, Any]) -> bool:
+    try:
+        # The text is PyTorch's own or ours, and PyTorch runs its guards in the same way.
+        return eval(_code(condition), names)
+    except ZeroDivisionError:
+        return False
 
 
 @functools.lru_cache(1024)
@@ -71,6 +82,18 @@ def _ranges(program: ExportedProgram) -> Iterator[tuple[str, Any, Any]]:
                 max(bounds.lower, int(dim is not None)),
                 bounds.upper,
             )
+
+
+def _of_shapes(program: ExportedProgram) -> Iterator[str]:
+    for node in filter(is_tensor, user_inputs(program)):
+        shape = list(map(settled, shape_of(node)))
+        for dim, size in enumerate(() if is_static(shape) else shape):
+            text = f"{node.name}.shape[{dim}]"
+            if isinstance(size, int):
+                yield f"{text} == {size}"
+            else:
+                low, high = allowed_range(size)
+                yield f"{low} <= {text} <= {high}"
 
 
 def _of_sizes(program: ExportedProgram) -> Iterator[str]:

@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import itertools
-import logging
 import math
 import types
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import sympy
 from torch.export import ExportedProgram
@@ -18,6 +16,7 @@ from lowerdeck.ir.guards import Guards, dynamic_sizes
 from lowerdeck.ir.nodes import is_tensor, shape_of
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_size
+from lowerdeck.ir.stand_ins import answering
 
 _MOST_SIZES = 5000
 
@@ -41,12 +40,7 @@ class SizeQuestions:
             answer = self._answer(expr) if is_open else None
             return evaluate(expr, *args, **kwargs) if answer is None else answer
 
-        with (
-            environment.error_on_new_guards(),
-            mock.patch.object(environment, "evaluate_expr", evaluate_or_try_all),
-            # It would print a traceback for each open question, which is only a refusal to us.
-            mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
-        ):
+        with environment.error_on_new_guards(), answering(environment, evaluate_or_try_all):
             yield
 
     def _answer_for_all(self, question: sympy.Basic) -> sympy.Basic | None:

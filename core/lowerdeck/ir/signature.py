@@ -69,6 +69,12 @@ def size_range(size: torch.SymInt) -> tuple[Any, Any]:
     return bounds.lower, bounds.upper
 
 
+def allowed_range(size: torch.SymInt) -> tuple[Any, Any]:
+    """Export records a lower bound of 2 for a size that may be 1."""
+    low, high = size_range(size)
+    return low if low > 2 else 1, high
+
+
 def _check(name: str, expected: Any, value: Any, sizes: dict[Any, int]) -> None:
     if not isinstance(expected, torch.Tensor):
         if not isinstance(expected, torch.types.py_sym_types) and value != expected:
@@ -96,8 +102,5 @@ def _check(name: str, expected: Any, value: Any, sizes: dict[Any, int]) -> None:
 def _fits(size: Any, given: int, sizes: dict[Any, int]) -> bool:
     if isinstance(size, int):
         return size == given
-    low, high = size_range(size)
-    # Export records a lower bound of 2 for a size that may be 1.
-    return (low if low > 2 else 1) <= given <= high and sizes.setdefault(
-        size.node.expr, given
-    ) == given
+    low, high = allowed_range(size)
+    return low <= given <= high and sizes.setdefault(size.node.expr, given) == given

@@ -1,15 +1,19 @@
-"""Stands in for library code that export cannot follow, or that the user's options change."""
+"""Every patch that we make to PyTorch or torchvision, each with its reason.
+
+None outlasts its `with` block, and none has a public interface that would do instead.
+"""
 
 import contextlib
+import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 
@@ -25,15 +29,40 @@ def exportable() -> Iterator[None]:
     """Meanwhile, recurrent layers export with any length, and `batched_nms` with any count."""
     with contextlib.ExitStack() as stack:
         for op in RECURRENT:
+            # PyTorch finds these ops' shapes by unrolling them, and looks in both tables for how.
             stack.callback(op._dispatch_cache.clear)
             shapes = _not_unrolled(op)
-            stack.enter_context(mock.patch.dict(op.py_kernels, {_COMPOSITE: shapes}))
-            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
-            decomposition_table[op] = shapes
+            for table, key in ((op.py_kernels, _COMPOSITE), (decomposition_table, op)):
+                stack.callback(table.__setitem__, key, table[key])
+                table[key] = shapes
             op._dispatch_cache.clear()
-        stack.enter_context(mock.patch.object(rnn, "_packed_sequence_init", _refuse_packing))
+        # Export fails deep inside a packed sequence, with an error that does not name it.
+        stack.enter_context(_replaced(rnn, "_packed_sequence_init", _refuse_packing))
         stack.enter_context(_one_nms_for_all_classes())
         yield
+
+
+@contextlib.contextmanager
+def answering(environment: ShapeEnv, evaluate: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, `evaluate` gets PyTorch's questions about dynamic sizes."""
+    with (
+        # PyTorch proves little from the sizes' bounds, and has no hook for a better prover.
+        _replaced(environment, "evaluate_expr", evaluate),
+        # It would print a traceback for each open question, which is only a refusal to us.
+        _replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    is_inherited = name not in getattr(owner, "__dict__", ()) and callable(before)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if is_inherited else setattr(owner, name, before)
 
 
 @contextlib.contextmanager
@@ -45,11 +74,11 @@ def detections_cut(most: int | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _one_nms_for_all_classes() -> Iterator[None]:
+    """torchvision branches on the number of boxes, which only the data decides."""
     with contextlib.ExitStack() as stack:
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             # Models hold the function itself, under names of their own.
-            stack.callback(setattr, boxes.batched_nms, "__code__", boxes.batched_nms.__code__)
-            boxes.batched_nms.__code__ = _batched_nms.__code__
+            stack.enter_context(_replaced(boxes.batched_nms, "__code__", _batched_nms.__code__))
         yield
 
 

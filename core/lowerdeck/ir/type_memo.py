@@ -6,7 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lowerdeck.ir.nodes import frozen, leaves, map_nested
-from lowerdeck.ir.shapes import TensorType, infer, is_static, make_val, type_of
+from lowerdeck.ir.shapes import TensorType, infer, make_val, type_of
 
 
 class TypeMemo:
@@ -32,7 +32,7 @@ class TypeMemo:
 
     def val_for(self, result: Any) -> Any:
         """An op's `meta["val"]`, which it may share with other ops. An input needs its own."""
-        if not isinstance(result, TensorType) or is_static(result.shape):
+        if not isinstance(result, TensorType):
             return make_val(self._mode, result)
         key = _formulas(result)
         if key not in self._vals:

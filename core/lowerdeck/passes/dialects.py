@@ -7,8 +7,6 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from executorch.exir import EdgeCompileConfig, to_edge
-from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
@@ -23,14 +21,13 @@ from lowerdeck.ir.program import copy_program, inputs_with_specs
 from lowerdeck.ir.tracer import Function, Tracer, emit, from_pytorch
 
 Edit = Callable[[ExportedProgram], ExportedProgram]
-_ordered = torch.ops.dim_order_ops
-# The edge dialect has ops of its own for those that take a memory format.
+# The edge dialect has ops of its own, in `dim_order_ops`, for those that take a memory format.
 _WITH_DIM_ORDER = {
-    aten._to_copy.default: _ordered._to_dim_order_copy.default,
-    aten.clone.default: _ordered._clone_dim_order.default,
-    aten.empty.memory_format: _ordered._empty_dim_order.default,
+    aten._to_copy.default: "_to_dim_order_copy",
+    aten.clone.default: "_clone_dim_order",
+    aten.empty.memory_format: "_empty_dim_order",
 }
-_WITH_MEMORY_FORMAT = {edge: plain for plain, edge in _WITH_DIM_ORDER.items()}
+_WITH_MEMORY_FORMAT = {f"dim_order_ops.{edge}.default": op for op, edge in _WITH_DIM_ORDER.items()}
 _MODEL_OP = "lowerdeck_model_op"
 
 
@@ -56,6 +53,8 @@ def is_edge(program: ExportedProgram) -> bool:
 
 def edge_copy(program: ExportedProgram) -> ExportedProgram:
     """What a pass is given in ExecuTorch's own flow. `from_edge_copy` is the way back."""
+    from executorch.exir import EdgeCompileConfig, to_edge
+
     copy = copy_program(program)
     for node in copy.graph.nodes:
         # Each piece of a decomposed op inherits this field.
@@ -67,7 +66,7 @@ def edge_copy(program: ExportedProgram) -> ExportedProgram:
         custom = node.meta["custom"] = dict(node.meta.get("custom", {}))
         if whole := custom.pop(_MODEL_OP, None):
             op = _aten_op(node.target)
-            node.meta["piece_of"] = op_name(_WITH_MEMORY_FORMAT.get(op, op)), whole
+            node.meta["piece_of"] = op_name(_WITH_MEMORY_FORMAT.get(op_name(op), op)), whole
     return edge
 
 
@@ -89,13 +88,13 @@ def _to_aten_ops(program: ExportedProgram, keep_dim_orders: bool) -> None:
     """With `keep_dim_orders`, an op that reads or gives another order than the plain one stays."""
     for node in _calls(program):
         node.target = _aten_op(node.target)
-        if node.target in _WITH_MEMORY_FORMAT:
+        if plain := _WITH_MEMORY_FORMAT.get(op_name(node.target)):
             order: Any = node.kwargs.get("dim_order") or []
             gives_plain = list(order) == sorted(order)
             values = [each.meta.get("val") for each in node.all_input_nodes]
             reads_plain = all(v.is_contiguous() for v in values if isinstance(v, Tensor))
             if (gives_plain and reads_plain) or not keep_dim_orders:
-                node.target = _WITH_MEMORY_FORMAT[node.target]
+                node.target = plain
                 options = {k: v for k, v in node.kwargs.items() if k != "dim_order"}
                 if node.target is aten.clone.default:
                     options.pop("non_blocking", None)
@@ -188,6 +187,11 @@ _CORE_FORMS: dict[Any, Function] = {
 
 def _to_edge_ops(program: ExportedProgram, present: Collection[Any]) -> None:
     """Node by node, since a retrace would lose delegates, tags and the ops that were preserved."""
+    from executorch.exir.passes.replace_aten_with_edge_pass import (
+        aten_to_edge,
+        should_lower_to_edge,
+    )
+
     editor, forms = Editor(program), _CoreForms(present)
     tracer = Tracer(editor, forms)
     for node in [node for node in editor.graph.nodes if forms.lacks(node.target)]:
@@ -205,7 +209,7 @@ def _to_edge_ops(program: ExportedProgram, present: Collection[Any]) -> None:
     for node in _calls(program):
         if uses_dim_order and node.target in _WITH_DIM_ORDER:
             options = {k: v for k, v in node.kwargs.items() if k != "memory_format"}
-            node.target = _WITH_DIM_ORDER[node.target]
+            node.target = getattr(torch.ops.dim_order_ops, _WITH_DIM_ORDER[node.target]).default
             node.kwargs = options | {"dim_order": list(range(rank_of(node)))}
         if should_lower_to_edge(node.target):
             node.target = aten_to_edge(node.target)

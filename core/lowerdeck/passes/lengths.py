@@ -26,7 +26,7 @@ def bound_lengths(editor: Editor) -> None:
     environment = editor.fake_mode.shape_env
     if not editor.dynamic or environment is None:
         return
-    # The runtime checks a length as it resizes the tensor, and the emitter drops these anyway.
+    # The runtime checks a length as it resizes the tensor, and has no kernel for these.
     for op in SIZE_ASSERTIONS:
         for node in editor.graph.find_nodes(op="call_function", target=op):
             editor.graph.erase_node(node)

@@ -10,12 +10,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_base import PassResult
 
 from lowerdeck.errors import InputError, LowerdeckError, LoweringError, PassError, first_line
 from lowerdeck.ir.editor import Editor
@@ -69,26 +67,7 @@ class PassRecord:
     modified: bool
 
 
-class PassManagerResult(PassResult, ExportedProgramPassResult):
-    """Is both results that ExecuTorch's managers give, and unpacks as (graph_module, modified)."""
-
-    def __new__(cls, program: Program, modified: bool, records: list[PassRecord]) -> Self:
-        return tuple.__new__(cls, (module_of(program), modified))
-
-    def __init__(self, program: Program, modified: bool, records: list[PassRecord]) -> None:
-        self.program, self.records = program, records
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.program, self.modified, self.records)
-
-    @property
-    def exported_program(self) -> ExportedProgram:
-        if not isinstance(self.program, ExportedProgram):
-            raise AttributeError("the passes ran on a bare GraphModule")
-        return self.program
-
-
-class PassManager:
+class PassRunner:
     """Edits the program that it is given, so a pass that holds that program is never out of date.
 
     Checks run on the result, and with `check_structure` after each pass too. `check_numerics` runs
@@ -145,7 +124,7 @@ class PassManager:
             raise InputError(f"a check must be callable, not {check!r}")
         self.checks.append(check)
 
-    def __call__(self, program: Program) -> PassManagerResult:
+    def run(self, program: Program) -> list[PassRecord]:
         if not isinstance(program, ExportedProgram | GraphModule):
             raise InputError(
                 f"passes run on an ExportedProgram or a GraphModule, not {type(program).__name__}"
@@ -153,7 +132,7 @@ class PassManager:
         numerics = Numerics(program, self.example_inputs) if self.check_numerics else None
         return self._drive(program, numerics)
 
-    def _drive(self, subject: Program | Editor, numerics: Numerics | None) -> PassManagerResult:
+    def _drive(self, subject: Program | Editor, numerics: Numerics | None) -> list[PassRecord]:
         """The pipeline's passes share an open `Editor`, and one numeric check spans its stages."""
         program, passes, records = _program_of(subject), self._ordered(), list[PassRecord]()
         self._dump(program, 0, "input")
@@ -164,7 +143,7 @@ class PassManager:
                 break
         if not (self.check_structure and records):
             self._check(program, [record.name for record in records])
-        return PassManagerResult(program, any(record.modified for record in records), records)
+        return records
 
     def _run(
         self,
@@ -226,10 +205,6 @@ class PassManager:
             text = module_of(program).print_readable(print_output=False)
             stem = re.sub(r"\W+", "_", name)
             (folder / f"{position:03d}_{stem}.txt").write_text(text, encoding="utf-8")
-
-
-# So ExecuTorch's `transform` and `transform_passes=` give it the program, and not only the graph.
-ExportedProgramPassBase.register(PassManager)
 
 
 def _program_of(subject: Program | Editor) -> Program:

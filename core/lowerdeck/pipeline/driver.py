@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from lowerdeck.ir.editor import Editor
 from lowerdeck.passes.checks import Numerics
-from lowerdeck.passes.manager import OwnPass, PassManager
+from lowerdeck.passes.manager import OwnPass, PassRunner
 from lowerdeck.util.stopwatch import Stopwatch
 
 
@@ -18,5 +18,5 @@ class Driver:
 
     def run(self, stage: str, passes: Sequence[OwnPass], subject: ExportedProgram | Editor) -> None:
         with self.stopwatch.stage(stage):
-            for record in PassManager(passes)._drive(subject, self.numerics).records:
+            for record in PassRunner(passes)._drive(subject, self.numerics):
                 self.stopwatch.count_pass(record.name, record.seconds)

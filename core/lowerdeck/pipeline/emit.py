@@ -1,4 +1,4 @@
-"""Builds the program that ExecuTorch's emitter sees: kernel calls around delegate calls."""
+"""Builds a method's host graph, from which the .pte is written: kernel and delegate calls."""
 
 import contextlib
 import dataclasses
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._prims_common import make_contiguous_strides_for
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from lowerdeck import constants
 from lowerdeck.errors import Refusal, UnsupportedError, require
@@ -24,6 +24,7 @@ from lowerdeck.ir.draws import GENERATORS, pinned_draw
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import lengths_around
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
+from lowerdeck.ir.opsets import SIZE_ASSERTIONS
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import (
     inputs_with_specs,
@@ -39,18 +40,14 @@ from lowerdeck.pipeline import host
 from lowerdeck.pipeline.host_attention import CacheCalls, stored_shape, writes_to
 from lowerdeck.pipeline.host_tables import look_up
 from lowerdeck.pipeline.partition import Step
-from lowerdeck.pte import exir
+from lowerdeck.pte import calls
 from lowerdeck.quantize.boundary import Boundary
 from lowerdeck.target import Delegate, Partition
 
-# Gives the program that a delegate call stands for.
-Describe = Callable[[Partition, list[TensorType]], Any]
+# Gives the program that a delegate call stands for, which ExecuTorch's own passes need.
+Describe = Callable[[Partition], ExportedProgram]
 # Turns the body of a control-flow op into kernel calls, with its constants as first inputs.
 LowerBody = Callable[[GraphModule], ExportedProgram]
-
-
-def shape_stub(partition: Partition, outputs: list[TensorType]) -> exir.ShapeStub:
-    return exir.ShapeStub(outputs, sorted({op.origin.handle or 0 for op in partition.ops} - {0}))
 
 
 def call_partition(
@@ -59,7 +56,7 @@ def call_partition(
     delegate: Delegate,
     inputs: Sequence[Any],
     outputs: list[TensorType],
-    described: Any,
+    described: ExportedProgram | None = None,
 ) -> Sequence[Any]:
     """Record the delegate call, or the kernel calls that stand in its place."""
     with tracer.recording(partition.ops[0].node):
@@ -68,17 +65,10 @@ def call_partition(
             inputs = [cast(x, torch.int32) if x.dtype == torch.int64 else x for x in inputs]
         if delegate.kernel_calls:
             return delegate.kernel_calls(tracer, inputs)
-    lowered = exir.lowered_module(
-        described, delegate.backend_id, delegate.blob, delegate.compile_specs, delegate.named_data
-    )
-    module = _attach(tracer.editor, lowered, "lowered_module")
-    return tracer.record(exir.CALL_DELEGATE, (module, *inputs), {}, outputs)
-
-
-def _row_major(data: torch.Tensor) -> torch.Tensor:
-    """The emitter also reads the strides of unit dimensions, which `contiguous` leaves alone."""
-    strides = make_contiguous_strides_for(data.shape)
-    return data if data.stride() == strides else data.contiguous().as_strided(data.shape, strides)
+    handles = sorted({op.origin.handle or 0 for op in partition.ops} - {0})
+    parts = delegate.backend_id, delegate.blob, delegate.compile_specs, delegate.named_data
+    call = calls.DelegateCall(*parts, delegate.overread, handles, described)
+    return tracer.record(calls.call_delegate, (call, *inputs), {}, outputs)
 
 
 @contextlib.contextmanager
@@ -87,13 +77,6 @@ def _named(node: Node) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise UnsupportedError(f"{origin_of(node)} cannot run on the host: {refusal}") from None
-
-
-def _attach(editor: Editor, module: torch.nn.Module, stem: str) -> Node:
-    root = editor.program.graph_module
-    name = f"{stem}_{len(root._modules)}"
-    root.add_module(name, module)
-    return editor.graph.get_attr(name)
 
 
 class Emitter:
@@ -122,14 +105,13 @@ class Emitter:
         )
         for (node, _), copy, spec in zip(kept, copies, specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
-                data = _row_major(deepcopy(constants.stored_tensor(source.program, spec)))
+                data = deepcopy(constants.stored_tensor(source.program, spec))
                 if node in boundary.held:
                     data = boundary.held[node].quantize(data)
-                # Without this mark, a buffer starts as whatever its arena holds. With it, loading
-                # a method sets the buffer back, which must not befall one that others have filled.
-                # The kernels for a cache come with a runner that clears its arenas.
+                # Zeros need not be stored where the arenas are cleared, as they are for shared
+                # state and by the runner that has the kernels for a cache.
                 is_cleared = is_shared(copy) or any(writes_to(n, node) for n in node.users)
-                copy.meta["et_init_buffer"] = not is_cleared or bool(data.any())
+                copy.meta[calls.INITIALIZED] = not is_cleared or bool(data.any())
                 constants.store_of(program, spec)[spec.target] = data.reshape(stored_shape(node))
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
@@ -150,7 +132,10 @@ class Emitter:
         return copy
 
     def build(
-        self, steps: Sequence[Step], delegates: Mapping[int, Delegate], describe: Describe
+        self,
+        steps: Sequence[Step],
+        delegates: Mapping[int, Delegate],
+        describe: Describe | None = None,
     ) -> ExportedProgram:
         """`delegates` holds each partition's result under its position in `steps`."""
         with self._editor.graph.inserting_before(self._output):
@@ -159,7 +144,7 @@ class Emitter:
                     self._call_partition(step, delegates[position], describe)
                 else:
                     with self._tracer.recording(step), _named(step):
-                        self._values[step] = self._call_host(step, describe is not shape_stub)
+                        self._values[step] = self._call_host(step, describe is not None)
             returned: list[Any] = []
             in_place = self._buffers_in_place()
             for position, result in enumerate(results(self._source.graph)):
@@ -168,8 +153,8 @@ class Emitter:
         for node in self._editor.graph.nodes:
             if "origin" in node.meta:
                 node.meta["debug_handle"] = node.meta["origin"].handle
-        stored = self._editor.program.constants
-        stored.update({name: _row_major(data) for name, data in stored.items()})
+            if node.target is aten.view_copy.default and arg(node).target is node.target:
+                node.update_arg(0, arg(arg(node)))
         return self._editor.finish()
 
     def _buffers_in_place(self) -> dict[int, Node]:
@@ -228,8 +213,8 @@ class Emitter:
         if node.target is aten.linear.default and for_stock_passes:
             # They take a linear layer's weight for untransposed, and look for the permute after it.
             args = (args[0], unfolded(args[1]), args[2])
-        if node.target is aten._assert_scalar.default:
-            return self._tracer.record(node.target, args, kwargs, [])
+        if node.target in SIZE_ASSERTIONS:
+            return None
         if node.target is aten.sym_size.int:
             return args[0].shape[args[1]]
         if not isinstance(node.target, OpOverload):
@@ -243,11 +228,13 @@ class Emitter:
             return self._tracer.record(host.copying(node.target), args, kwargs, known)
         return self._tracer.dispatch(node.target, args, kwargs)
 
-    def _call_partition(self, partition: Partition, delegate: Delegate, describe: Describe) -> None:
+    def _call_partition(
+        self, partition: Partition, delegate: Delegate, describe: Describe | None
+    ) -> None:
         with self._tracer.recording(partition.ops[0].node):
             inputs = [self._read(value.node) for value in partition.inputs]
         types = [TensorType(value.shape, value.stored_dtype) for value in partition.outputs]
-        described = None if delegate.kernel_calls else describe(partition, types)
+        described = describe(partition) if describe and not delegate.kernel_calls else None
         outputs = call_partition(self._tracer, partition, delegate, inputs, types, described)
         self._values.update(zip((value.node for value in partition.outputs), outputs, strict=True))
 
@@ -270,7 +257,10 @@ class Emitter:
                 if holder.graph is graph:
                     holder.replace_all_uses_with(extra)
                     graph.erase_node(holder)
-            args[index] = _attach(self._editor, GraphModule(body.graph_module, graph), "body")
+            root = self._editor.program.graph_module
+            name = f"body_{len(root._modules)}"
+            root.add_module(name, _LazyGraphModule(body.graph_module, graph))
+            args[index] = self._editor.graph.get_attr(name)
         args[-1] = (*args[-1], *(data for held in own.values() for data in held.values()))
         types = [type_of(value) for value in node.meta["val"]]
         return self._tracer.record(node.target, args, {}, types)

@@ -15,10 +15,10 @@ from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
 from lowerdeck.ir.opsets import SIZE_ASSERTIONS
-from lowerdeck.ir.shapes import TensorType, is_static, same_shape
-from lowerdeck.ir.tracer import Function, emit, emit_typed, result_of, unfolded
+from lowerdeck.ir.shapes import TensorType, is_static, same_shape, type_of
+from lowerdeck.ir.tracer import Function, current_tracer, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host_faults import faults_of
-from lowerdeck.pte import exir
+from lowerdeck.pte import calls, kernel_of
 from lowerdeck.pte.registered import CACHE_KERNELS
 
 CONTROL_FLOW = tuple(
@@ -47,7 +47,7 @@ class Host:
     @property
     def reads_channels_last(self) -> bool:
         """Without this kernel, a program takes all of its inputs contiguous."""
-        return exir.kernel_name(exir.TO_DIM_ORDER) in self._kernels
+        return calls.ROW_MAJOR_KERNEL in self._kernels
 
     @property
     def works_on_caches(self) -> bool:
@@ -55,7 +55,7 @@ class Host:
 
     @property
     def dequantizes(self) -> bool:
-        return exir.kernel_name(_decomposed.dequantize_per_tensor.default) in self._kernels
+        return kernel_of(_decomposed.dequantize_per_tensor.default) in self._kernels
 
     def refusal(self, node: Node) -> str | None:
         op = node.target
@@ -64,7 +64,7 @@ class Host:
         if op in (ops.ATTEND, ops.WRITE_CACHE) and self.works_on_caches:
             return None
         needed = _NEEDS.get(op) or [copying(op)]
-        names = [exir.kernel_name(kernel) for kernel in needed]
+        names = [kernel_of(kernel) for kernel in needed]
         if not all(name is not None and name in self._kernels for name in names):
             return f"the runtime has no kernel for {op_name(op)}"
         if fault := next(faults_of(node), None):
@@ -172,7 +172,8 @@ def _max_pool(x: Tensor, *options: Any) -> Tensor:
 
 
 def as_stored(x: Tensor) -> Tensor:
-    return emit(exir.TO_DIM_ORDER, x, dim_order=[0, 1, 2, 3]).permute(ops.TO_CHANNELS_LAST)
+    copy = current_tracer().record(calls.row_major, (x,), {}, type_of(x))
+    return copy.permute(ops.TO_CHANNELS_LAST)
 
 
 def quantize(x: Tensor, encoding: Encoding) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from lowerdeck.formats.weights import packed_nibbles
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir.tracer import emit, unfolded
+from lowerdeck.pte.registered import load_edge_ops
 
 
 def look_up(data: Tensor, scale: Tensor, zero_point: int, bits: int, indices: Tensor) -> Tensor:
@@ -30,6 +31,7 @@ def _look_up_nibbles(data: Tensor, scale: Tensor, indices: Tensor) -> Tensor:
     """
     narrow = scale.bfloat16()
     scale = narrow if narrow.float().equal(scale) else scale
+    load_edge_ops()
     kernel = torch.ops.quantized_decomposed.embedding_4bit.dtype
     operands = (packed_nibbles(data), scale, None, -8, 7, cast(indices, torch.int64))
     rows = emit(kernel, *operands, dtype=torch.float32)

@@ -33,7 +33,7 @@ from lowerdeck.pipeline.driver import Driver
 from lowerdeck.pipeline.planning import Pipeline, Plan
 from lowerdeck.pipeline.sequence import foreign_floats
 from lowerdeck.pipeline.state import hold_state
-from lowerdeck.pte import exir
+from lowerdeck.pte import kernel_of
 from lowerdeck.quantize.pt2e import without_rounding
 
 
@@ -94,7 +94,7 @@ class LoweredMethod:
     def op_that_needs(self, kernel: str) -> Origin | None:
         """The emitter itself adds the copies that write a method's results to its buffers."""
         program = self.pipeline.emit(self.plan)
-        calls = [n for n in program.graph.nodes if exir.kernel_name(n.target) == kernel]
+        calls = [n for n in program.graph.nodes if kernel_of(n.target) == kernel]
         pairs = zip(results(program.graph), program.graph_signature.output_specs, strict=True)
         calls += [node for node, spec in pairs if spec.kind != OutputKind.USER_OUTPUT]
         return next((node.meta["origin"] for node in calls if "origin" in node.meta), None)

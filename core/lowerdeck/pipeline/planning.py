@@ -20,12 +20,12 @@ from lowerdeck.passes.checks import Numerics
 from lowerdeck.passes.manager import OwnPass
 from lowerdeck.pipeline.compiling import Prove, compile_partition
 from lowerdeck.pipeline.driver import Driver
-from lowerdeck.pipeline.emit import Describe, Emitter, shape_stub
+from lowerdeck.pipeline.emit import Describe, Emitter
 from lowerdeck.pipeline.host import Host
 from lowerdeck.pipeline.legalize import Exclusions, Legalizer
 from lowerdeck.pipeline.partition import Step, schedule
 from lowerdeck.pipeline.sequence import canonicalizing, placing
-from lowerdeck.pte import exir, notes
+from lowerdeck.pte import calls, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.energies import widen_energies
@@ -142,12 +142,12 @@ class Pipeline:
         return Plan(editor, steps, delegates, boundary)
 
     def emit(
-        self, plan: Plan, describe: Describe = shape_stub, pins_draws: bool = False
+        self, plan: Plan, describe: Describe | None = None, pins_draws: bool = False
     ) -> ExportedProgram:
         lower_body = functools.partial(self._lower_body, pins_draws)
         emitter = Emitter(plan.editor, plan.boundary, lower_body, pins_draws=pins_draws)
         program = emitter.build(plan.steps, plan.delegates, describe)
-        program.graph_module.meta[exir.LACKS_COPY] = "aten::copy_" not in self._host
+        program.graph_module.meta[calls.LACKS_COPY] = "aten::copy_" not in self._host
         program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
         return program
 
@@ -167,4 +167,4 @@ class Pipeline:
         editor.finish()
         lower_body = functools.partial(self._lower_body, pins_draws)
         emitter = Emitter(editor, Boundary(), lower_body, in_body=True, pins_draws=pins_draws)
-        return emitter.build(schedule(editor, self.targets, self.method), {}, shape_stub)
+        return emitter.build(schedule(editor, self.targets, self.method), {})

@@ -12,7 +12,7 @@ from lowerdeck.ir.program import copy_program, placeholders
 from lowerdeck.ir.shapes import fake_mode_of
 from lowerdeck.ir.stand_ins import exportable
 from lowerdeck.passes.adapter import holding, name_of
-from lowerdeck.passes.manager import OwnPass, Pass, PassManager
+from lowerdeck.passes.manager import OwnPass, Pass, PassRunner
 from lowerdeck.passes.mutation import remove_mutation
 from lowerdeck.pipeline.driver import Driver
 
@@ -32,7 +32,7 @@ def working_copy(
 
 def _run_users_pass(each: Pass, program: ExportedProgram) -> None:
     with holding(each, program):
-        PassManager([each])(program)
+        PassRunner([each]).run(program)
     remove_mutation(program)
     _complete_metadata(program)
 

@@ -14,7 +14,7 @@ from lowerdeck.pipeline import host
 from lowerdeck.target import Partition
 
 
-def real_subgraph(source: Editor, partition: Partition, *_: object) -> ExportedProgram:
+def real_subgraph(source: Editor, partition: Partition) -> ExportedProgram:
     """Like the delegate, it takes and returns integers where values are quantized."""
     inputs, outputs = ([v.node for v in values] for values in (partition.inputs, partition.outputs))
     editor = Editor(extract(source, inputs, outputs), like=source)

@@ -41,7 +41,9 @@ def summarize(
     plans = {name: method.plan for name, method in methods.items()}
     told = [method.pipeline.calibration.warning for method in methods.values()]
     computing = [plan for plan in emitted.execution_plan if plan.name in methods]
-    arenas = [plan.non_const_buffer_sizes[1:] for plan in computing]
+    arenas = [
+        sizes for plan in emitted.execution_plan if (sizes := plan.non_const_buffer_sizes[1:])
+    ]
     return Report(
         target=", ".join(dict.fromkeys(target.name for target in mains)),
         options={key: v for target, _ in reversed(costs) for key, v in target.options().items()},

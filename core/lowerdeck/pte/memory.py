@@ -4,61 +4,57 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from lowerdeck.errors import LoweringError
-from lowerdeck.pte.state_arena import StateArena
 
-_Block = tuple[int, int]  # 2**level steps, as (level, first step >> level)
+_Run = tuple[int, int]  # 2**level steps, as (level, first step >> level)
 
 
-@dataclass(frozen=True)
-class ArenaPlanner:
-    """An algorithm for ExecuTorch's `MemoryPlanningPass`.
+@dataclass(eq=False)
+class Block:
+    """The memory of a tensor and its views, and the first and last instruction that use it."""
 
-    The largest tensor goes first, to the lowest free offset of the first bank that has room.
+    size: int
+    first: float = math.inf
+    last: float = -math.inf
+    arena: int = 0  # counted from 1; 0 until it has a place
+    offset: int = 0
+
+
+def place(blocks: Sequence[Block], end: int, banks: Sequence[int] = ()) -> list[int]:
+    """Places the blocks that have no place yet, and returns the bytes used of each bank.
+
+    The largest goes first, to the lowest free offset of the first bank that has room. `banks` are
+    sizes in bytes, and by default there is one of any size. `end` follows the last instruction.
     """
-
-    banks: Sequence[int] = ()  # their sizes in bytes; by default there is one of any size
-    state: StateArena = field(default_factory=StateArena)  # it comes after the banks
-
-    def __call__(
-        self, alignment: int, specs: Sequence[Any], module: Any, signature: Any, padding: int
-    ) -> list[int]:
-        limits: Sequence[float] = self.banks or [math.inf]
-        # The bodies of control-flow ops are planned first, and keep the start of each bank.
-        reserved = [*getattr(module, "input_mem_buffer_sizes", [])[1:], *[0] * len(limits)]
-        used = reserved[: len(limits)]
-        for spec in specs:
-            spec.realign(alignment)
-        kept = set()
-        for node in module.graph.find_nodes(op="placeholder") if signature else ():
-            offset = self.state.offsets.get(signature.inputs_to_buffers.get(node.target))
-            if offset is not None:
-                node.meta["spec"].mem_id, node.meta["spec"].mem_offset = len(limits) + 1, offset
-                kept.add(id(node.meta["spec"]))
-        owners = [spec for spec in specs if spec.storage_base is None and id(spec) not in kept]
-        longest = max((spec.lifetime[1] - spec.lifetime[0] + 1 for spec in owners), default=0)
-        taken = [_Occupancy(longest) for _ in limits]
-        for spec in sorted(owners, key=lambda spec: -spec.allocated_memory):
-            size, steps = spec.allocated_memory, range(spec.lifetime[0], spec.lifetime[1] + 1)
-            for bank, limit in enumerate(limits):
-                offset = taken[bank].first_gap(steps, reserved[bank], size)
-                if offset + size + padding <= limit:
-                    break
-            else:
-                raise LoweringError(
-                    f"a tensor of {size:,} bytes has no room in the memory banks, which hold "
-                    f"{', '.join(f'{n:,}' for n in self.banks)} bytes",
-                    "emit",
-                )
-            spec.mem_id, spec.mem_offset = bank + 1, offset
-            used[bank] = max(used[bank], offset + size)
-            taken[bank].add(steps, offset, offset + size)
-        for spec in (spec for spec in specs if spec.storage_base is not None):
-            spec.mem_id, spec.mem_offset = _place_within_base(spec)
-        return [0, *(size + padding for size in [*used, *filter(None, [self.state.size])])]
+    limits: Sequence[float] = banks or [math.inf]
+    # Step 0 is before the first instruction, when inputs are set.
+    lifetimes = {
+        block: range(int(max(block.first, -1)) + 1, int(min(block.last, end)) + 2)
+        if block.first <= block.last
+        else range(1)
+        for block in blocks
+        if not block.arena
+    }
+    used, longest = [0] * len(limits), max(map(len, lifetimes.values()), default=0)
+    taken = [_Occupancy(longest) for _ in limits]
+    for block in sorted(lifetimes, key=lambda block: -block.size):
+        size, steps = block.size, lifetimes[block]
+        for bank, limit in enumerate(limits):
+            offset = taken[bank].first_gap(steps, size)
+            if offset + size <= limit:
+                break
+        else:
+            raise LoweringError(
+                f"a tensor of {size:,} bytes has no room in the memory banks, which hold "
+                f"{', '.join(f'{n:,}' for n in banks)} bytes",
+                "emit",
+            )
+        block.arena, block.offset = bank + 1, offset
+        used[bank] = max(used[bank], offset + size)
+        taken[bank].add(steps, offset, offset + size)
+    return used
 
 
 class _Spans:
@@ -87,31 +83,31 @@ class _Occupancy:
 
     def __init__(self, longest_lifetime: int) -> None:
         self._levels = range(longest_lifetime.bit_length())
-        self._alive_throughout: dict[_Block, _Spans] = defaultdict(_Spans)
-        self._born_within: dict[_Block, _Spans] = defaultdict(_Spans)
+        self._alive_throughout: dict[_Run, _Spans] = defaultdict(_Spans)
+        self._born_within: dict[_Run, _Spans] = defaultdict(_Spans)
 
     def add(self, steps: range, start: int, end: int) -> None:
-        for block in _blocks_of(steps):
-            self._alive_throughout[block].add(start, end)
-        for block in self._blocks_around(steps.start):
-            self._born_within[block].add(start, end)
+        for run in _runs_of(steps):
+            self._alive_throughout[run].add(start, end)
+        for run in self._runs_around(steps.start):
+            self._born_within[run].add(start, end)
 
-    def first_gap(self, steps: range, offset: int, size: int) -> int:
-        found = [self._alive_throughout.get(block) for block in self._blocks_around(steps.start)]
-        found += [self._born_within.get(block) for block in _blocks_of(steps)]
-        others, before = list(filter(None, found)), None
+    def first_gap(self, steps: range, size: int) -> int:
+        found = [self._alive_throughout.get(run) for run in self._runs_around(steps.start)]
+        found += [self._born_within.get(run) for run in _runs_of(steps)]
+        others, offset, before = list(filter(None, found)), 0, None
         while offset != before:
             before = offset
             for spans in others:
                 offset = spans.first_gap(offset, size)
         return offset
 
-    def _blocks_around(self, step: int) -> list[_Block]:
+    def _runs_around(self, step: int) -> list[_Run]:
         return [(level, step >> level) for level in self._levels]
 
 
-def _blocks_of(steps: range) -> Iterator[_Block]:
-    """The fewest blocks that make up these steps."""
+def _runs_of(steps: range) -> Iterator[_Run]:
+    """The fewest runs that make up these steps."""
     level, start, stop = 0, steps.start, steps.stop
     while start < stop:
         if start % 2:
@@ -119,10 +115,3 @@ def _blocks_of(steps: range) -> Iterator[_Block]:
         if stop % 2:
             yield level, stop - 1
         level, start, stop = level + 1, (start + 1) // 2, stop // 2
-
-
-def _place_within_base(spec: Any) -> tuple[int, int]:
-    offset = 0
-    while spec.storage_base is not None:
-        offset, spec = offset + spec.storage_base_offset, spec.storage_base
-    return spec.mem_id, spec.mem_offset + offset

@@ -4,31 +4,41 @@ Each note is JSON in the program's named data, of which the runtime reads only w
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
+from torch.export import ExportedProgram
+
 from lowerdeck.errors import InputError
+from lowerdeck.ir.nodes import is_tensor
+from lowerdeck.ir.program import user_inputs
+from lowerdeck.pte.container import PteFile
 
 # By method, the names of its tensor inputs, where it has more than one.
 INPUT_NAMES = "lowerdeck.input_names"
 # By method, the scale and zero point of each of its tensor inputs and outputs, or null.
 INTEGER_IO = "lowerdeck.integer_io"
-# By method, the names of its tensor inputs and the conditions on their shapes, where it has any.
-GUARDS = "lowerdeck.guards"
 # The keys that the delegates look for in a .ptd file.
 EXTERNAL_KEYS = "lowerdeck.external_keys"
 
 
-def add(store: Any, key: str, value: Any) -> None:
-    """`store` is a `NamedDataStore`."""
-    store.add_named_data(key, json.dumps(value).encode())
+def about(programs: Mapping[str, ExportedProgram]) -> dict[str, bytes]:
+    """The notes for a program with these methods."""
+    names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
+    grids = {k: p.graph_module.meta.get(INTEGER_IO) for k, p in programs.items()}
+    found = {
+        INPUT_NAMES: {method: each for method, each in names.items() if len(each) > 1},
+        INTEGER_IO: {method: each for method, each in grids.items() if each},
+    }
+    return {key: encoded(value) for key, value in found.items() if value}
 
 
-def read(file: Any, key: str, default: Any) -> Any:
-    """`file` is a `PTEFile`."""
-    entry = file.named_data.pte_data.get(key) if file.named_data else None
-    if entry is None:
-        return default
+def encoded(value: Any) -> bytes:
+    return json.dumps(value).encode()
+
+
+def read(file: PteFile, key: str, default: Any) -> Any:
     try:
-        return json.loads(bytes(file.named_data.buffers[entry.buffer_index]))
+        return json.loads(bytes(file.named_data[key])) if key in file.named_data else default
     except ValueError:
         raise InputError(f"the program is corrupt: its {key} cannot be read") from None

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import InputError
-from lowerdeck.pte import exir, notes
+from lowerdeck.pte import notes
+from lowerdeck.pte.container import DTYPES, Truncated, read_pte, schema
 from lowerdeck.pte.registered import stock_kernels
-
-_IDENTIFIER, _HEADER = b"ET12", b"eh00"
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,13 @@ class TensorInfo:
 
 class Pte:
     def __init__(self, data: bytes, name: str = "the program") -> None:
-        if data[4:8] != _IDENTIFIER:
+        if data[4:8] != schema.identifier:
             raise InputError(f"{name} is not an ExecuTorch program (.pte)")
-        _require_whole(data, name)
         try:
-            self.file = exir.deserialize(data)
-        except Exception as error:
+            self.file = read_pte(data)
+        except Truncated as error:
+            raise InputError(f"{name} is truncated: {error}") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{name} is truncated or corrupt") from error
         self.data = data
         self.plans: dict[str, Any] = {plan.name: plan for plan in self.file.program.execution_plan}
@@ -63,9 +63,7 @@ class Pte:
 
     @property
     def named_data(self) -> dict[str, bytes]:
-        store = self.file.named_data
-        entries = store.pte_data.items() if store else ()
-        return {key: bytes(store.buffers[entry.buffer_index]) for key, entry in entries}
+        return {key: bytes(data) for key, data in self.file.named_data.items()}
 
     def method_named(self, name: str | None) -> str:
         """With no name, a constant method does not count among those to choose from."""
@@ -122,22 +120,14 @@ def is_built_in(kernel: str) -> bool:
 
 
 def describe_value(value: Any) -> Any:
-    if not isinstance(value, exir.schema.Tensor):
+    if not isinstance(value, schema.Tensor):
         return next(iter(vars(value).values()), None)
     order = list(value.dim_order)
-    dynamic = value.shape_dynamism != exir.schema.TensorShapeDynamism.STATIC
-    dtype = exir.get_scalar_type(value.scalar_type)
+    dynamic = value.shape_dynamism != schema.TensorShapeDynamism.STATIC
+    dtype = DTYPES[value.scalar_type]
     return TensorInfo(tuple(value.sizes), dtype, dynamic, order != sorted(order))
 
 
-def _require_whole(data: bytes, name: str) -> None:
-    """The extended header gives the program's size, then its segments' offset and size."""
-    if data[8:12] != _HEADER:
-        return
-    length, program, offset, segments = (
-        int.from_bytes(data[start:end], "little")
-        for start, end in ((12, 16), (16, 24), (24, 32), (32, 40))
-    )
-    expected = max(program, offset + segments if length >= 32 else 0)
-    if len(data) < expected:
-        raise InputError(f"{name} is truncated: it has {len(data)} of {expected} bytes")
+def offset_of(allocation: Any) -> int:
+    """Where in its arena a tensor starts."""
+    return allocation.memory_offset_high << 32 | allocation.memory_offset_low

@@ -4,7 +4,11 @@ import functools
 import importlib
 from typing import Any
 
-from lowerdeck.pte import exir  # noqa: F401  (registers the quantized kernels)
+# The order matters: with the quantized kernels loaded first, XNNPACK misreads the processor's
+# features and runs several times slower. They bring the out variants of PyTorch's quantized ops.
+importlib.import_module("executorch.extension.pybindings.portable_lib")
+importlib.import_module("torch.ao.quantization.fx._decomposed")
+importlib.import_module("executorch.kernels.quantized")
 
 CACHE_KERNELS = frozenset(
     f"llama::{name}.out" for name in ("custom_sdpa", "update_cache", "update_cache_with_indices")
@@ -26,6 +30,11 @@ def stock_kernels() -> set[str]:
 def load_llm_kernels() -> None:
     """Add the wheel's `llama::` kernels to the Python runtime, and their ops to PyTorch."""
     importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+
+
+def load_edge_ops() -> None:
+    """Define the ops that only ExecuTorch's compiler and torchao have. It takes seconds."""
+    importlib.import_module("executorch.exir")
 
 
 def stock_delegates() -> list[str]:

@@ -9,25 +9,35 @@ from dataclasses import dataclass, field
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
 
 from lowerdeck import constants
 from lowerdeck.errors import LoweringError
 from lowerdeck.ir.program import inputs_with_specs
-from lowerdeck.ir.state import SHARED_STATE
+from lowerdeck.ir.state import SHARED_STATE, is_shared
+from lowerdeck.pte.calls import INITIALIZED
+from lowerdeck.pte.flatbuffer import aligned
 
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class StateArena:
     size: int = 0
-    offsets: Mapping[str, int] = field(default_factory=dict)  # by the names of one method's buffers
+    offsets: dict[Node, int] = field(default_factory=dict)  # by the buffers' placeholders
 
 
-def state_arenas(programs: Mapping[str, ExportedProgram]) -> dict[str, StateArena]:
-    """For each method. A lone method keeps its state among its other tensors."""
-    offsets: dict[str, dict[str, int]] = {method: {} for method in programs}
-    places, size = {}, 0
+def has_flag(buffer: Node) -> bool:
+    """Whether a byte after the buffer says that some method has given it its first value.
+
+    Loading a method must not do that for a shared one, which others may have written by then.
+    """
+    return is_shared(buffer) and buffer.meta[INITIALIZED]
+
+
+def state_arena(programs: Mapping[str, ExportedProgram]) -> StateArena:
+    """It is empty for a lone method, which keeps its state among its other tensors."""
+    arena, places = StateArena(), {}
     for method, program in programs.items() if len(programs) > 1 else ():
         written = constants.mutated_targets(program)
         for node, spec in inputs_with_specs(program):
@@ -35,13 +45,13 @@ def state_arenas(programs: Mapping[str, ExportedProgram]) -> dict[str, StateAren
                 continue
             value, slot = node.meta["val"], node.meta.get(SHARED_STATE, (method, spec.target))
             if slot not in places:
-                places[slot] = size, value.dtype, method
-                size += -(-value.numel() * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-            offsets[method][spec.target], dtype, first = places[slot]
+                places[slot] = arena.size, value.dtype, method
+                arena.size += aligned(value.nbytes + has_flag(node), _ALIGNMENT)
+            arena.offsets[node], dtype, first = places[slot]
             if dtype != value.dtype:
                 raise LoweringError(
                     f"{first} keeps the shared buffer {spec.target} as {dtype}, and {method} as "
                     f"{value.dtype}: give them targets of one kind",
                     "emit",
                 )
-    return {method: StateArena(size, own) for method, own in offsets.items()}
+    return arena

@@ -15,8 +15,7 @@ from lowerdeck.execute import loading, stock
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.partitioner import Partitioner
 from lowerdeck.pipeline import frontend
-from lowerdeck.pte import Pte, is_built_in, kernel_name
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import Pte, is_built_in, kernel_name, schema
 from lowerdeck.suite.cases import Sample, SavedSample
 from lowerdeck.suite.reach import reachable_db
 from lowerdeck.suite.results import ExpectedFailure, Outcome

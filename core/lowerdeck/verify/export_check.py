@@ -1,6 +1,7 @@
 """Checks the exported graph against the module that it came from, since export can be wrong."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -11,7 +12,7 @@ from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
 from lowerdeck.passes.checks import float_bar
 from lowerdeck.pipeline.frontend import BUFFER_ADVICE
 from lowerdeck.util import compare
-from lowerdeck.verify.other_inputs import other_values
+from lowerdeck.verify.other_inputs import other_values, with_size_one
 
 
 def first_difference(
@@ -27,6 +28,21 @@ def first_difference(
             if problem := compare.judge_float(*pair, float_bar(program)).problem:
                 return position, f"output {index} {problem}"
     return None
+
+
+def guards_against_one(
+    module: Snapshot, program: ExportedProgram, example: Sequence[Any]
+) -> Iterator[str]:
+    """A guard for each size at which the model does something else if it is 1.
+
+    Export takes every dynamic size for 2 or more, and records no guard to say so.
+    """
+    for size, inputs in with_size_one(program, example):
+        with contextlib.suppress(ModelRefuses):
+            with as_refusal():
+                difference = first_difference(module, program, [inputs])
+            if difference:
+                yield f"{size} >= 2"
 
 
 def require_state_in_buffers(

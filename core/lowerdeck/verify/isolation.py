@@ -19,10 +19,10 @@ from lowerdeck.ir.program import flat_program
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.pipeline import host
-from lowerdeck.pipeline.emit import call_partition, shape_stub
+from lowerdeck.pipeline.emit import call_partition
 from lowerdeck.pipeline.partition import schedule
 from lowerdeck.pipeline.planning import Pipeline, Plan
-from lowerdeck.pte import exir
+from lowerdeck.pte.emitter import emit_program
 from lowerdeck.target import Delegate, Partition
 
 # These only change how a value is stored, so running one alone says nothing.
@@ -98,11 +98,11 @@ def _load_partition(
         for shape, value in zip(shapes, partition.outputs, strict=True)
     ]
     with graph.inserting_before(output):
-        traced, stub = list(map(tracer.wrap, operands)), shape_stub(partition, types)
-        returned = call_partition(tracer, partition, delegate, traced, types, stub)
+        traced = list(map(tracer.wrap, operands))
+        returned = call_partition(tracer, partition, delegate, traced, types)
     output.args = (tuple(map(tracer.unwrap, returned)),)
     # A delegate may look its graph up by the method's name.
-    pte = exir.to_executorch({partition.method: editor.finish()}).buffer
+    pte = emit_program({partition.method: editor.finish()}).to_bytes()
     return loading.load(pte, [delegate.backend_id], delegate.artifacts)
 
 
@@ -134,7 +134,7 @@ def host_op_alone(
     ]
     editor = Editor(extract(plan.editor, operands, outputs_of(node)))
     emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.targets, ""), {}))
-    pte = exir.to_executorch({"forward": emitted}).buffer
+    pte = emit_program({"forward": emitted}).to_bytes()
     return lambda values: StockExecutor(pte).run(
         "forward", [values[source].contiguous() for source in operands]
     )

@@ -92,6 +92,20 @@ def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[I
     return calls
 
 
+def with_size_one(program: ExportedProgram, example: Sequence[Any]) -> Iterator[tuple[str, Inputs]]:
+    """The example with each size set to 1 that export bounds by 2, and how a guard names it."""
+    sizes, guards = (
+        [each for each in dynamic_sizes(program) if each[1] is not None],
+        Guards(program),
+    )
+    for symbol, (position, dim) in {expr: place for *place, expr in reversed(sizes)}.items():
+        if getattr(program.range_constraints.get(symbol), "lower", None) == 2 and symbol.is_Symbol:
+            tied = [each for each in sizes if each[2] == symbol]
+            inputs = _resized(example, tied, [1] * len(tied), _continued)
+            if not guards.broken_by(inputs):
+                yield f"{guards.names[position]}.shape[{dim}]", inputs
+
+
 def _resized(example: Sequence[Any], sizes: Any, lengths: list[int], way: Any) -> Inputs:
     inputs = list(example)
     for (position, dim, _), length in zip(sizes, lengths, strict=True):

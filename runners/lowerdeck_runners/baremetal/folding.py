@@ -4,13 +4,13 @@ The results go to flash. At run time they would take RAM, and the same work on e
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
-from lowerdeck.pte import describe_value, kernel_name
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import describe_value, kernel_name, schema
 from lowerdeck_runners.baremetal.memory import bytes_of, calls_of
 from lowerdeck_runners.baremetal.tensors import Tensor
 
@@ -40,8 +40,10 @@ def folded(plan: Any, value_of: Callable[[int], Any], custom: Container[str]) ->
     kept = {_bytes_at(plan, index) for index in _needed_in_ram(plan, calls)} - {None}
     # No instruction makes a static view: it is a new tensor in the place of the last one written.
     last_written: dict[Any, Tensor | None] = {}
-    seen = set(plan.inputs)
-    for call in (each for each in calls if isinstance(each, schema.KernelCall)):
+    seen, kernel_calls = set(plan.inputs), [c for c in calls if isinstance(c, schema.KernelCall)]
+    # Both branches of a condition write its result.
+    writers = Counter(call.args[-1] for call in kernel_calls)
+    for call in kernel_calls:
         name, out = kernel_name(plan.operators[call.op_index]), call.args[-1]
         given, written = [index for index in call.args if index != out], _tensors(plan, [out])
         read = [index for index in _tensors(plan, given) if index not in written]
@@ -50,7 +52,7 @@ def folded(plan: Any, value_of: Callable[[int], Any], custom: Container[str]) ->
                 found[index] = base.reshape(plan.values[index].val.sizes)
         seen.update(read, written)
         is_known = all(index in found or _is_constant(plan.values[index].val) for index in read)
-        is_free = _bytes_at(plan, out) not in kept and out not in plan.outputs
+        is_free = _bytes_at(plan, out) not in kept and out not in plan.outputs and writers[out] == 1
         if name in _FUNCTIONS and name not in custom and is_known and is_free:
             info = describe_value(plan.values[out].val)
             if not (info.channels_last or info.dynamic):

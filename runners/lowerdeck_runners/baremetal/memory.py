@@ -6,8 +6,7 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lowerdeck.pte import describe_value, kernel_name
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import describe_value, kernel_name, offset_of, schema
 from lowerdeck_runners.baremetal.code import ALIGNMENT, ARENA, aligned
 
 STATE, SHARED = "model_arena_state", "model_arena_shared_state"
@@ -76,7 +75,7 @@ def _buffers(plan: Any) -> set[int]:
 
 def _blocks(plan: Any, left_out: Container[int]) -> Iterator[_Block]:
     planned = sorted(
-        (place.memory_id, place.memory_offset, bytes_of(each.val), index)
+        (place.memory_id, offset_of(place), bytes_of(each.val), index)
         for index, each in enumerate(plan.values)
         if (place := getattr(each.val, "allocation_info", None)) and index not in left_out
     )

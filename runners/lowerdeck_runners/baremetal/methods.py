@@ -16,8 +16,7 @@ from lowerdeck.errors import (
     require,
 )
 from lowerdeck.execute.hybrid import DelegateSite
-from lowerdeck.pte import Pte, describe_value, exir, kernel_name, notes
-from lowerdeck.pte.exir import schema
+from lowerdeck.pte import Pte, describe_value, kernel_name, notes, schema
 from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.baremetal.code import ARENA, Code, KernelSet, Needs
 from lowerdeck_runners.baremetal.folding import VIEW, folded
@@ -154,8 +153,7 @@ class MethodWriter:
             return self._tensors[index]
         if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
             return [self._value(item) if item >= 0 else None for item in value.items]
-        plain = describe_value(value)
-        return float(plain) if isinstance(value, schema.Double) else plain
+        return describe_value(value)
 
     def _placed(self, index: int, value: Any) -> Tensor:
         info, extra, place = describe_value(value), value.extra_tensor_info, value.allocation_info
@@ -167,7 +165,7 @@ class MethodWriter:
         if extra and extra.location == schema.TensorDataLocation.EXTERNAL:
             raise InputError(f"the weights {extra.fully_qualified_name} are not inside the .pte")
         strides = dense_strides(info.shape, list(value.dim_order))
-        tensor = Tensor(b"", 0, exir.get_scalar_type(value.scalar_type), info.shape, strides)
+        tensor = Tensor(b"", 0, info.dtype, info.shape, strides)
         if value.data_buffer_idx and not place:
             return _holding(tensor, self._pte.file.program.constant_buffer[value.data_buffer_idx])
         # For one without a place, the runtime would borrow the caller's memory or another tensor's.

@@ -246,7 +246,9 @@ class Program {
       Memory& memory = memories_[name];
       memory.own.resize(each[0]);
       for (size_t id = 0; id < each.size(); ++id) {
-        memory.arenas.emplace_back(id ? shared_[id].data() : memory.own.data(), each[id]);
+        // A method with shared state asks for less of its arena than it uses.
+        std::vector<uint8_t>& arena = id ? shared_[id] : memory.own;
+        memory.arenas.emplace_back(arena.data(), arena.size());
       }
       memory.allocator.emplace(Span<Span<uint8_t>>(memory.arenas.data(), memory.arenas.size()));
       // A method that fails here fails again when it is asked for, and is reported then.

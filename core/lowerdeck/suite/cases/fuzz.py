@@ -1,7 +1,7 @@
 """Seeded random programs that mix layouts, broadcasts, aliases, shared constants and odd sizes.
 
-Some also keep state, repeat an example tensor, compute on extreme integers, have a dynamic size, or
-go through a .pt2 file.
+Some also keep state, repeat an example tensor, compute on extreme integers, have several conditions
+and loops, have a dynamic size, or go through a .pt2 file.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from lowerdeck.suite.cases import Case, Sample, SavedSample
+from lowerdeck.suite.cases.control_flow import draw_control_flow
 from lowerdeck.suite.cases.integers import IntegerChain
 from lowerdeck.suite.cases.tools import trained
 from lowerdeck.util.compare import snr_db
@@ -244,8 +245,12 @@ class _Draft:
         other = self.random.randrange(len(self.values))
         return lambda _, v: v[i] @ v[other].transpose(-1, -2)
 
-    def try_step(self) -> None:
-        name = self.random.choice(
+    def control_flow(self, i: int) -> Step:
+        function, other = draw_control_flow(self.random), self.random.randrange(len(self.values))
+        return lambda _, v: function(v[i], v[other])
+
+    def try_step(self, name: str | None = None) -> None:
+        name = name or self.random.choice(
             [n for n in vars(_Draft) if n.startswith("make_")]
             + ["make_permute", "make_convolution"]
         )
@@ -277,14 +282,15 @@ class _Draft:
         del self.program.steps[count:]
 
 
-def random_program(seed: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
+def random_program(seed: int, control_flow: bool = False) -> tuple[nn.Module, tuple[Tensor, ...]]:
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         draft = _Draft(seed)
         wanted = draft.random.randint(2, 14)
         for _ in range(20 * wanted):
             if len(draft.program.steps) < wanted:
-                draft.try_step()
+                is_control = control_flow and draft.random.random() < 0.3
+                draft.try_step("control_flow" if is_control else None)
     count = len(draft.values)
     loud = [index for index in range(count) if draft.values[index].abs().max() > 0.05] or [0]
     draft.program.returned = [
@@ -298,7 +304,9 @@ def random_program(seed: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
 
 
 def random_sample(seed: int) -> Sample:
-    (model, inputs), dice = random_program(seed), random.Random(f"how {seed} is exported")
+    control_flow = random.Random(f"whether {seed} branches").random() < 0.15
+    model, inputs = random_program(seed, control_flow)
+    dice = random.Random(f"how {seed} is exported")
     kind, axis = SavedSample if dice.random() < 0.25 else Sample, -dice.randint(1, 4)
     # Export makes these sizes equal, or fixed, wherever the steps need that.
     sizes = [

@@ -1,0 +1,194 @@
+"""Writes a program from its methods' host graphs, which consist of kernel and delegate calls."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from lowerdeck import constants
+from lowerdeck.errors import InputError
+from lowerdeck.ir.guards import Guards
+from lowerdeck.ir.nodes import arg, aten, is_tensor
+from lowerdeck.ir.program import (
+    inputs_with_specs,
+    is_channels_last,
+    is_text,
+    placeholders,
+    results,
+    user_inputs,
+)
+from lowerdeck.ir.state import is_shared
+from lowerdeck.pte import calls, notes
+from lowerdeck.pte.assembler import Assembler, Ref, Storage
+from lowerdeck.pte.container import PteFile, write_pte
+from lowerdeck.pte.guards import GuardWriter
+from lowerdeck.pte.instructions import DebugInfo, GraphWriter
+from lowerdeck.pte.memory import Block
+from lowerdeck.pte.state_arena import StateArena, has_flag, state_arena
+
+# The constant method that asks for the whole arena of shared state, and returns its size.
+STATE_METHOD = "get_shared_state_bytes"
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Emitted:
+    file: PteFile
+    debug: dict[str, dict[int, DebugInfo]]  # by method, and by the position of a call
+
+    def to_bytes(self) -> bytes:
+        return write_pte(self.file)
+
+
+def emit_program(
+    programs: Mapping[str, ExportedProgram],
+    banks: Sequence[int] = (),
+    constant_methods: Mapping[str, Any] | None = None,
+    guards: Mapping[str, Guards] | None = None,
+) -> Emitted:
+    """`banks` are the sizes of the memories that tensors may be in. `guards` are by method."""
+    storage, state, debug, sharing = Storage(), state_arena(programs), {}, set()
+    plans = storage.file.program.execution_plan
+    for name, program in programs.items():
+        writer = _MethodWriter(Assembler(storage), program, state, banks)
+        plans.append(writer.write(name, (guards or {}).get(name)))
+        debug[name] = writer.debug
+        if any(map(is_shared, placeholders(program.graph))):
+            sharing.add(name)
+    size = state.size + storage.overread
+    for plan in plans if state.size else ():
+        # Asking for none of the arena, a method loads only where it gets the one that all share,
+        # which is as large as any method asks for. With one of its own it would be silently wrong.
+        plan.non_const_buffer_sizes.append(0 if plan.name in sharing else size)
+    plans += [_constant_method(storage, *pair) for pair in (constant_methods or {}).items()]
+    if sharing:
+        plans.append(_constant_method(storage, STATE_METHOD, size))
+        plans[-1].non_const_buffer_sizes = [0, *[0] * len(banks or [0]), size]
+    storage.file.named_data |= notes.about(programs)
+    return Emitted(storage.file, debug)
+
+
+def _constant_method(storage: Storage, name: str, value: Any) -> Any:
+    code = Assembler(storage)
+    outputs = [
+        code.constant(leaf) if isinstance(leaf, torch.Tensor) else code.variable(leaf)
+        for leaf in pytree.tree_leaves(value)
+    ]
+    plan = code.finish(name, [], outputs)
+    plan.non_const_buffer_sizes = [0]
+    return plan
+
+
+class _MethodWriter:
+    """Adds what a method has and a body has not: inputs, guards, buffers and outputs."""
+
+    def __init__(
+        self, code: Assembler, program: ExportedProgram, state: StateArena, banks: Sequence[int]
+    ) -> None:
+        self._code, self._program, self._state, self._banks = code, program, state, banks
+        self.debug: dict[int, DebugInfo] = {}
+        self._graph = GraphWriter(code, program.graph_module, self.debug)
+
+    def write(self, name: str, guards: Guards | None) -> Any:
+        code, graph, program = self._code, self._graph, self._program
+        given, written = user_inputs(program), constants.mutated_targets(program)
+        inputs = {node: self._input(node) for node in given if not is_text(node.meta.get("val"))}
+        graph.values |= inputs
+        if guards:
+            checks = GuardWriter(code, dict(zip(guards.names, map(inputs.get, given), strict=True)))
+            for guard in guards.on_runtime:
+                checks.write(guard)
+        for node, spec in inputs_with_specs(program):
+            if spec.kind != InputKind.USER_INPUT:
+                data = constants.stored_tensor(program, spec)
+                is_buffer = spec.target in written
+                graph.values[node] = self._buffer(node, data) if is_buffer else code.constant(data)
+
+        outputs, writes = self._outputs_and_writes()
+        # A reshape that is only stored need not copy, unless another store may change its base.
+        graph.copied -= {
+            node
+            for node in writes.values()
+            if node.target is aten.view_copy.default and arg(node).op != "placeholder"
+        }.difference(outputs)
+        due = self._when_to_write(writes)
+        for node in program.graph.nodes:
+            graph.write(node)
+            for holder in due.get(node, ()):
+                self._store(graph.values[writes[holder]], graph.values[holder])
+        returned = list(map(code.literal, graph.read(outputs)))
+        return code.finish(name, list(inputs.values()), returned, self._banks)
+
+    def _outputs_and_writes(self) -> tuple[list[Any], dict[Node, Node]]:
+        """What the method returns, and the new value of each buffer or input that it writes."""
+        program, outputs, writes = self._program, [], {}
+        inputs = {node.name: node for node in placeholders(program.graph)}
+        buffers = {spec.target: node for node, spec in inputs_with_specs(program)}
+        pairs = zip(results(program.graph), program.graph_signature.output_specs, strict=True)
+        for result, spec in pairs:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                outputs.append(holder := inputs[str(spec.target)])
+                writes[holder] = result
+            elif spec.kind != OutputKind.USER_OUTPUT:
+                writes[buffers[spec.target]] = result
+            elif not is_text(result):
+                outputs.append(result)
+        return outputs, {holder: new for holder, new in writes.items() if new is not holder}
+
+    def _input(self, node: Node) -> Ref:
+        value: Any = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            raise InputError(
+                f"input {node.name} is a dynamic number, and the runtime takes a number only at "
+                "the value that it was exported with: pass it as a tensor"
+            )
+        if not is_tensor(node):
+            return self._code.variable(value)
+        ref = self._code.tensor(value, order=_CHANNELS_LAST if is_channels_last(value) else ())
+        self._code.keep([ref], -1)
+        return ref
+
+    def _buffer(self, node: Node, first: torch.Tensor) -> Ref:
+        code, offset = self._code, self._state.offsets.get(node)
+
+        def in_state_arena(like: torch.Tensor, offset: int) -> Ref:
+            arena = len(self._banks or [0]) + 1
+            return code.tensor(like, Block(like.nbytes, arena=arena, offset=offset))
+
+        ref = code.tensor(first) if offset is None else in_state_arena(first, offset)
+        code.keep([ref], -1)
+        code.keep([ref], math.inf)
+        if offset is not None and has_flag(node):
+            true = torch.tensor([True])
+            flag = in_state_arena(true, offset + first.nbytes)
+            to_fill, to_end = code.jump(unless=flag), code.jump()
+            code.land(to_fill)
+            self._store(code.constant(first), ref)
+            self._store(code.constant(true), flag)
+            code.land(to_end)
+        elif node.meta[calls.INITIALIZED]:
+            code.initialize(ref, first)
+        return ref
+
+    def _store(self, value: Ref, holder: Ref) -> None:
+        if self._program.graph_module.meta.get(calls.LACKS_COPY):
+            self._code.copy(value, holder)
+        else:
+            self._code.call("aten::copy_", holder, value, False, holder)
+
+    def _when_to_write(self, writes: Mapping[Node, Node]) -> dict[Node, list[Node]]:
+        """A new value is stored as soon as nothing reads the old one, which frees its memory."""
+        order = {node: position for position, node in enumerate(self._program.graph.nodes)}
+        due = defaultdict(list)
+        for holder, value in writes.items():
+            aliases = [holder, *filter(self._graph.is_view, holder.users)]
+            readers = [user for each in aliases for user in each.users if user.op != "output"]
+            due[max([value, *readers], key=order.__getitem__)].append(holder)
+        return due
