@@ -1,4 +1,3 @@
-import inspect
 import os
 import re
 import shlex
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import lowerdeck
+from lowerdeck.options import Options
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +19,7 @@ def seeded():
 def no_repair_unless_asked(request, monkeypatch):
     """Repair would hide a bug of ours. A test that is marked `defaults` gets what users get."""
     if not request.node.get_closest_marker("defaults"):
-        monkeypatch.setitem(inspect.unwrap(lowerdeck.lower).__kwdefaults__, "repair", False)
+        monkeypatch.setitem(Options.__init__.__kwdefaults__, "repair", False)
 
 
 def _refuse_skip(report):

@@ -36,7 +36,8 @@ def run_together(probes, target, **options):
         return [p.function(*itertools.islice(given, len(p.inputs))) for p in probes]
 
     try:
-        calibrated = {"calibration": [inputs], "calibration_method": "minmax"}
+        # Each value is judged here, also where PyTorch's own result is not the nearest.
+        calibrated = {"calibration": [inputs], "calibration_method": "minmax", "verify": False}
         lowered = lowerdeck.lower(
             Lambda(all_of_them).eval(), inputs, target, **calibrated | options
         )

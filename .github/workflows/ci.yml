@@ -40,7 +40,7 @@ jobs:
       - run: scripts/test --backend "$BACKEND"
       # A process that has loaded the runtime cannot fork there, so these must use a fresh one.
       - if: runner.os == 'macOS'
-        run: scripts/test tests/core/test_fresh_process.py
+        run: scripts/test tests/core/cli/test_fresh_process.py
       - if: ${{ !cancelled() }}
         run: scripts/suite "$BACKEND" >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}

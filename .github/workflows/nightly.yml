@@ -62,6 +62,16 @@ jobs:
       - run: scripts/install-toolchains && scripts/install-toolchains aarch64 speech
       - run: scripts/test -m slow
 
+  newest:
+    name: the newest torch and ExecuTorch
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/python
+      - run: scripts/install-toolchains xnnpack
+      - run: scripts/test-newest
+
   fuzz:
     name: fuzz ${{ matrix.flow }}
     runs-on: ubuntu-24.04

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
+from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.axes import (
     joined_for_permute,
@@ -265,7 +266,7 @@ def _is_position(node: Node) -> bool:
     moved = node
     while moved.target in MOVEMENT:
         moved = arg(moved)
-    return moved.target in POSITIONS and "host_reason" not in moved.meta
+    return moved.target in POSITIONS and not placement.on_host(moved)
 
 
 def like(x: Tensor, shape: Sequence[int]) -> Tensor:

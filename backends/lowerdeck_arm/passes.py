@@ -8,7 +8,7 @@ from lowerdeck.ir.marks import mark
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.program import results
 from lowerdeck.ir.spans import ARITHMETIC, integer_spans, may_wrap
-from lowerdeck.passes.lone_movement import release_lone_movement
+from lowerdeck.passes.layout.lone_movement import release_lone_movement
 
 # Marks int32 arithmetic whose result is not proven to fit, and says why that is refused.
 MAY_WRAP = "arm_may_wrap"

@@ -1,7 +1,7 @@
 """Cadence's passes over the whole graph."""
 
 from lowerdeck.ir.editor import Editor
-from lowerdeck.passes.lone_movement import release_lone_movement
+from lowerdeck.passes.layout.lone_movement import release_lone_movement
 
 
 def optimize(editor: Editor) -> None:

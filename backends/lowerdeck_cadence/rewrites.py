@@ -134,7 +134,8 @@ def abs_as_maximum(x: Tensor) -> Tensor:
 
 @_own.add(aten.sqrt.default)
 def sqrt_as_power(x: Tensor) -> Tensor:
-    return emit(aten.pow.Tensor_Scalar, x, 0.5)
+    """A power of minus infinity is no NaN, and one of -1 is."""
+    return emit(aten.pow.Tensor_Tensor, x.clamp(min=-1), torch.tensor(0.5, dtype=x.dtype))
 
 
 @_own.add(aten.log.default)

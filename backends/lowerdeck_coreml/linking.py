@@ -13,7 +13,7 @@ from lowerdeck_coreml.limits import Settings
 
 @dataclass
 class Model(Delegate):
-    """A compiled partition, with the means to build its twin."""
+    """A compiled partition, with the means to build it again for linking."""
 
     method: str = field(kw_only=True)
     # Gives a new MIL function, in which the buffers of `holds` are Core ML's state.
@@ -26,13 +26,13 @@ def link(methods: Sequence[Sequence[Delegate]], settings: Settings, share_weight
     rows = itertools.zip_longest(*ours) if share_weights else zip(itertools.chain(*ours))
     for models in (list(filter(None, row)) for row in rows):
         if len(models) == 1 and not models[0].holds:
-            models[0].twin = None
+            models[0].linked = None
             continue
         try:
-            twins = serialize.to_delegates({m.method: m.build() for m in models}, settings)
+            linked_calls = serialize.to_delegates({m.method: m.build() for m in models}, settings)
         except Refusal as refusal:
             wanted = "share weights" if len(models) > 1 else "keep its state in Core ML"
             names = " and ".join(model.method for model in models)
             raise LoweringError(f"{names} cannot {wanted}: {refusal}", "compile") from None
-        for model, twin in zip(models, twins, strict=True):
-            model.twin, model.artifacts = twin, twin.artifacts
+        for model, linked in zip(models, linked_calls, strict=True):
+            model.linked, model.artifacts = linked, linked.artifacts

@@ -13,8 +13,8 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten, is_float
 from lowerdeck.ir.opsets import AVERAGE_POOLS, MAX_POOLS, MOVEMENT
-from lowerdeck.passes.lone_movement import reshape_beside_host
-from lowerdeck.passes.ranks import lower_ranks
+from lowerdeck.passes.layout.lone_movement import reshape_beside_host
+from lowerdeck.passes.layout.ranks import lower_ranks
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Target
 from lowerdeck_coreml import BACKEND, linking, passes, state

@@ -9,7 +9,7 @@ import torch
 from lowerdeck.errors import InputError
 from lowerdeck.formats.schemes import Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
-from lowerdeck.passes.lone_movement import release_lone_movement
+from lowerdeck.passes.layout.lone_movement import release_lone_movement
 from lowerdeck.pte.calls import ROW_MAJOR_KERNEL
 from lowerdeck.target import Target
 from lowerdeck_cortex_m import BACKEND, Cpu

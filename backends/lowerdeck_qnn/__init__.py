@@ -3,15 +3,13 @@
 from typing import TYPE_CHECKING
 
 from lowerdeck.registry import Backend
-from lowerdeck.util.moved import keep_old_names
-from lowerdeck_qnn.runner import RUNNER as ANDROID_RUNNER
 from lowerdeck_qnn.sdk import BACKEND_ID, LIBRARIES
 
 if TYPE_CHECKING:
     from lowerdeck.partitioner import Partitioner
     from lowerdeck_qnn.targets import QnnTarget
 
-__all__ = ["ANDROID_RUNNER", "BACKEND", "Partitioner", "QnnTarget"]
+__all__ = ["BACKEND", "Partitioner", "QnnTarget"]
 
 BACKEND = Backend(
     name="qnn",
@@ -29,4 +27,3 @@ BACKEND = Backend(
     flows="lowerdeck_qnn.flows",
 )
 __getattr__ = BACKEND.exported
-keep_old_names(__name__, {"android": "lowerdeck_qnn.runner.android"})

@@ -7,8 +7,8 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import CHOOSES, mark
 from lowerdeck.ir.nodes import aten, is_float
 from lowerdeck.ir.opsets import MOVEMENT
-from lowerdeck.passes.ranks import lower_ranks
-from lowerdeck.passes.rms_norm import fuse_rms_norms
+from lowerdeck.passes.canonical.rms_norm import fuse_rms_norms
+from lowerdeck.passes.layout.ranks import lower_ranks
 from lowerdeck_qnn.ops import LARGEST_POSITIONS
 from lowerdeck_qnn.spans import mark_small_integers
 from lowerdeck_qnn.waves import tabulate_waves

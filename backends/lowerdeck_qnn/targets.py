@@ -15,7 +15,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES
-from lowerdeck.passes.lone_movement import reshape_beside_host
+from lowerdeck.passes.layout.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
 from lowerdeck.target import Delegate, Target
 from lowerdeck_qnn import BACKEND, options, passes, sharing

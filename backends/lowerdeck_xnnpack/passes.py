@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerdeck.errors import Refusal, require
+from lowerdeck.formats import placement
 from lowerdeck.forms import FORMS
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, shape_of
 from lowerdeck.ir.program import results, user_inputs, user_outputs
 from lowerdeck.ir.tracer import Tracer, is_constant, result_of
-from lowerdeck.passes.cleanup import treatment
+from lowerdeck.passes.canonical.cleanup import placing_constraints
 from lowerdeck.rewrites.convolution import Conv, pad_axis
 
 _FEW_CHANNELS = range(2, 5)
@@ -26,7 +27,7 @@ def copy_returned_inputs(editor: Editor) -> None:
     """An output needs memory of its own. XNNPACK copies as fast as the host, which then needs no
     kernel."""
     nodes, inputs = editor.graph.nodes, user_inputs(editor.program)
-    if editor.dynamic or any("host_reason" in node.meta for node in nodes):
+    if editor.dynamic or any(map(placement.on_host, nodes)):
         return
     output, returned = editor.graph.output_node(), results(editor.graph)
     if len(user_outputs(editor.program, returned)) < len(returned):
@@ -55,7 +56,11 @@ def fold_input_width(editor: Editor, pixels: int | None = None) -> None:
     tracer, rewrite = Tracer(editor, FORMS), functools.partial(_folded, pixels)
     for conv in editor.graph.find_nodes(op="call_function", target=aten.convolution.default):
         source = arg(arg(conv)) if arg(conv).target is ops.FAKE_QUANTIZE else arg(conv)
-        if source.op == "placeholder" and len(arg(conv).users) == 1 and not any(treatment(conv)):
+        if (
+            source.op == "placeholder"
+            and len(arg(conv).users) == 1
+            and not any(placing_constraints(conv))
+        ):
             with contextlib.suppress(Refusal):
                 editor.replace(conv, tracer.expand(conv, rewrite)[0])
 

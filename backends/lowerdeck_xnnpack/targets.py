@@ -12,8 +12,8 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import is_marked
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import NORMS, RECURRENT
-from lowerdeck.ir.origin import GivenWeights
-from lowerdeck.passes.lone_movement import lone_reshape, reshape_beside_host
+from lowerdeck.ir.treatments import GivenWeights
+from lowerdeck.passes.layout.lone_movement import lone_reshape, reshape_beside_host
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
 from lowerdeck_xnnpack import BACKEND, times

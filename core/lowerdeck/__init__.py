@@ -12,13 +12,12 @@ from lowerdeck.errors import (
     UnsupportedError,
     VerificationError,
 )
-from lowerdeck.util.moved import keep_old_names
 
 if TYPE_CHECKING:
     from lowerdeck import constants, passes
     from lowerdeck.api import lower
     from lowerdeck.lowered import Lowered
-    from lowerdeck.passes.public_manager import PassManager
+    from lowerdeck.passes.managing.public_manager import PassManager
     from lowerdeck.report import Report
 
 __all__ = [
@@ -37,37 +36,11 @@ __all__ = [
     "passes",
 ]
 
-keep_old_names(
-    __name__,
-    {
-        "compare": "lowerdeck.util.compare",
-        "compiling": "lowerdeck.pipeline.compiling",
-        "execution": "lowerdeck.execute.loading",
-        "exir": "lowerdeck.pte.exir",
-        "files": "lowerdeck.util.files",
-        "hybrid": "lowerdeck.execute.hybrid",
-        "limits": "lowerdeck.util.limits",
-        "manifest": "lowerdeck.pte.manifest",
-        "pass_manager": "lowerdeck.passes.public_manager",
-        "placement": "lowerdeck.formats.placement",
-        "progress": "lowerdeck.util.progress",
-        "quantize.encodings": "lowerdeck.formats.encodings",
-        "quantize.half": "lowerdeck.formats.half",
-        "quantize.schemes": "lowerdeck.formats.schemes",
-        "runtime": "lowerdeck.execute.stock",
-        "signature": "lowerdeck.ir.signature",
-        "support": "lowerdeck.suite.support_tables",
-        "tensor_files": "lowerdeck.execute.tensor_files",
-        "weights_file": "lowerdeck.pte.weights_file",
-        "worth": "lowerdeck.passes.lone_movement",
-    },
-)
-
 # Loaded on first use, so that `lowerdeck --help` does not import torch.
 _HOMES = {
     "lower": "api",
     "Lowered": "lowered",
-    "PassManager": "passes.public_manager",
+    "PassManager": "passes.managing.public_manager",
     "Report": "report",
 }
 

@@ -1,6 +1,7 @@
 """Every error that Lowerdeck raises on purpose."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lowerdeck.report import Report
@@ -51,6 +52,17 @@ class VerificationError(LowerdeckError):
     def __init__(self, message: str, report: "Report | None" = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+class Revise(LowerdeckError):
+    """An attempt at lowering has learned something, and asks the loop for another.
+
+    `methods` has, by name, each method whose decisions have changed.
+    """
+
+    def __init__(self, methods: Mapping[str, Any]) -> None:
+        super().__init__(", ".join(methods))
+        self.methods = methods
 
 
 class Refusal(Exception):

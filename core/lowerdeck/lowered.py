@@ -9,23 +9,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from lowerdeck.driver.program import Program
-from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import Executor
-from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.ir.signature import flatten_inputs, named_call
-from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.ir.signature import flatten_inputs
+from lowerdeck.options import Metric
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pte import choose_method, companions
-from lowerdeck.recovery.tally import Metric
 from lowerdeck.report import Check, Evaluation
 from lowerdeck.util.lock import TORCH
-from lowerdeck.verify.evaluation import evaluate
-from lowerdeck.verify.export_check import first_difference
-from lowerdeck.verify.figures import warnings_of
+from lowerdeck.verify.evaluation import evaluate, named_calls
 from lowerdeck.verify.verification import Verification, verify
 from lowerdeck.verify.verifier import Request
 
@@ -35,14 +28,19 @@ class Lowered:
 
     def __init__(self, program: Program, verification: Verification | None = None) -> None:
         self._program, self._verification = program, verification
-        self._methods, self._constant_methods = program.methods, program.constant_methods
+        self._methods, self._constant_methods = (
+            program.methods,
+            program.options.constant_methods or {},
+        )
         self._load: Callable[[], Executor] = program.load
         self._load_repeatable: Callable[[], Executor] = program.load_repeatable
-        self._tried_at_one: set[Any] = set()
         self.buffer, self.artifacts, self.report = program.buffer, program.artifacts, program.report
         self.weights = program.weights  # the .ptd file, if the weights are external
         # What `lower` was given as `precision`, and what it widened to meet a floor.
-        self.precision: dict[Any, str] = {}
+        self.precision: dict[Any, str] = {
+            **(program.options.precision or {}),
+            **self.report.widened,
+        }
 
     def save(
         self, path: str | os.PathLike[str], *, etrecord: str | os.PathLike[str] | None = None
@@ -62,25 +60,10 @@ class Lowered:
             return self._executor.run(method, inputs)
         chosen, flat = self._request(method, (inputs, keyword_inputs))
         chosen.guards.require(flat)
-        self._require_same_at_size_one(chosen, flat)
         outputs, written = chosen.run(self._executor, flat)
         for position, value in written.items():
             flat[position].detach().copy_(value)
         return outputs
-
-    def _require_same_at_size_one(self, method: LoweredMethod, inputs: list[Any]) -> None:
-        """Export takes every dynamic size for 2 or more, and records no guard to say so."""
-        ones = tuple(
-            (position, dim)
-            for position, dim, _ in dynamic_sizes(method.source)
-            if (inputs[position] if dim is None else inputs[position].shape[dim]) == 1
-        )
-        if ones and method.module and (method.pipeline.method, ones) not in self._tried_at_one:
-            if found := first_difference(method.module, method.source, [inputs]):
-                raise InputError(
-                    f"at a size of 1 the model does something else than export saw: {found[1]}"
-                )
-            self._tried_at_one.add((method.pipeline.method, ones))
 
     def reset(self) -> None:
         """Set the mutable state that `run` keeps back to its first values."""
@@ -112,17 +95,12 @@ class Lowered:
             found.rank_layers()
             seconds = self.report.seconds
             seconds["verify"] = seconds.get("verify", 0) + time.perf_counter() - start
-            found.conclude(self.report)
-        self._warn_of(found)
+            with found.reported_in(self.report):
+                found.require_right()
+        for warning in found.warnings(self.report):
+            warnings.warn(warning, stacklevel=2)
         is_reused = found is self._verification
         return [each for each in found.checks if not is_reused or name in (None, each.method)]
-
-    def _warn_of(self, found: Verification) -> None:
-        is_recovered = bool(self.report.recovery)
-        for warning in (w for check in found.checks for w in warnings_of(check, is_recovered)):
-            if warning not in self.report.warnings:
-                self.report.warnings.append(warning)
-            warnings.warn(warning, stacklevel=3)
 
     def evaluate(
         self, batches: Iterable[Any], metric: Metric | None = None, *, method: str | None = None
@@ -132,17 +110,12 @@ class Lowered:
         `batches` are as for calibration. One may be a pair of another method's name and its
         inputs, which is run for the state that it leaves. `metric(actual, expected)` is averaged.
         """
-        if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
-            raise InputError("evaluate takes an iterable of input tuples")
-        names = list(self._methods)
-        judged, given = choose_method(names, method), map(named_call, batches)
-        calls = ((choose_method(names, name or judged), batch) for name, batch in given)
+        judged = choose_method(list(self._methods), method)
+        calls = named_calls(self._methods, batches, judged)
         with TORCH:
-            found = evaluate(self._methods, self._load_repeatable(), calls, {judged: metric})[
-                judged
-            ]
-        self.report.evaluation = found
-        return found
+            found = evaluate(self._methods, self._load_repeatable(), calls, {judged: metric})
+        self.report.evaluation = found[judged]
+        return found[judged]
 
     def _is_sequence(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         """A model may have an input of that name."""
@@ -155,11 +128,11 @@ class Lowered:
 
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""
-        twin = copy.copy(self)
-        twin._load = twin._load_repeatable = load
-        twin._verification = None
-        vars(twin).pop("_executor", None)
-        return twin
+        clone = copy.copy(self)
+        clone._load = clone._load_repeatable = load
+        clone._verification = None
+        vars(clone).pop("_executor", None)
+        return clone
 
     @functools.cached_property
     def _executor(self) -> Executor:

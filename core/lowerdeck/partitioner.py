@@ -18,22 +18,22 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from lowerdeck.adoption.before_edge import for_decomposition
-from lowerdeck.adoption.checking import Checking
+from lowerdeck.adoption.checking import Checking, compiled, placed
 from lowerdeck.adoption.claim import Claim
-from lowerdeck.adoption.given_scales import GivenScales
 from lowerdeck.adoption.grouping import Grouping
 from lowerdeck.adoption.host_faults import require_right_on_host, with_work_arounds
+from lowerdeck.driver.summary import fallbacks_of, repairs_of
 from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import stock_kernels
+from lowerdeck.frontend.export import require_distinct_examples, restore_size_facts
+from lowerdeck.frontend.lowerable import check_lowerable
+from lowerdeck.frontend.target_choice import as_target
 from lowerdeck.ir.nodes import aten, is_float, leaves, op_name
 from lowerdeck.ir.origin import origin_of, record_origins
-from lowerdeck.ir.program import copy_program, results, user_inputs
+from lowerdeck.ir.program import results, user_inputs
 from lowerdeck.ir.signature import example_inputs
-from lowerdeck.passes.dialects import aten_copy, is_edge
-from lowerdeck.pipeline import frontend
-from lowerdeck.pipeline.host import Host
-from lowerdeck.pipeline.summary import fallbacks_of
-from lowerdeck.pipeline.target_choice import as_target
+from lowerdeck.passes.managing.dialects import aten_copy, is_edge
+from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.pte import exir, foreign_flow, kernel_of
 from lowerdeck.quantize import pt2e
 from lowerdeck.report import Check, Fallback, Repair, grouped
@@ -123,7 +123,7 @@ class Partitioner(theirs.Partitioner):
 
     @one_at_a_time
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        frontend.require_distinct_examples(exported_program)
+        require_distinct_examples(exported_program)
 
         def left(program: ExportedProgram) -> list[str]:
             return [node.name for node in self._grouping(program).left]
@@ -171,18 +171,15 @@ class KernelCallPass(ExportedProgramPassBase):
     @one_at_a_time
     def call(self, exported_program: ExportedProgram) -> Any:
         target, program = self.target, _working_copy(exported_program)
-        frontend.check_lowerable(program, None if target.dynamic_shapes else target.name)
+        check_lowerable(program, None if target.dynamic_shapes else target.name)
         _require_scales(program, target)
         host = Host(target.host_kernels(None), target.check_on_host)
-        pipeline = GivenScales(copy_program(program), target, host)
-        plan, checks = pipeline.plan(), list[Check]()
-        if self._verifies:
-            plan, checks = Checking(program).settled(
-                pipeline, program, example_inputs(program), plan
-            )
+        method = placed(program, example_inputs(program), target, host)
+        method, checks = compiled(method, Checking(program) if self._verifies else None)
+        plan, pipeline = method.plan, method.pipeline
         counts = [Counter(op_name(op.target) for op in part.ops) for part, _ in plan.compiled()]
         self.report = PartitionerReport(
-            target.name, list(map(dict, counts)), fallbacks_of("", plan), checks, plan.repairs
+            target.name, list(map(dict, counts)), fallbacks_of("", plan), checks, repairs_of(method)
         )
         edge = exir.edge_manager({"forward": pipeline.emit(plan)}).exported_program()
         return ExportedProgramPassResult(edge, True)
@@ -215,7 +212,7 @@ def _working_copy(program: ExportedProgram) -> ExportedProgram:
     for node, original in zip(copy.graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name
     record_origins(copy.graph)
-    frontend.restore_size_facts(copy)
+    restore_size_facts(copy)
     return copy
 
 

@@ -13,9 +13,9 @@ from lowerdeck.execute import stock
 from lowerdeck.formats.placement import with_fused
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.origin import GivenWeights
 from lowerdeck.ir.program import results
 from lowerdeck.ir.tracer import Tracer
+from lowerdeck.ir.treatments import GivenWeights
 from lowerdeck.pte.registered import CACHE_KERNELS
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
@@ -76,8 +76,8 @@ class Delegate:
     overread: int = 0
     # What the program calls in its place, if `Target.link` has made one that shares weights or
     # holds state. Checks that run one partition on given values still use this one.
-    twin: "Delegate | None" = None
-    # The buffers that the twin holds, each with the position of its new value among the results.
+    linked: "Delegate | None" = None
+    # The buffers that `linked` holds, each with the position of its new value among the results.
     holds: Mapping[Node, int] = field(default_factory=dict)
 
 

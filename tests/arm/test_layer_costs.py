@@ -6,7 +6,7 @@ from torch import nn
 
 from lowerdeck import registry
 from lowerdeck.diagnose.layer_costs import layer_costs
-from lowerdeck.diagnose.request import Request
+from lowerdeck.options import Options
 from toolkit import export, needs_target
 
 pytestmark = needs_target("ethos-u55")
@@ -20,7 +20,7 @@ def test_layers_add_up_to_velas_total_and_a_fused_table_takes_no_blame(name, opt
         *(nn.Conv2d(8, 64, 1), nn.Hardswish(), nn.Conv2d(64, 64, 5, padding=2), nn.Sigmoid()),
         *(nn.Conv2d(64, 8, 1), nn.AdaptiveAvgPool2d(1)),
     )
-    request = Request(registry.make_target(name, **options))
+    request = Options(registry.make_target(name, **options))
     lowered = request.lower(export(model, torch.randn(1, 8, 32, 32)))
     costs, total = layer_costs(request, lowered)["costs"], lowered.report.cost
     assert list(costs) == ["cycles", "sram_bytes", "work", "weight_bytes"]

@@ -10,7 +10,7 @@ from benchmarks.tiny_models import TINY_MODELS, tiny_workload
 from cortex_m_oracle import on_oracle
 from lowerdeck import InputError, UnsupportedError
 from lowerdeck.diagnose.layer_costs import layer_costs
-from lowerdeck.diagnose.request import Request
+from lowerdeck.options import Options
 from lowerdeck.pte import Pte, describe_value, kernel_name, schema
 from lowerdeck.suite.cases.tools import Lambda
 from lowerdeck_arm.runner.corstone import CorstoneRunner
@@ -177,7 +177,7 @@ def test_page(run_page):
 @needs_runner("mps2")
 def test_explain_counts_the_instructions_of_each_layer():
     model = nn.Sequential(nn.Linear(8, 64), nn.Flatten(), nn.Linear(128, 128), nn.Linear(128, 2))
-    request = Request(CortexMTarget(), runner=Mps2Runner())
+    request = Options(CortexMTarget(), runner=Mps2Runner())
     lowered = request.lower(export(model, torch.randn(1, 2, 8)))
     counts = layer_costs(request, lowered)["costs"]["instructions"]
     assert sorted(counts, key=counts.get)[-2:] == ["linear", "linear_1"] and counts["linear_2"]

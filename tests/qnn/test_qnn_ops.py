@@ -79,7 +79,11 @@ CASES = {
     "attention with a float mask": lambda: attention(torch.where(mask(), 0, -math.inf)),
     "embedding bag": lambda: (nn.EmbeddingBag(9, 4), torch.randint(9, (8,)), torch.tensor([0, 3])),
     "adaptive maximum with indices": lambda: (nn.AdaptiveMaxPool2d(3, True), spread(1, 2, 8, 7)),
-    "integers as floats": lambda: (lambda x: x.float().mean(1), torch.randint(-9, 9, (99, 6))),
+    "integers as floats": lambda: (
+        lambda n, x: n.float().mean(1) + x,
+        torch.randint(-9, 9, (99, 6)),
+        torch.randn(99),
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,8 @@ class Windows:
         dtype = np.float32 if largest_tap < _EXACT_IN_FLOAT32 else np.float64
         is_small = largest_tap * self.y.taps * self.x.taps < _EXACT_IN_FLOAT32
         values, weights = self._cut(image, 0, dtype), kernel.astype(dtype)
-        sums = np.zeros((self.y.count, self.x.count, outputs), dtype if is_small else np.float64)
+        shape = self.y.count, self.x.count, outputs
+        sums: Any = np.zeros(shape, dtype if is_small else np.float64)
         for row, column in np.ndindex(kernel.shape[:2]):
             pixels, tap = values[..., row, column], weights[row, column]
             sums += (

@@ -16,9 +16,9 @@ from lowerdeck.ir.nodes import arg, aten, is_composite, is_tensor, spell_out
 from lowerdeck.ir.ops import AS_STORED
 from lowerdeck.ir.program import copy_program, is_channels_last, user_inputs
 from lowerdeck.ir.tracer import Tracer
-from lowerdeck.passes.attention import ATTENTION, take_attention_apart
-from lowerdeck.passes.canonical import apply_forms
-from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.passes.attention.fusion import ATTENTION, take_attention_apart
+from lowerdeck.passes.canonical.forms import apply_forms
+from lowerdeck.passes.canonical.mutation import remove_mutation
 from lowerdeck.target import Target
 
 _BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

@@ -1,32 +1,29 @@
 """Lowers some ops of someone else's graph to one delegate call, or says which prevent that."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from lowerdeck.adoption.checking import Checking
-from lowerdeck.adoption.given_scales import GivenScales
+from lowerdeck.adoption.checking import Checking, compiled, placed
+from lowerdeck.driver.summary import host_reasons, repairs_of
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
+from lowerdeck.formats.targets import Targets
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import arg, dtype_of, is_tensor, shape_of
-from lowerdeck.ir.program import copy_program, results, user_inputs
+from lowerdeck.ir.program import results, user_inputs
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.pipeline.compiling import compile_partition
-from lowerdeck.pipeline.host import Host
+from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.pipeline.partition import schedule
-from lowerdeck.pipeline.planning import Plan
-from lowerdeck.pipeline.summary import host_reasons
-from lowerdeck.report import Check, Repair
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.rules import Value
 from lowerdeck.target import Delegate, Partition, Target
-from lowerdeck.verify.trial_run import prove_delegate
 
 _decomposed = torch.ops.quantized_decomposed
 QUANTIZE, DEQUANTIZE = (
@@ -56,11 +53,13 @@ class _TheirHost(Host):
         return None
 
 
-class Claim(GivenScales):
-    """`members` are nodes of `whole`. Its own graph has their inputs and outputs, in order."""
+class Claim:
+    """Some nodes of their graph, as a program that has their inputs and outputs in order."""
 
-    def __init__(self, whole: Editor, members: Sequence[Node], target: Target) -> None:
-        self.checks: list[Check] = []
+    def __init__(
+        self, whole: Editor, members: Sequence[Node], target: Target, checking: Checking | None
+    ) -> None:
+        self._targets, self._checking = Targets(target), checking
         self.members, inside = members, set(members)
         read = dict.fromkeys(s for node in members for s in node.all_input_nodes if s not in inside)
         self.inputs = [node for node in read if node not in whole.constants]
@@ -71,8 +70,7 @@ class Claim(GivenScales):
             # Only the strides of an input of the whole program survive `extract`.
             placeholder.meta["val"] = node.meta["val"]
         self._integer_inputs = _with_float_edges(editor)
-        self._source = editor.finish()
-        super().__init__(copy_program(self._source), target, _TheirHost())
+        self._method = placed(editor.finish(), self._example(), target, _TheirHost(), self._fit)
 
     def _require_plain_edges(self, target: Target) -> None:
         sizes = [node for node in (*self.inputs, *self.outputs) if not is_tensor(node)]
@@ -94,9 +92,8 @@ class Claim(GivenScales):
         if nodes:
             raise Unclaimed({node.name: reason for node in nodes})
 
-    def final_graph(self) -> Editor:
-        """The integer tensors at its edges are integers again, with nothing to convert them."""
-        editor = super().final_graph()
+    def _fit(self, editor: Editor) -> None:
+        """Makes the integer tensors at its edges integers again, with nothing to convert them."""
         placeholders, returned = user_inputs(editor.program), results(editor.graph)
         for position in self._integer_inputs:
             for user in placeholders[position].users:
@@ -107,11 +104,10 @@ class Claim(GivenScales):
                 returned[position] = arg(returned[position])
         editor.graph.output_node().args = (tuple(returned),)
         editor.finish()
-        plan = Plan(editor, schedule(editor, self.targets, self.method), {})
+        plan = Plan(editor, schedule(editor, self._targets, "forward"), {})
         if reasons := host_reasons(plan):
             raise Unclaimed({origin.name: reason for origin, reason in reasons.items()})
-        self._edges = self._edges_of(plan)
-        return editor
+        self._edges_of(plan)
 
     def _edges_of(self, plan: Plan) -> dict[str, Value]:
         """For each of their tensors that the delegate reads or writes, by name, ours."""
@@ -141,35 +137,23 @@ class Claim(GivenScales):
             raise Unclaimed({ops_[0]: "the target cannot convert its operand itself"})
         return edges
 
-    def compile(self, checking: Checking | None) -> None:
-        self._plan = self.plan(self._proof())
-        if checking:
-            self._plan, self.checks = checking.settled(
-                self, self._source, self._example(checking), self._plan
-            )
-        (self._partition, self.delegate), *_ = self._plan.compiled()
+    def compile(self) -> None:
+        self._method, self.checks = compiled(self._method, self._checking)
+        self._edges, self.repairs = self._edges_of(self._method.plan), repairs_of(self._method)
+        (self._partition, self.delegate), *_ = self._method.plan.compiled()
         if self.delegate.narrows_int64:
             wide = [node for node in self.inputs if dtype_of(node) == torch.int64]
             self._leave(self._ends_of(wide), "the target takes indices as int32, and its are int64")
 
-    def _example(self, checking: Checking) -> list[Any] | None:
+    def _example(self) -> list[Any] | None:
         """What it is called with on the whole program's example, with integers as real numbers."""
-        if not checking.values:
+        if not (self._checking and self._checking.values):
             return None
-        example = [checking.values[node] for node in self.inputs]
+        example = [self._checking.values[node] for node in self.inputs]
         for position in self._integer_inputs:
             reader = next(user for user in self.inputs[position].users if user in self.members)
             example[position] = DEQUANTIZE(example[position], *reader.args[1:])
         return example
-
-    def _proof(self) -> Callable[[Partition, Delegate], None] | None:
-        if not self.targets.main.trial_run:
-            return None
-        return functools.partial(prove_delegate, Editor(self.canonical))
-
-    @property
-    def repairs(self) -> list[Repair]:
-        return self._plan.repairs
 
     def in_order(self, method: str, inputs: Sequence[str], outputs: Sequence[str]) -> Delegate:
         """The delegate for a call that passes these tensors. The same order needs no new one."""
@@ -181,7 +165,7 @@ class Claim(GivenScales):
         orders = [[v.node for v in (*each.inputs, *each.outputs)] for each in (first, wanted)]
         if method == first.method and orders[0] == orders[1]:
             return self.delegate
-        return compile_partition(self._plan.editor, self.targets, wanted)
+        return compile_partition(self._method.plan.editor, self._targets, wanted)
 
 
 def _is_laid_out(node: Node, layout: torch.memory_format) -> bool:
@@ -202,7 +186,7 @@ def _is_stored_alike(theirs: Node, ours: Value) -> bool:
 
 
 def _with_float_edges(editor: Editor) -> list[int]:
-    """The pipeline knows scales only from pairs, so a lone conversion at an edge gets its twin.
+    """The pipeline knows scales only from pairs, so a lone conversion at an edge gets its inverse.
 
     Returns the positions of the inputs that were integers.
     """
@@ -213,9 +197,11 @@ def _with_float_edges(editor: Editor) -> list[int]:
             stored = TensorType(shape_of(node), dtype_of(node))
             node.meta["val"] = make_fake(editor.fake_mode, stored.shape, torch.float32)
             with graph.inserting_before(min(readers)):
-                twin = editor.call(QUANTIZE, (node, *readers[0].args[1:]), {}, readers[0], stored)
+                inverse = editor.call(
+                    QUANTIZE, (node, *readers[0].args[1:]), {}, readers[0], stored
+                )
             for reader in readers:
-                reader.replace_input_with(node, twin)
+                reader.replace_input_with(node, inverse)
             integers.append(position)
     returned = results(graph)
     for position, node in enumerate(returned):

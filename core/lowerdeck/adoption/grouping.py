@@ -14,7 +14,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import lengths_around
 from lowerdeck.ir.nodes import arg, is_size, is_tensor, op_name, shape_of
 from lowerdeck.ir.shapes import is_static
-from lowerdeck.pipeline.partition import waves
+from lowerdeck.pipeline.partition import by_place
 from lowerdeck.quantize import pt2e
 from lowerdeck.target import Target
 
@@ -61,8 +61,9 @@ class Grouping:
             groups, count = list(map(tuple, self._groups())), len(self.left)
             for members in (group for group in groups if group not in done):
                 try:
-                    claim = Claim(self._editor, members, self._target)
-                    claim.compile(self._checking) if self._compiles else claim.final_graph()
+                    claim = Claim(self._editor, members, self._target, self._checking)
+                    if self._compiles:
+                        claim.compile()
                     done[members] = claim
                 except Unclaimed as refusal:
                     found = {self._nodes[name]: why for name, why in refusal.reasons.items()}
@@ -86,7 +87,7 @@ class Grouping:
                     yield from reads(source) if source in follows else [source]
 
             leading = (node for node in self._nodes.values() if node not in follows)
-            found = waves(leading, lambda node: int(node not in self.left), reads)
+            found = by_place(leading, lambda node: int(node not in self.left), reads)
             group_of = {
                 node: at for at, (place, nodes) in enumerate(found) if place for node in nodes
             }

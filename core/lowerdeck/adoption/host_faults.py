@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import UnsupportedError
+from lowerdeck.formats import placement
 from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.origin import Origin, origin_of, record_origins
 from lowerdeck.ir.program import copy_program
-from lowerdeck.passes.canonical import apply_forms
-from lowerdeck.passes.mutation import remove_mutation
-from lowerdeck.pipeline.host import Host
-from lowerdeck.pipeline.host_faults import Fault, faults_of
+from lowerdeck.passes.canonical.forms import apply_forms
+from lowerdeck.passes.canonical.mutation import remove_mutation
+from lowerdeck.pipeline.host.faults import Fault, faults_of
+from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.pipeline.legalize import Legalizer
 from lowerdeck.target import Target
 
@@ -35,7 +36,7 @@ def with_work_arounds(
             legalizer.avoid_host_faults(node)
     for node in editor.graph.nodes:
         node.meta.pop("origin", None)
-        node.meta.pop("host_reason", None)
+        placement.forget(node)
     return editor.finish()
 
 

@@ -4,18 +4,16 @@ import dataclasses
 import functools
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from lowerdeck.cli import requests as shared
+from lowerdeck.cli import loading
 from lowerdeck.cli.flags import Flags, anchored, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
+from lowerdeck.options import Options
 from lowerdeck.util import files
 from lowerdeck.util.own_files import OwnFiles
-
-if TYPE_CHECKING:
-    from lowerdeck.diagnose.request import Request
 
 _REDUCED = "reduced.pt2"
 _TEST_CASE = '''\
@@ -39,10 +37,10 @@ def test_lowers_and_verifies():
 
 @takes_flags
 def explain(
-    arguments: shared.Arguments,
+    arguments: loading.Arguments,
     target: Annotated[
         list[str] | None,
-        typer.Option("--target", "-t", help=f"{shared.TARGET_HELP} Repeat it to compare."),
+        typer.Option("--target", "-t", help=f"{loading.TARGET_HELP} Repeat it to compare."),
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
     *,
@@ -53,10 +51,10 @@ def explain(
     """Say why each host op was not delegated, what it costs, and what would change that."""
     with session(verbose) as out:
         files.require_writable(html)
-        job = shared.load_job(arguments, target or ["xnnpack-fp32"], flags)
+        job = _job(arguments, target or ["xnnpack-fp32"], flags)
         from lowerdeck.diagnose import explain as pages
 
-        found = pages.explain(job.requests, job.only_method("explain"), bool(html), job.evaluate)
+        found = pages.explain(job.options, job.only_method("explain"), bool(html))
         if html:
             files.write_whole(html, pages.as_page(found, job.model_name).encode(errors="replace"))
         out.json(found) if as_json else out.text(pages.as_text(found))
@@ -64,8 +62,8 @@ def explain(
 
 @takes_flags
 def reduce(
-    arguments: shared.Arguments,
-    target: shared.TargetName = "xnnpack-fp32",
+    arguments: loading.Arguments,
+    target: loading.TargetName = "xnnpack-fp32",
     output: Annotated[
         Path | None,
         typer.Option(
@@ -88,16 +86,17 @@ def reduce(
     with session(verbose) as out:
         is_named, output = bool(output), output or Path(_REDUCED)
         files.require_writable(output)
-        job = shared.load_job(arguments, [target], flags)
+        job = _job(arguments, [target], flags)
         test = output.with_name(f"test_{output.name.removesuffix('.pt2').replace('.', '_')}.py")
         files.require_writable(output, test)  # Only now are all the inputs known.
         own = OwnFiles(output.parent, output.name, lambda path: _is_from_reduce(path, test, output))
         own.require_replaceable(dict.fromkeys([test] if is_named else [test, output]))
         from lowerdeck.diagnose import reduce as reducer
 
-        again = functools.partial(_request, arguments, target, flags)
-        found = reducer.reduce(job.requests[0], job.only_method("reduce"), time_limit, again)
-        words = [f"--target={anchored(target)}", *job.target_flags, *_words(found.request, flags)]
+        again = functools.partial(_options, arguments, target, flags)
+        found = reducer.reduce(job.options[0], job.only_method("reduce"), time_limit, again)
+        own_flags = [word for word in arguments if word != job.model_name]
+        words = [f"--target={anchored(target)}", *own_flags, *_words(found.options, flags)]
         case = _TEST_CASE.format(model=output.name, flags=words, timeout=time_limit + 60)
         model = {output: reducer.archive(found.program)}
         named, unnamed = (model, {}) if is_named else ({}, model)
@@ -118,25 +117,19 @@ def _is_from_reduce(path: Path, test: Path, model: Path) -> bool:
     return is_unedited and all(abs(p.stat().st_mtime - path.stat().st_mtime) < 1 for p in both)
 
 
-def _request(arguments: list[str], target: str, flags: Flags) -> "Request":
+def _job(arguments: list[str], targets: list[str], flags: Flags) -> loading.Job:
+    return loading.load_job(*loading.parsed(arguments, targets, flags), targets, flags)
+
+
+def _options(arguments: list[str], target: str, flags: Flags) -> Options:
     """The user's passes, target and ops need not pickle, so a worker loads their files itself."""
-    return shared.load_job(arguments, [target], flags).requests[0]
+    return _job(arguments, [target], flags).options[0]
 
 
-def _words(request: "Request", flags: Flags) -> list[str]:
-    """The flags that make `lowerdeck lower` repeat the request, from any folder."""
-    precision = [f"{what}={name}" for what, name in request.precision.items()]
-    narrowed = dataclasses.replace(
-        flags,
-        calibration=flags.calibration if request.calibration else None,
-        preprocess=flags.preprocess if request.calibration else None,
-        keep_on_host=list(request.keep_on_host),
-        precision=precision,
-        precision_file=None,
-        recover=request.recover,
-        min_snr_db=request.min_snr_db,
-        metric=flags.metric if request.metric else None,
-        min_metric=request.min_metric,
-        test_data=None,
-    )
-    return narrowed.words()
+def _words(options: Options, flags: Flags) -> list[str]:
+    """The flags that make `lowerdeck lower` repeat what is left of the options, from any folder."""
+    left: dict[str, Any] = {name: None for name, x in options.as_arguments().items() if x is None}
+    left["precision"] = [f"{what}={name}" for what, name in (options.precision or {}).items()]
+    left |= {"keep_on_host": options.keep_on_host, "recover": options.recover}
+    preprocess = flags.preprocess if options.calibration else None
+    return dataclasses.replace(flags, **left, preprocess=preprocess, precision_file=None).words()

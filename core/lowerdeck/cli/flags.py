@@ -1,4 +1,4 @@
-"""The options of one lowering, declared once for `lower`, `explain`, `reduce` and `build`."""
+"""`Options` as the flags of `lower`, `explain`, `reduce` and `llm`, and the keys of a job."""
 
 import dataclasses
 import functools
@@ -9,84 +9,49 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-_SELECTOR = "a module's path or class name, or an op such as aten.softmax"
-Precision = Annotated[
-    list[str] | None, typer.Option(metavar="WHAT=float", help=f"WHAT is {_SELECTOR}.")
-]
-Recover = Annotated[
-    bool, typer.Option(help="Win accuracy back in the same formats. It needs --calibration.")
-]
-Repair = Annotated[
-    bool, typer.Option(help="Work around an op that is miscompiled, or that overflows fp16.")
-]
+from lowerdeck.options import Options
+
 Command = Callable[..., Any]
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Flags:
-    """Each field is an option. One that `Request` has too reaches it, through `load_job`."""
+def flag_of(name: str) -> str:
+    own = Options.__dataclass_fields__.get(name)
+    return (own and own.metadata.get("flag")) or name.replace("_", "-")
 
-    calibration: Annotated[
-        list[Path] | None,
-        typer.Option(help="A .npy, .npz, .pt, .safetensors, PNG, JPEG or WAV file, or a folder."),
-    ] = None
-    calibration_method: Annotated[str, typer.Option(help="histogram or minmax.")] = "histogram"
+
+def _as_flag(option: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
+    kind, text, metavar, flag = option.metadata.values()
+    described = typer.Option(*[f"--{flag}"] * bool(flag), help=text, metavar=metavar or None)
+    default = None if option.default == () else option.default
+    return option.name, Annotated[kind | None if default is None else kind, described], default
+
+
+_fields = [_as_flag(each) for each in dataclasses.fields(Options) if each.metadata]
+_OptionFlags: Any = dataclasses.make_dataclass("_OptionFlags", _fields, frozen=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(_OptionFlags):
+    """The options as they are given in text, and two more that say how to load them."""
+
     preprocess: Annotated[
         str | None,
         typer.Option(
             metavar="FILE.py:FUNCTION", help="Turns each data file into the model's inputs."
         ),
     ] = None
-    keep_on_host: Annotated[
-        list[str] | None, typer.Option(help=f"Not to delegate: {_SELECTOR}.")
-    ] = None
-    precision: Precision = None
     precision_file: Annotated[
         Path | None, typer.Option(help="A file from --save-precision, to repeat its choice.")
-    ] = None
-    recover: Recover = False
-    min_snr_db: Annotated[
-        float | None, typer.Option(help="Widen the cheapest ops until the outputs reach this.")
-    ] = None
-    metric: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE.py:FUNCTION", help="Scores (actual, expected); higher is better."
-        ),
-    ] = None
-    min_metric: Annotated[
-        float | None, typer.Option(help="Widen the cheapest ops until --metric reaches this.")
-    ] = None
-    test_data: Annotated[
-        list[Path] | None,
-        typer.Option(help="Files or folders, as for --calibration, to judge the program on."),
-    ] = None
-    fallback: Annotated[
-        str | None, typer.Option(help="A second target, for what the first leaves to the host.")
-    ] = None
-    runner: Annotated[
-        str | None,
-        typer.Option(help="Keep to this runner's kernels and delegates. Its options apply too."),
-    ] = None
-    passes: Annotated[
-        list[str] | None,
-        typer.Option("--pass", metavar="FILE.py:PASS", help="A pass of your own, to run first."),
-    ] = None
-    repair: Repair = True
-    max_detections: Annotated[
-        int | None, typer.Option(min=1, help="The most boxes that non-maximum suppression keeps.")
     ] = None
 
     def words(self) -> list[str]:
         """The command line that gives these flags, from any folder."""
-        words = []
-        for field in dataclasses.fields(self):
-            flag = "pass" if field.name == "passes" else field.name.replace("_", "-")
-            value = getattr(self, field.name)
-            if value != field.default:
-                words += spelt(flag, _anchored_values(value))
-        return words
+        fields = (
+            each for each in dataclasses.fields(self) if getattr(self, each.name) != each.default
+        )
+        given = ((flag_of(each.name), getattr(self, each.name)) for each in fields)
+        return [word for flag, value in given for word in _spelt(flag, _anchored_values(value))]
 
 
 def takes_flags(command: Command) -> Command:
@@ -94,32 +59,32 @@ def takes_flags(command: Command) -> Command:
 
     The command may declare one of those options itself, to give it another default.
     """
-    options = _options_of(command)
+    options = options_of(command)
 
     @functools.wraps(command)
     def with_options(**given: Any) -> Any:
-        return _called_with(command, given)
+        return called_with(command, given)
 
     vars(with_options)["__signature__"] = inspect.Signature(list(options.values()))
     with_options.__annotations__ = {name: each.annotation for name, each in options.items()}
     return with_options
 
 
-def _called_with(function: Callable[..., T], options: Mapping[str, Any]) -> T:
+def called_with(function: Callable[..., T], options: Mapping[str, Any]) -> T:
     """Call a command, or make one of its dataclasses, from the values of the options."""
     arguments = {
-        name: _called_with(each.annotation, options) if _is_group(each) else options[name]
+        name: called_with(each.annotation, options) if _is_group(each) else options[name]
         for name, each in inspect.signature(function).parameters.items()
     }
     return function(**arguments)
 
 
-def _options_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def options_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     options: dict[str, inspect.Parameter] = {}
     own = inspect.signature(function).parameters
     for name, each in own.items():
         if _is_group(each):
-            options |= {k: v for k, v in _options_of(each.annotation).items() if k not in own}
+            options |= {k: v for k, v in options_of(each.annotation).items() if k not in own}
         else:
             options[name] = each.replace(kind=each.KEYWORD_ONLY)
     return options
@@ -129,7 +94,7 @@ def _is_group(parameter: inspect.Parameter) -> bool:
     return dataclasses.is_dataclass(parameter.annotation)
 
 
-def spelt(flag: str, value: object) -> list[str]:
+def _spelt(flag: str, value: object) -> list[str]:
     """One option's words: a switch for a boolean, and the flag again for each item of a list."""
     if isinstance(value, bool):
         return [f"--{flag}" if value else f"--no-{flag}"]

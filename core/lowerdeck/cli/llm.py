@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from lowerdeck import registry
-from lowerdeck.cli import options
-from lowerdeck.cli import requests as shared
-from lowerdeck.cli.flags import Precision, Recover, Repair
+from lowerdeck.cli import loading
+from lowerdeck.cli.flags import takes_flags
+from lowerdeck.cli.lower import Lowering
 from lowerdeck.cli.session import AsJson, Verbose, session, showing_wrong_report
 from lowerdeck.errors import InputError
 from lowerdeck.util import files, progress
@@ -18,6 +18,7 @@ _TRANSFORMERS = registry.python_package("transformers", "llm")
 _PROMPT = "The lighthouse keeper climbed the stairs each evening at six, and wrote in the log:"
 
 
+@takes_flags
 def llm(
     arguments: Annotated[
         list[str],
@@ -26,10 +27,8 @@ def llm(
             help="A Hugging Face causal model: a name or a folder.",
         ),
     ],
+    lowering: Lowering,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
-    target: Annotated[
-        str, typer.Option("--target", "-t", help="A target's name.")
-    ] = "xnnpack-fp32",
     max_context: Annotated[int, typer.Option(help="Tokens that the cache holds.")] = 1024,
     chunk: Annotated[
         int | None, typer.Option(help="Tokens in one call: 128 on XNNPACK, and else 32.")
@@ -39,46 +38,42 @@ def llm(
     ] = True,
     prompt: Annotated[str, typer.Option(help="The text to verify on.")] = _PROMPT,
     calibration: Annotated[
-        Path | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
+        list[Path] | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
     ] = None,
-    precision: Precision = None,
-    recover: Recover = False,
-    repair: Repair = True,
-    verify: Annotated[bool, typer.Option(help="Check a prompt and a few steps.")] = True,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Lower a language model with a static cache, and save it with its tokenizer."""
     with session(verbose) as out:
-        registry.backend_of(target)
         _require_transformers()
-        passage = files.read_text(calibration) if calibration else prompt
-        files.require_writable(output)
-        progress.announce("load")
+        lowering.require_writable()
+        target, flags = lowering.target, lowering.flags
+        name, settings = loading.parsed(arguments, [target], flags)
         from lowerdeck.llm import hub
         from lowerdeck.llm.lowering import LanguageModel
 
-        kind = registry.target_class(target)
-        settings, rest = options.parse(kind, target, arguments)
-        settings = {**kind.options_to_share_weights, **settings}
-        name, made = options.only_argument(rest, "model"), registry.make_target(target, **settings)
-        job = LanguageModel(hub.load_model(name), made, max_context, chunk, cache_kernels)
+        if ":" not in target and target in settings:
+            sharing = registry.target_class(target).options_to_share_weights
+            settings = {**settings, target: {**sharing, **settings[target]}}
+        options = loading.load_options(settings, target, flags, _read_texts)
+        job = LanguageModel(hub.load_model(name), options.target, max_context, chunk, cache_kernels)
         tokenizer = hub.load_tokenizer(name)
         save_tokenizer = hub.tokenizer_saver(tokenizer, files.beside(output, ".tokenizer"))
-        if (made.schemes[0].activations or recover) and not calibration:
-            progress.warn(
-                "only the prompt is there to calibrate on: give --calibration some real text"
-            )
-        chosen = dict(map(shared.parse_precision, precision or ()))
-        tokens = tokenizer.encode(passage)
-        calls = verify and job.first_calls(tokenizer.encode(prompt))
+        lowering.require_writable()
+        text = [token for x in options.calibration or [prompt] for token in tokenizer.encode(x)]
+        tests = [
+            call for x in options.test_data or () for call in job.passages(tokenizer.encode(x))
+        ]
+        calls = options.verify and job.first_calls(tokenizer.encode(prompt))
         with showing_wrong_report(out, as_json):
-            lowered = job.lower(
-                tokens, precision=chosen, recover=recover, verify=calls, repair=repair
-            )
-        lowered.save(output)
+            lowered = job.lower(text, **options.as_arguments(verify=calls, test_data=tests or None))
+        lowering.save(lowered)
         save_tokenizer()
         out.report(lowered.report, as_json)
+
+
+def _read_texts(paths: list[Path]) -> list[str]:
+    return list(map(files.read_text, paths))
 
 
 def generate(
@@ -102,14 +97,14 @@ def generate(
             raise InputError(f"there is no {beside}: give --tokenizer")
         from tokenizers.decoders import DecodeStream
 
-        from lowerdeck.execute import loading
+        from lowerdeck.execute.loading import artifacts_folder, load, read_artifacts
         from lowerdeck.llm import hub
         from lowerdeck.llm.generation import Generator
         from lowerdeck.pte import Pte
 
         pte, words = Pte(data, str(program)), hub.load_tokenizer(tokenizer or str(beside))
-        artifacts = loading.read_artifacts(loading.artifacts_folder(program))
-        generator = Generator(pte, loading.load(data, pte.needs, artifacts))
+        artifacts = read_artifacts(artifacts_folder(program))
+        generator = Generator(pte, load(data, pte.needs, artifacts))
         tokens, times = _encoded(words, prompt, chat), [time.perf_counter()]
         stream = DecodeStream(tokens, skip_special_tokens=True)
         for token in generator.after(tokens, max_tokens, temperature, seed):

@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from lowerdeck.cli.archives import load_archive
 from lowerdeck.cli.session import without_exit
 from lowerdeck.errors import InputError, first_line
-from lowerdeck.pipeline import frontend
+from lowerdeck.frontend.export import export
+from lowerdeck.frontend.lowerable import TRAINING_ADVICE
 from lowerdeck.util import files
 
 
@@ -119,5 +120,5 @@ def _exported(made: Any, spec: str) -> ExportedProgram:
     model, inputs, dynamic_shapes = (*made, None)[:3]
     # A graph that was already exported, as PT2E's is, has no modes any more.
     if getattr(model, "training", False) and not isinstance(model, torch.fx.GraphModule):
-        raise InputError(f"the model is in training mode: {frontend.TRAINING_ADVICE}")
-    return frontend.export(model, inputs, None, dynamic_shapes)
+        raise InputError(f"the model is in training mode: {TRAINING_ADVICE}")
+    return export(model, inputs, None, dynamic_shapes)

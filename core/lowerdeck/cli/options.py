@@ -6,7 +6,7 @@ import re
 import types
 import typing
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,31 +27,45 @@ def whole_number(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]]) if match else int(text)
 
 
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """What an option takes, as its annotation says."""
+
+    type: Any
+    repeats: bool
+    choices: tuple[Any, ...] | None
+
+    @classmethod
+    def of(cls, hint: Any) -> "Kind":
+        for wrappers in ((typing.Annotated,), (types.UnionType, typing.Union), (tuple, list)):
+            if is_wrapped := typing.get_origin(hint) in wrappers:
+                hint = typing.get_args(hint)[0]
+        choices = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else None
+        return cls(type(choices[0]) if choices else hint, is_wrapped, choices)
+
+    @property
+    def convert(self) -> Callable[[str], Any]:
+        return whole_number if self.type is int else self.type
+
+
+def kinds_of(owner: Any) -> dict[str, Kind]:
+    """The options of a target's or a runner's class, which are its fields."""
+    hints, fields = (typing.get_type_hints(owner), dataclasses.fields(owner)) if owner else ({}, ())
+    return {field.name: Kind.of(hints[field.name]) for field in fields if field.name != "name"}
+
+
 def parser_for(owner: Any, name: str) -> argparse.ArgumentParser:
     """A field's `metadata["help"]` describes it. A tuple field's flag can be repeated."""
     parser = _Parser(
         prog=name, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
-    hints = typing.get_type_hints(owner) if owner else {}
-    for field in dataclasses.fields(owner) if owner else ():
-        if field.name == "name":
-            continue
-        kind, settings = (
-            hints[field.name],
-            {"help": field.metadata.get("help", "").replace("%", "%%")},
-        )
-        if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            kind = typing.get_args(kind)[0]
-        if typing.get_origin(kind) is tuple:
-            kind, settings["action"] = typing.get_args(kind)[0], "append"
-        if typing.get_origin(kind) is typing.Literal:
-            settings["choices"] = typing.get_args(kind)
-            kind = type(typing.get_args(kind)[0])
-        if kind is bool:
-            settings["action"] = argparse.BooleanOptionalAction
-        else:
-            settings["type"] = whole_number if kind is int else kind
-        parser.add_argument("--" + field.name.replace("_", "-"), **settings)
+    for key, kind in kinds_of(owner).items():
+        text = owner.__dataclass_fields__[key].metadata.get("help", "").replace("%", "%%")
+        settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind.type is not bool:
+            action = "append" if kind.repeats else "store"
+            settings = {"action": action, "type": kind.convert, "choices": kind.choices}
+        parser.add_argument("--" + key.replace("_", "-"), help=text, **settings)
     return parser
 
 
@@ -69,12 +83,17 @@ def parse_for_each(
     for name, owner in owners.items():
         found, left = parser_for(owner, name).parse_known_args(arguments)
         settings[name] = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(found).items()}
-        values = (x for v in vars(found).values() for x in (v if isinstance(v, list) else [v]))
-        files.keep(*(value for value in values if isinstance(value, Path)))
+        keep_files(settings[name])
         rest &= Counter(left)
     if unknown := [word for word in rest if word.startswith("-")]:
         raise InputError(f"{' or '.join(owners)} has no option {unknown[0]}")
     return settings, [word for word in left if word in rest]
+
+
+def keep_files(settings: Mapping[str, Any]) -> None:
+    """Notes the files that these options name as inputs, which no output may replace."""
+    values = (x for each in settings.values() for x in (each if type(each) is tuple else [each]))
+    files.keep(*(value for value in values if isinstance(value, Path)))
 
 
 def only_argument(rest: Sequence[str], what: str) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from lowerdeck import registry
-from lowerdeck.diagnose.request import Request
+from lowerdeck.api import lower
+from lowerdeck.driver.summary import host_reasons
 from lowerdeck.errors import InputError, LowerdeckError
+from lowerdeck.frontend.target_choice import targets_by_method
+from lowerdeck.options import Options
 from lowerdeck.pipeline.legalize import KEPT_REASON
-from lowerdeck.pipeline.summary import host_reasons
-from lowerdeck.pipeline.target_choice import targets_by_method
 from lowerdeck.util import progress
 
 # The targets that compute on the host's own processor: a microcontroller's, or any other.
@@ -82,27 +83,27 @@ def advice_for(reason: str, op: Mapping[str, Any], graph: Mapping[str, Any]) -> 
     return ", or ".join([*ways, f"add a rule or a rewrite for {lacking[1]}"])
 
 
-def try_fallback(request: Request, source: ExportedProgram) -> tuple[str, set[str]] | None:
+def try_fallback(options: Options, source: ExportedProgram) -> tuple[str, set[str]] | None:
     """A fallback that suits the target, and the ops that a lowering with it leaves on the host."""
-    if request.fallback or request.target.shares_processor:
+    if options.fallback or options.target.shares_processor:
         return None
     for name in _FALLBACKS:
         try:
             registry.backend_of(name)
-            targets_by_method(["forward"], request.target, name)
+            targets_by_method(["forward"], options.target, name)
         except InputError:
             continue
         # Only where the ops go matters, so the options that search for accuracy are left out.
         kept = ("keep_on_host", "precision", "runner", "passes", "max_detections")
-        trial = Request(
-            request.target,
+        trial = Options(
+            options.target,
             fallback=name,
             verify=False,
-            **{key: getattr(request, key) for key in kept},
+            **{key: getattr(options, key) for key in kept},
         )
         try:
             with progress.hidden(), warnings.catch_warnings(action="ignore"):
-                plan = trial.lower(source)._methods["forward"].plan
+                plan = lower(source, **trial.as_arguments())._methods["forward"].plan
         except LowerdeckError:
             return None
         return name, {origin.name for origin in host_reasons(plan)}

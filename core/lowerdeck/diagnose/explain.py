@@ -6,26 +6,27 @@ import html
 import json
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 from torch.export import ExportedProgram
 
+from lowerdeck.api import lower
 from lowerdeck.diagnose.advice import advice_for, try_fallback
 from lowerdeck.diagnose.layer_costs import layer_costs
 from lowerdeck.diagnose.layer_errors import layer_errors
-from lowerdeck.diagnose.request import Request
 from lowerdeck.diagnose.tensors import formats, model_graph
+from lowerdeck.driver.summary import fallback_reasons, host_reasons
 from lowerdeck.errors import InputError, LowerdeckError, VerificationError
 from lowerdeck.formats import placement
+from lowerdeck.frontend.preparation import working_copy
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.lowered import Lowered
+from lowerdeck.options import Options
+from lowerdeck.pipeline.cost_model import work_shares
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.planning import Plan
-from lowerdeck.pipeline.preparation import working_copy
-from lowerdeck.pipeline.summary import fallback_reasons, host_reasons
-from lowerdeck.pipeline.work import work_shares
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.report import Evaluation
 from lowerdeck.target import Partition
 from lowerdeck.util import progress
@@ -37,43 +38,40 @@ _SCRIPTS = ("common", "targets", "costs", "flow", "graph", "errors", "main")
 
 
 def explain(
-    requests: Sequence[Request],
+    each_target: Sequence[Options],
     source: ExportedProgram,
     measure: bool,
-    evaluate: Callable[[Lowered], object] = lambda lowered: None,
 ) -> dict[str, Any]:
     """The result is JSON data. With several targets, one that fails is a column that says why.
 
     With `measure`, each program is also run, for its accuracy and for each layer's error and cost.
-    `evaluate` may add the figures on test data to a program's report.
     """
     columns: list[dict[str, Any]] = []
-    graph = model_graph(working_copy(source, requests[0].passes))
-    for request in requests:
+    graph = model_graph(working_copy(source, list(each_target[0].passes)))
+    for options in each_target:
         try:
-            lowered = _lowered(request, source)
-            evaluate(lowered)
-            measured = _measured(request, lowered) if measure else {"errors_db": {}}
-            columns.append(_column(request, lowered, graph) | measured)
+            lowered = _lowered(options, source)
+            measured = _measured(options, lowered) if measure else {"errors_db": {}}
+            columns.append(_column(options, lowered, graph) | measured)
         except LowerdeckError as error:
-            if len(requests) == 1 or (isinstance(error, InputError) and not columns):
+            if len(each_target) == 1 or (isinstance(error, InputError) and not columns):
                 raise
-            columns.append({"target": request.target.name, "error": str(error)})
+            columns.append({"target": options.target.name, "error": str(error)})
     return made_relative({"version": VERSION, **graph, "targets": columns})
 
 
-def _lowered(request: Request, source: ExportedProgram) -> Lowered:
+def _lowered(options: Options, source: ExportedProgram) -> Lowered:
     """A wrong program is explained too."""
     try:
-        return request.lower(source)
+        return lower(source, **options.as_arguments())
     except VerificationError:
-        return dataclasses.replace(request, verify=False).lower(source)
+        return lower(source, **options.as_arguments(verify=False))
 
 
-def _column(request: Request, lowered: Lowered, graph: dict[str, Any]) -> dict[str, Any]:
+def _column(options: Options, lowered: Lowered, graph: dict[str, Any]) -> dict[str, Any]:
     method: LoweredMethod = lowered._methods["forward"]
     shares, on_host = work_shares(method.pipeline.canonical), host_reasons(method.plan)
-    fallback, stay = (on_host and try_fallback(request, method.source)) or (None, set())
+    fallback, stay = (on_host and try_fallback(options, method.source)) or (None, set())
     by_name = {op["name"]: op for op in graph["ops"]}
 
     def refused(origin: Origin, reason: str) -> dict[str, Any]:
@@ -94,9 +92,9 @@ def _column(request: Request, lowered: Lowered, graph: dict[str, Any]) -> dict[s
 
     host_ops = [refused(*each) for each in on_host.items()]
     return {
-        "target": request.target.name,
+        "target": options.target.name,
         "report": lowered.report.to_dict(),
-        "choices": _choices(request),
+        "choices": _choices(options),
         "places": _places(method.plan) | {each["name"]: _HOST for each in host_ops},
         "formats": formats(method.plan),
         "on_fallback": [refused(*each) for each in fallback_reasons(method.plan).items()],
@@ -104,7 +102,7 @@ def _column(request: Request, lowered: Lowered, graph: dict[str, Any]) -> dict[s
     }
 
 
-def _choices(request: Request) -> dict[str, Any]:
+def _choices(options: Options) -> dict[str, Any]:
     """The options of `lower` that were given, apart from the target's own."""
 
     def shown(value: Any) -> Any:
@@ -116,12 +114,12 @@ def _choices(request: Request) -> dict[str, Any]:
             return value
         return getattr(value, "name", None) or getattr(value, "__name__", "given")
 
-    plain, given = vars(Request(request.target)), vars(request) | {"target": None}
-    given["calibration"] = None if request.calibration is None else "given"
+    plain, given = Options().as_arguments(), options.as_arguments() | {"target": None}
+    given["calibration"] = None if options.calibration is None else "given"
     return {key: shown(value) for key, value in given.items() if value and value != plain[key]}
 
 
-def _measured(request: Request, lowered: Lowered) -> dict[str, Any]:
+def _measured(options: Options, lowered: Lowered) -> dict[str, Any]:
     method: LoweredMethod = lowered._methods["forward"]
     progress.announce("measure")
     if method.example is not None:
@@ -130,7 +128,12 @@ def _measured(request: Request, lowered: Lowered) -> dict[str, Any]:
             lowered.verify()
     # Another search for a floor would see other outputs, so its choice is repeated instead.
     settled = dataclasses.replace(
-        request, precision=lowered.precision, min_snr_db=None, metric=None, min_metric=None
+        options,
+        precision=lowered.precision,
+        min_snr_db=None,
+        metric=None,
+        min_metric=None,
+        test_data=None,
     )
     errors, note = layer_errors(settled, method)
     return {
@@ -143,7 +146,7 @@ def _measured(request: Request, lowered: Lowered) -> dict[str, Any]:
             for kind, found in errors.items()
         },
         "errors_note": note,
-        **layer_costs(request, lowered),
+        **layer_costs(options, lowered),
     }
 
 

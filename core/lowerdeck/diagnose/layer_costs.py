@@ -4,36 +4,35 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lowerdeck import registry
-from lowerdeck.diagnose.request import Request
 from lowerdeck.diagnose.tensors import stored_weights
 from lowerdeck.errors import LowerdeckError, Refusal
 from lowerdeck.execute.timing import nanoseconds_by_call
 from lowerdeck.formats import placement
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.lowered import Lowered
+from lowerdeck.options import Options
 from lowerdeck.pipeline.compiling import try_to_compile
+from lowerdeck.pipeline.cost_model import work_by_op
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.partition import make_partition
-from lowerdeck.pipeline.planning import Plan
-from lowerdeck.pipeline.work import work_by_op
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.pte import Pte
 from lowerdeck.pte.emitter import Emitted, emit_program
-from lowerdeck.target import Partition, Target
+from lowerdeck.target import Target
 
 # What is spent for no one op of the model, such as on converting an input.
 _BETWEEN = ""
 Measures = Iterator[tuple[str, Mapping[str, float]]]
 
 
-def layer_costs(request: Request, lowered: Lowered) -> dict[str, Any]:
+def layer_costs(options: Options, lowered: Lowered) -> dict[str, Any]:
     """The truest measure comes first. One that failed says why in `unmeasured`."""
     method, unmeasured, whole = lowered._methods["forward"], [], None
     costs: dict[str, Mapping[str, float]] = {}
     for measure in (_estimated, _timed, _counted, _from_shapes):
         try:
             costs |= {
-                name: dict(by_op) for name, by_op in measure(request, lowered, method) if by_op
+                name: dict(by_op) for name, by_op in measure(options, lowered, method) if by_op
             }
         except (LowerdeckError, Refusal) as error:
             unmeasured.append(str(error))
@@ -42,7 +41,7 @@ def layer_costs(request: Request, lowered: Lowered) -> dict[str, Any]:
     return {"costs": costs, "nanoseconds": whole, "unmeasured": unmeasured}
 
 
-def _estimated(request: Request, lowered: Lowered, method: LoweredMethod) -> Measures:
+def _estimated(options: Options, lowered: Lowered, method: LoweredMethod) -> Measures:
     """An op may be in pieces, whose cycles add up while their memory is used in turn."""
     found: dict[str, Counter[str]] = {}
     for part, _ in method.plan.compiled():
@@ -54,7 +53,7 @@ def _estimated(request: Request, lowered: Lowered, method: LoweredMethod) -> Mea
     yield from found.items()
 
 
-def _timed(request: Request, lowered: Lowered, method: LoweredMethod) -> Measures:
+def _timed(options: Options, lowered: Lowered, method: LoweredMethod) -> Measures:
     targets = method.pipeline.targets
     if not all(each.shares_processor and each.executor == Target.executor for each in targets):
         return
@@ -73,22 +72,17 @@ def _whole_time(lowered: Lowered, method: LoweredMethod) -> float:
 def _one_call_each(method: LoweredMethod) -> Plan:
     """The runtime times a delegate call as one, so each op becomes a partition of its own."""
     plan, targets = method.plan, method.pipeline.targets
-    for position, step in reversed(list(enumerate(plan.steps))):
-        if isinstance(step, Partition):
-            parts = [
-                make_partition(plan.editor, targets, step.method, [op.node]) for op in step.ops
-            ]
-            compiled = [(part, made) for part in parts if (made := try_to_compile(targets, part))]
-            if len(compiled) == len(parts):
-                plan = plan.with_partition_as(position, compiled)
+    for whole, _ in plan.compiled():
+        parts = [make_partition(plan.editor, targets, whole.method, [op.node]) for op in whole.ops]
+        compiled = [(part, made) for part in parts if (made := try_to_compile(targets, part))]
+        if len(compiled) == len(parts):
+            plan = plan.replacing(whole, compiled)
     return plan
 
 
-def _counted(request: Request, lowered: Lowered, method: LoweredMethod) -> Measures:
-    runner = request.runner
-    if runner is None:
+def _counted(options: Options, lowered: Lowered, method: LoweredMethod) -> Measures:
+    if (runner := options.chosen_runner) is None:
         return
-    runner = registry.runner_class(runner)() if isinstance(runner, str) else runner
     emitted, inputs = lowered._program.emit(), method.as_stored(method.trial_inputs)
     pte = Pte(emitted.to_bytes())
     counts = runner.instructions_by_call(pte, lowered.artifacts, "forward", inputs)
@@ -107,7 +101,7 @@ def _by_op(by_call: Mapping[int, float], emitted: Emitted, plan: Plan) -> dict[s
     return found
 
 
-def _from_shapes(request: Request, lowered: Lowered, method: LoweredMethod) -> Measures:
+def _from_shapes(options: Options, lowered: Lowered, method: LoweredMethod) -> Measures:
     weights, editor, counted = Counter[str](), method.plan.editor, set()
     for node in filter(placement.is_op, editor.graph.nodes):
         for weight in stored_weights(editor, node):

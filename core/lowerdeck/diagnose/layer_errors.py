@@ -10,27 +10,27 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from lowerdeck.diagnose.request import Request
+from lowerdeck.accuracy.layer_loss import layer_losses, unmasked_snr_db
+from lowerdeck.api import lower
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.formats import placement
+from lowerdeck.frontend.preparation import working_copy
 from lowerdeck.ir import ops
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import is_float
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.program import copy_program, results
+from lowerdeck.options import Options
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.preparation import working_copy
-from lowerdeck.quantize.loss import layer_losses
-from lowerdeck.quantize.masks import MASKED_BELOW
 from lowerdeck.quantize.reference import UnroundedRun
-from lowerdeck.util import compare, progress
+from lowerdeck.util import progress
 
 _MOST_PROBES = 256
 Decibels = dict[str, float]
 
 
-def layer_errors(request: Request, method: LoweredMethod) -> tuple[dict[str, Decibels], str]:
+def layer_errors(options: Options, method: LoweredMethod) -> tuple[dict[str, Decibels], str]:
     """By the model's op, the "total" up to and including it, and its "own" rounding.
 
     The sentence says which ops the total was measured at.
@@ -44,12 +44,12 @@ def layer_errors(request: Request, method: LoweredMethod) -> tuple[dict[str, Dec
     names = ends[:: -max(1, math.ceil(len(ends) / _MOST_PROBES))][::-1]
     if not names:
         return {"total": {}, "own": own}, "Only the outputs were measured."
-    if request.recover or request.min_snr_db is not None or request.metric:
+    if options.recover or options.min_snr_db is not None or options.metric:
         # With more outputs, those would come to another program.
         total = _in_reference(method.plan.editor.program, names, method.example)
         return {"total": total, "own": own}, "Measured on the quantized reference, in PyTorch."
     try:
-        total = _accumulated(request, source, names, method.example)
+        total = _accumulated(options, source, names, method.example)
     except LowerdeckError as error:
         # More outputs can break a memory budget, or the demand for integer outputs.
         return {"total": {}, "own": own}, f"Only the outputs were measured. With more, {error}"
@@ -76,8 +76,7 @@ def _in_reference(final: ExportedProgram, names: list[str], inputs: list[Any]) -
 
     def judge(node: Node, value: Any) -> None:
         if node in exact:
-            real = exact[node] > MASKED_BELOW
-            ratios[key_of(node)] = compare.snr_db(value[real], exact.pop(node)[real])
+            ratios[key_of(node)] = unmasked_snr_db(value, exact.pop(node))
 
     UnroundedRun(final, keep)(inputs)
     Evaluator(final, judge)(inputs)
@@ -85,20 +84,14 @@ def _in_reference(final: ExportedProgram, names: list[str], inputs: list[Any]) -
 
 
 def _accumulated(
-    request: Request, source: ExportedProgram, names: list[str], inputs: list[Any]
+    options: Options, source: ExportedProgram, names: list[str], inputs: list[Any]
 ) -> Decibels:
     """Lowers the model again, with these values as more outputs."""
     probed = _with_outputs(source, names)
-    expected = dict(zip(names, Evaluator(probed)(inputs)[-len(names) :], strict=True))
+    expected = Evaluator(probed)(inputs)[-len(names) :]
     with progress.hidden(), warnings.catch_warnings(action="ignore"):
-        actual = (
-            dataclasses.replace(request, verify=False).lower(probed).run(*inputs)[-len(names) :]
-        )
-    ratios = {}
-    for name, value in zip(names, actual, strict=True):
-        real = expected[name] > MASKED_BELOW
-        ratios[name] = compare.snr_db(value[real], expected[name][real])
-    return ratios
+        actual = lower(probed, **options.as_arguments(verify=False)).run(*inputs)[-len(names) :]
+    return dict(zip(names, map(unmasked_snr_db, actual, expected), strict=True))
 
 
 def _with_outputs(source: ExportedProgram, names: list[str]) -> ExportedProgram:

@@ -14,19 +14,21 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from lowerdeck.diagnose.request import Request
+from lowerdeck.api import lower
 from lowerdeck.errors import InputError, LowerdeckError, Refusal, VerificationError
+from lowerdeck.frontend.preparation import working_copy
+from lowerdeck.frontend.selectors import selected
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import is_size, is_tensor, tensor_inputs
 from lowerdeck.ir.signature import example_inputs
-from lowerdeck.pipeline.preparation import working_copy
+from lowerdeck.options import Options
 from lowerdeck.util import progress
 from lowerdeck.worker import Worker, WorkerDied
 
 _WIDEST_NEIGHBOURHOOD = 3
-_request: Request  # in the worker
+_options: Options  # in the worker
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,15 @@ class Failure:
 @dataclass
 class Reduction:
     program: ExportedProgram
-    request: Request  # without the options that no longer apply
+    options: Options  # without the options that no longer apply
     failure: Failure
     ops_before: int
     ops: list[str]
 
 
-def failure_of(request: Request, program: ExportedProgram) -> Failure | None:
+def failure_of(options: Options, program: ExportedProgram) -> Failure | None:
     try:
-        request.lower(program)
+        lower(program, **options.as_arguments())
     except InputError:
         raise
     except VerificationError as error:
@@ -64,20 +66,20 @@ def failure_of(request: Request, program: ExportedProgram) -> Failure | None:
 
 
 def reduce(
-    request: Request,
+    options: Options,
     source: ExportedProgram,
     timeout: float,
-    make_request: Callable[[], Request] | None = None,
+    make_options: Callable[[], Options] | None = None,
 ) -> Reduction:
     """Each try is a saved .pt2 in another process, so a crash or a hang is one more way to fail.
 
-    That process gets a pickled request, or calls `make_request` for one that does not pickle.
+    That process gets pickled options, or calls `make_options` for some that do not pickle.
     """
     graph, worker = _Graph(source), Worker()
 
     def attempt(program: ExportedProgram) -> Failure | None:
         if not worker.calls:
-            worker.call(_start, make_request or request)
+            worker.call(_start, make_options or options)
         try:
             return worker.call(_try, archive(program), program is not source, timeout=timeout)
         except WorkerDied as death:
@@ -99,23 +101,34 @@ def reduce(
         start = next((names for names in starts if outcome(*names) == original), None)
         if start is None:
             # It needs its state, its calibration data or a write through an alias.
-            return Reduction(source, request, original, len(everything), graph.describe(everything))
+            return Reduction(source, options, original, len(everything), graph.describe(everything))
         names = _minimized(start, lambda names: outcome(*names) == original)
         part, failure = graph.part(names), outcome(*names)
     assert failure is not None
     return Reduction(
-        part, request.narrowed_to(part), failure, len(everything), graph.describe(names)
+        part, _narrowed(options, part), failure, len(everything), graph.describe(names)
     )
 
 
-def _start(request: Request | Callable[[], Request]) -> None:
-    global _request
-    _request = request() if callable(request) else request
+def _narrowed(options: Options, part: ExportedProgram) -> Options:
+    """The options for a part of the model, which has inputs of its own and only some modules."""
+    matches = functools.partial(selected, working_copy(part))
+    dropped = dict.fromkeys(("calibration", "test_data", "min_snr_db", "metric", "min_metric"))
+    kept = {
+        "keep_on_host": list(filter(matches, options.keep_on_host or ())),
+        "precision": {key: name for key, name in (options.precision or {}).items() if matches(key)},
+    }
+    return Options(**options.as_arguments(**dropped, **kept, recover=Options.recover))
+
+
+def _start(options: Options | Callable[[], Options]) -> None:
+    global _options
+    _options = options() if callable(options) else options
 
 
 def _try(saved: bytes, is_part: bool) -> Failure | None:
     program = torch.export.load(io.BytesIO(saved))
-    return failure_of(_request.narrowed_to(program) if is_part else _request, program)
+    return failure_of(_narrowed(_options, program) if is_part else _options, program)
 
 
 def archive(program: ExportedProgram) -> bytes:

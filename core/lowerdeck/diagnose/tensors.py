@@ -16,7 +16,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_size, is_tensor, leaves, op_name, tensor_inputs
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import inputs_with_specs, results, user_inputs, user_outputs
-from lowerdeck.pipeline.planning import Plan
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.rules import value_of
 
 

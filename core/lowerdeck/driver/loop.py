@@ -1,62 +1,56 @@
-"""The loop that emits a program, tries it, and revises its plans until nothing is wrong."""
+"""The one loop that lowers again, and the steps of each of its attempts.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+A step that finds something to change raises `Revise`. No step keeps anything between attempts:
+all that has been learned is in each method's `Decisions`.
+"""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+from lowerdeck.driver.accuracy import hold_to_bar, mend_accuracy
+from lowerdeck.driver.power_spectra import widen_power_spectra
 from lowerdeck.driver.program import Program
-from lowerdeck.driver.repair import Repairer
+from lowerdeck.driver.rejections import exclude_what_does_not_compile, exclude_what_does_not_run
+from lowerdeck.driver.repair import repair
 from lowerdeck.driver.shared_state import agree_on_state
-from lowerdeck.driver.trial import TrialRun
-from lowerdeck.errors import UnsupportedError, VerificationError
-from lowerdeck.pipeline.host import Host
-from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pte import Pte, is_built_in
-from lowerdeck.runners import Runner
+from lowerdeck.errors import Revise
+from lowerdeck.options import Options
+from lowerdeck.pipeline.method import Methods
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.verification import Verification, verify
 
+T = TypeVar("T")
 
-def settle(
-    methods: Mapping[str, LoweredMethod],
-    emit: Callable[[], Program],
-    stopwatch: Stopwatch,
-    checks: bool | Sequence[Any],
-    repairs: bool,
-) -> tuple[Program, Verification | None]:
-    """`emit` makes a program of the present plans. `checks` may list the calls to verify."""
-    trial, repairer = TrialRun(stopwatch), Repairer(stopwatch)
+
+def settle(attempt: Callable[[Methods], T], methods: Methods) -> T:
+    """Makes attempts, each with the decisions that the last one asked for, until one ends."""
     while True:
-        agree_on_state(methods.values())
-        program, found = emit(), None
-        if checks is not False:
-            with stopwatch.stage("verify"):
-                calls = None if checks is True else checks
-                found = verify(program.methods, program.load_repeatable, calls)
-        has_run = found and not (found.crash or program.draws)
-        if not has_run and trial.revise(program):
-            continue
         try:
-            if not (found and repairs and repairer.revise(found)):
-                return program, found
-        except VerificationError as error:
-            assert found is not None
-            error.report, program.report.verification = program.report, found.checks
-            raise
+            return attempt(methods)
+        except Revise as revision:
+            methods = {**methods, **revision.methods}
 
 
-def require_runnable(program: Program, host: Host, runner: Runner | None) -> Program:
-    """Refuses a program that needs a delegate or a kernel which its runner lacks."""
-    if runner:
-        runner.check_delegates(Pte(program.buffer))
-    # A fallback that is made of kernels brings them along, unless a runner says what there is.
-    own = {each.backend_id for each in program.delegates if each.kernel_calls and not runner}
-    methods = program.methods.values()
-    # Every op has been placed, so one that is missing writes to a buffer, or converts an edge.
-    for kernel in program.report.kernels:
-        if kernel not in host and not is_built_in(kernel) and kernel.partition("::")[0] not in own:
-            ops = (op for method in methods if (op := method.op_that_needs(kernel)))
-            target = next(iter(methods)).pipeline.targets.main
-            raise UnsupportedError(
-                f"{next(ops, 'the program')} needs {kernel}, which {target.name}'s host lacks"
-            )
-    return program
+def attempt(
+    options: Options, stopwatch: Stopwatch, methods: Methods
+) -> tuple[Program, Verification | None]:
+    widen_power_spectra(methods, stopwatch)
+    mend_accuracy(methods, options, stopwatch)
+    exclude_what_does_not_compile(methods)
+    agree_on_state(methods)
+    program, found = Program(methods, options, stopwatch), None
+    if options.verify is not False:
+        with stopwatch.stage("verify"):
+            calls = None if options.verify is True else options.verify
+            found = verify(methods, program.load_repeatable, calls)
+    if not found or found.crash or program.draws:
+        exclude_what_does_not_run(program, stopwatch)
+    if found:
+        with found.reported_in(program.report):
+            if options.repair:
+                repair(found, stopwatch)
+            with stopwatch.stage("verify"):
+                found.rank_layers(only_if_poor=True)
+                found.require_right()
+    hold_to_bar(program, options, stopwatch)
+    return program, found

@@ -1,19 +1,19 @@
 """The .pte of some planned methods, with its report and the means to load it here."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 from lowerdeck import registry
-from lowerdeck.errors import MissingExecutor
+from lowerdeck.driver.summary import delegates_by_target, summarize
+from lowerdeck.errors import MissingExecutor, UnsupportedError
 from lowerdeck.execute import loading
 from lowerdeck.execute.stock import Executor, stock_kernels
 from lowerdeck.ir.draws import has_draws
+from lowerdeck.options import Options
 from lowerdeck.pipeline.linking import as_linked
-from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.summary import delegates_by_target, summarize
-from lowerdeck.pte import weights_file
+from lowerdeck.pipeline.method import Methods
+from lowerdeck.pte import Pte, is_built_in, weights_file
 from lowerdeck.pte.emitter import Emitted, emit_program
+from lowerdeck.runners import Runner
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -24,14 +24,8 @@ _STOCK_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quant
 class Program:
     """Links and emits the methods' present plans."""
 
-    def __init__(
-        self,
-        methods: dict[str, LoweredMethod],
-        stopwatch: Stopwatch,
-        external_weights: bool = False,
-        constant_methods: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.methods, self.constant_methods = methods, constant_methods or {}
+    def __init__(self, methods: Methods, options: Options, stopwatch: Stopwatch) -> None:
+        self.methods, self.options = methods, options
         with stopwatch.stage("compile"):
             for target, by_method in delegates_by_target(methods):
                 target.accept(target.total_cost([each for own in by_method for each in own]))
@@ -44,10 +38,32 @@ class Program:
             self.buffer: bytes
             self.weights: bytes | None  # the .ptd file, if the weights are external
             self.buffer, self.weights = (
-                weights_file.split(emitted.file) if external_weights else (emitted.to_bytes(), None)
+                weights_file.split(emitted.file)
+                if options.external_weights
+                else (emitted.to_bytes(), None)
             )
             size = len(self.buffer) + len(self.weights or b"")
             self.report = summarize(methods, emitted.file.program, size, stopwatch)
+        given = options.precision or {}
+        chosen = (pair for each in methods.values() for pair in each.decisions.precision.items())
+        self.report.widened = {selector: name for selector, name in chosen if selector not in given}
+        self._require_runnable(options.chosen_runner)
+
+    def _require_runnable(self, runner: Runner | None) -> None:
+        """Refuses a program that needs a delegate or a kernel which its runner lacks."""
+        if runner:
+            runner.check_delegates(Pte(self.buffer))
+        # A fallback that is made of kernels brings them along, unless a runner says what there is.
+        own = {each.backend_id for each in self.delegates if each.kernel_calls and not runner}
+        first = next(iter(self.methods.values())).pipeline
+        # Every op has been placed, so one that is missing writes to a buffer, or converts an edge.
+        for kernel in self.report.kernels:
+            if not (kernel in first.host or is_built_in(kernel) or kernel.split("::")[0] in own):
+                ops = (op for each in self.methods.values() if (op := each.op_that_needs(kernel)))
+                raise UnsupportedError(
+                    f"{next(ops, 'the program')} needs {kernel}, which "
+                    f"{first.targets.main.name}'s host lacks"
+                )
 
     def emit(self, pins_draws: bool = False) -> Emitted:
         with TORCH:
@@ -57,7 +73,7 @@ class Program:
             }
             banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
             guards = {name: method.guards for name, method in self.methods.items()}
-            return emit_program(programs, next(banks), self.constant_methods, guards)
+            return emit_program(programs, next(banks), self.options.constant_methods, guards)
 
     def load(self) -> Executor:
         return self._load(self.buffer, self.weights)

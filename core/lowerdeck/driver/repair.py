@@ -5,28 +5,24 @@ wrong even then, it is refused in that format, and placing it again tries its re
 formats, then any fallback target, and last the host.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 from torch.fx import Node
 
-from lowerdeck.errors import MissingExecutor, UnsupportedError, VerificationError
+from lowerdeck.errors import MissingExecutor, Revise, UnsupportedError, VerificationError
 from lowerdeck.formats import placement
 from lowerdeck.formats.schemes import FP16
 from lowerdeck.ir.nodes import op_name
-from lowerdeck.ir.origin import Origin
-from lowerdeck.pipeline.compiling import try_to_compile
+from lowerdeck.pipeline.decisions import Barrier, Excluded, Fault
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.partition import make_partition, operands
-from lowerdeck.pipeline.planning import Plan
-from lowerdeck.pipeline.summary import host_reasons
-from lowerdeck.report import Repair
-from lowerdeck.rules import Op, value_of
+from lowerdeck.pipeline.partition import make_partition, with_barrier
 from lowerdeck.target import Partition
 from lowerdeck.util import progress
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify import half_precision
-from lowerdeck.verify.isolation import CompiledPart
+from lowerdeck.verify.isolation import CompiledPart, compiled_part
 from lowerdeck.verify.miscompiles import Miscompile, find_hidden_miscompile, find_miscompile
 from lowerdeck.verify.verification import Verification
 from lowerdeck.verify.verifier import Findings, Verifier
@@ -37,173 +33,102 @@ _MOST_REMEDIES = 40
 _MOST_LONE_HALVES = 3
 
 
-class Repairer:
-    """Applies one remedy at a time to the plans of a program that is wrong."""
-
-    def __init__(self, stopwatch: Stopwatch, sets_fences: bool = True) -> None:
-        self._stage, self._sets_fences = stopwatch.stage, sets_fences
-        # For each of the model's ops that has left a format, its first piece there, and why.
-        self._refused: dict[Origin, tuple[Op, str]] = {}
-        self._remedies = self._remedies_in_half = 0
-
-    def revise(self, verification: Verification) -> bool:
-        """Returns whether a method has a new plan. If none has, any fault is beyond a remedy."""
-        for verifier, found in verification.groups:
-            if found.problem and self._mend(verifier, found):
-                return True
-        if any(found.problem for _, found in verification.groups):
-            return False
-        for verifier, found in verification.groups:
-            if not any(check.not_run for check in found.checks):
-                with self._stage("verify"), progress.hidden():
-                    hidden = find_hidden_miscompile(verifier)
-                if hidden:
-                    self._work_around(hidden)
-                    return True
-        return False
-
-    def _mend(self, verifier: Verifier, found: Findings) -> bool:
-        methods, calls = [each.method for each in verifier.subjects.values()], found.failing_calls
-        has_halves = any(op.scheme.half for method in methods for op in _ops(method.plan))
-        with self._stage("repair"), progress.hidden():
-            narrow = half_precision.overflowing(calls) if has_halves and not found.crash else {}
-        if any(self._widen(method, narrow) for method in methods):
-            return True
-        with self._stage("repair"), progress.hidden():
-            try:
-                miscompile = find_miscompile(verifier, found)
-            except MissingExecutor:
-                return False
-            if miscompile and miscompile.op.scheme.half and not found.crash:
-                self._remedies_in_half += 1
-                is_spread = self._remedies_in_half > _MOST_LONE_HALVES
-                narrow = half_precision.noisiest(calls) if is_spread else {}
-        if miscompile and not any(self._widen(method, narrow) for method in methods):
-            self._work_around(miscompile)
-        return miscompile is not None
-
-    def _widen(self, method: LoweredMethod, reasons: Mapping[Node, str]) -> bool:
-        """Takes the method's ops among these out of fp16. Returns whether there were any."""
-        excluded, fresh = method.pipeline.excluded, []
-        for op in _ops(method.plan):
-            why = next(filter(None, map(reasons.get, placement.with_fused(op.node))), None)
-            if why and op.scheme not in excluded.setdefault(op.origin.name, {}):
-                excluded[op.origin.name] |= dict.fromkeys([(op.scheme, op.target), op.scheme], why)
-                fresh.append((op, why))
-        if fresh:
-            self._place_again(method, fresh)
-        return bool(fresh)
-
-    def _work_around(self, found: Miscompile) -> None:
-        self._remedies += 1
-        if self._remedies > _MOST_REMEDIES:
-            raise _beyond_repair(
-                found.op, found.problem, f"{_MOST_REMEDIES} remedies were not enough"
-            )
-        with self._stage("repair"), progress.hidden():
-            fenced = self._fenced(found) if self._sets_fences else None
-        if fenced:
-            found.method.plan = fenced
-            return
-        op = found.op
-        known = found.method.pipeline.excluded.setdefault(op.origin.name, {})
-        # A backend's pass may bring the piece back. Then the whole op has to leave the format.
-        key = next((k for k in ((op.scheme, op.target), op.scheme) if k not in known), None)
-        if key is None:
-            raise _beyond_repair(op, found.problem, "it cannot be placed otherwise")
-        known[key] = f"{op_name(op.target)} is miscompiled in {op.scheme.name}: {found.problem}"
-        if op.scheme.activations and op.scheme.activations.dtype.itemsize > 1:
-            # fp16 has fewer digits than 16-bit integers, and would pass only by its lower bar.
-            known.setdefault(FP16, known[key])
-        self._place_again(found.method, [(op, found.problem)])
-
-    def _place_again(self, method: LoweredMethod, refused: Sequence[tuple[Op, str]]) -> None:
-        """This starts from the canonical graph, so a fence that is still needed is found again."""
-        for op, problem in refused:
-            self._refused.setdefault(op.origin, (op, problem))
-        try:
-            method.plan = method.pipeline.plan()
-        except UnsupportedError as error:
-            raise _beyond_repair(*refused[0], str(error)) from None
-        own = {node.meta.get("origin") for node in method.plan.editor.graph.nodes}
-        outcomes = (_outcome(method, *each) for o, each in self._refused.items() if o in own)
-        method.plan.repairs = list(outcomes)
-
-    def _fenced(self, found: Miscompile) -> Plan | None:
-        for action, split in self._fences(found):
-            trial = _compiled(found.method, split(found.partition.ops[: found.index + 1]))
-            if not trial or found.probe(trial):
-                continue
-            if parts := _compiled(found.method, split(found.partition.ops)):
-                plan = found.method.plan.with_partition_as(
-                    found.position, [(part.partition, part.delegate) for part in parts]
-                )
-                plan.repairs.append(_repair(found.method, found.op, found.problem, "fence", action))
-                return plan
-        return None
-
-    def _fences(
-        self, found: Miscompile
-    ) -> Iterator[tuple[str, Callable[[Sequence[Op]], list[Partition]]]]:
-        """Each fence with a function that sets it into a run of the partition's ops."""
-        editor, whole, at = found.method.plan.editor, found.partition, found.index
-
-        def part(ops: Sequence[Op]) -> Partition:
-            targets = found.method.pipeline.targets
-            return make_partition(editor, targets, whole.method, [op.node for op in ops])
-
-        def exposed(ops: Sequence[Op]) -> list[Partition]:
-            plain = part(ops)
-            shown = {*hidden, *(value.node for value in plain.outputs)}
-            # An earlier fence of this kind stays.
-            shown |= {v.node for v in whole.outputs if len(ops) == len(whole.ops)}
-            outputs = [value_of(editor, node) for node in sorted(shown)]
-            return [dataclasses.replace(plain, outputs=outputs)]
-
-        if at:
-            written = {value.node for value in part(whole.ops[:at]).outputs}
-            hidden = written & set(operands(found.op.node)) - {v.node for v in whole.outputs}
-            if hidden:
-                yield "its operands are also outputs of the partition", exposed
-            yield "the partition is cut before it", lambda ops: [part(ops[:at]), part(ops[at:])]
+def repair(verification: Verification, stopwatch: Stopwatch, sets_fences: bool = True) -> None:
+    """Asks for one remedy. If it returns, the program is right or nothing can be blamed."""
+    wrong = [(verifier, found) for verifier, found in verification.groups if found.problem]
+    with stopwatch.stage("repair" if wrong else "verify"), progress.hidden():
+        for verifier, found in wrong:
+            _mend(verifier, found, sets_fences)
+        for verifier, found in () if wrong else verification.groups:
+            has_run = not any(check.not_run for check in found.checks)
+            if has_run and (hidden := find_hidden_miscompile(verifier)):
+                _work_around(hidden, sets_fences)
 
 
-def _compiled(method: LoweredMethod, partitions: list[Partition]) -> list[CompiledPart]:
-    """Empty unless all of them compile."""
-    parts = []
-    for partition in partitions:
-        if (delegate := try_to_compile(method.pipeline.targets, partition)) is None:
-            return []
-        parts.append(CompiledPart(method.plan.editor, partition, delegate))
-    return parts
+def _mend(verifier: Verifier, found: Findings, sets_fences: bool) -> None:
+    methods, calls = [each.method for each in verifier.subjects.values()], found.failing_calls
+    if not found.crash and any(op.scheme.half for method in methods for op in method.plan.ops):
+        _widen(methods, half_precision.overflowing(calls))
+    try:
+        miscompile = find_miscompile(verifier, found)
+    except MissingExecutor:
+        return
+    if miscompile and miscompile.op.scheme.half and not found.crash:
+        faults = (fault for method in methods for fault in method.decisions.faults)
+        if sum(each.is_miscompile and each.scheme.half for each in faults) >= _MOST_LONE_HALVES:
+            _widen(methods, half_precision.noisiest(calls))
+    if miscompile:
+        _work_around(miscompile, sets_fences)
 
 
-def _ops(plan: Plan) -> list[Op]:
-    return [op for partition, _ in plan.compiled() for op in partition.ops]
+def _widen(methods: Sequence[LoweredMethod], reasons: Mapping[Node, str]) -> None:
+    """Takes these ops out of fp16, if any is still in it."""
+    for method in methods:
+        faults = [
+            Fault(op.origin, op.target, op.scheme, why, is_miscompile=False)
+            for op in method.plan.ops
+            if (why := next(filter(None, map(reasons.get, placement.with_fused(op.node))), None))
+            if op.scheme not in method.decisions.excluded.get(op.origin.name, ())
+        ]
+        if faults:
+            _place_again(method, {f: ([(f.scheme, f.piece), f.scheme], f.problem) for f in faults})
 
 
-def _outcome(method: LoweredMethod, first: Op, problem: str) -> Repair:
-    """What the present plan has made of an op that was refused."""
-    pieces = [op for op in _ops(method.plan) if op.origin is first.origin]
-    wider = sorted({op.scheme.name for op in pieces} - {first.scheme.name})
-    on_host = host_reasons(method.plan).get(first.origin, "")
-    if not pieces or any(
-        why in on_host for why in method.pipeline.excluded[first.origin.name].values()
-    ):
-        remedy = "host", "it runs on the host"
-    elif not first.scheme.on_fallback and any(op.scheme.on_fallback for op in pieces):
-        remedy = "fallback", "it runs on the fallback target"
-    elif wider:
-        remedy = "format", f"it runs in {' and '.join(wider)}"
-    else:
-        remedy = "rewrite", f"it is written without {op_name(first.target)}"
-    return _repair(method, first, problem, *remedy)
+def _work_around(found: Miscompile, sets_fences: bool) -> NoReturn:
+    method, op, decisions = found.method, found.op, found.method.decisions
+    fault = Fault(op.origin, op.target, op.scheme, found.problem)
+    if sum(each.is_miscompile for each in decisions.faults) >= _MOST_REMEDIES:
+        raise _beyond_repair(fault, f"{_MOST_REMEDIES} remedies were not enough")
+    for cuts in (False, True) if sets_fences and found.index else ():
+        if _is_mended_by_barrier(found, cuts):
+            barrier = Barrier(op.node.name, cuts, replace(fault, is_fenced=True))
+            faults = (*decisions.faults, barrier.fault)
+            method.revise(barriers=(*decisions.barriers, barrier), faults=faults)
+    known = decisions.excluded.get(op.origin.name, {})
+    # A backend's pass may bring the piece back. Then the whole op has to leave the format.
+    left: list[Excluded] = [k for k in ((op.scheme, op.target), op.scheme) if k not in known][:1]
+    if not left:
+        raise _beyond_repair(fault, "it cannot be placed otherwise")
+    if op.scheme.activations and op.scheme.activations.dtype.itemsize > 1:
+        # fp16 has fewer digits than 16-bit integers, and would pass only by its lower bar.
+        left.append(FP16)
+    why = f"{op_name(op.target)} is miscompiled in {op.scheme.name}: {found.problem}"
+    _place_again(method, {fault: (left, why)})
 
 
-def _repair(method: LoweredMethod, op: Op, problem: str, remedy: str, action: str) -> Repair:
-    origin = op.origin
-    return Repair(origin.op, remedy, action, problem, origin.source, origin.module, method.name)
+def _place_again(
+    method: LoweredMethod, faults: Mapping[Fault, tuple[list[Excluded], str]]
+) -> NoReturn:
+    """Each fault comes with what its op is to leave, and why. Barriers are then found anew."""
+    excluded = method.decisions.excluding(
+        (fault.origin, each, why) for fault, (left, why) in faults.items() for each in left
+    )
+    revised = method.revised(excluded=excluded, faults=(*method.decisions.faults, *faults))
+    try:
+        _ = revised.pipeline.final
+    except UnsupportedError as error:
+        raise _beyond_repair(next(iter(faults)), str(error)) from None
+    raise Revise({method.name: revised})
 
 
-def _beyond_repair(op: Op, problem: str, why: str) -> VerificationError:
-    return VerificationError(f"{op.origin} is wrong ({problem}), and is beyond repair: {why}")
+def _is_mended_by_barrier(found: Miscompile, cuts: bool) -> bool:
+    method, whole = found.method, found.partition
+    editor, targets = method.plan.editor, method.pipeline.targets
+
+    def compiled(partition: Partition) -> list[CompiledPart]:
+        pieces = with_barrier(editor, targets, partition, found.index, cuts)
+        parts = [part for each in pieces if (part := compiled_part(method, each))]
+        return parts if len(parts) == len(pieces) else []
+
+    (first, *others) = with_barrier(editor, targets, whole, found.index, cuts)
+    if not others and len(first.outputs) == len(whole.outputs):
+        return False  # It would change nothing.
+    heads = [op.node for op in whole.ops[: found.index + 1]]
+    trial = compiled(make_partition(editor, targets, whole.method, heads))
+    return bool(trial and not found.probe(trial) and compiled(whole))
+
+
+def _beyond_repair(fault: Fault, why: str) -> VerificationError:
+    return VerificationError(
+        f"{fault.origin} is wrong ({fault.problem}), and is beyond repair: {why}"
+    )

@@ -5,30 +5,29 @@ from collections.abc import Collection
 
 import torch
 
+from lowerdeck.errors import Revise
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.schemes import Activations
 from lowerdeck.ir.program import placeholders
 from lowerdeck.ir.state import SHARED_STATE, is_shared
-from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.quantize.boundary import integer_boundary
+from lowerdeck.pipeline.method import LoweredMethod, Methods
 
 
-def agree_on_state(methods: Collection[LoweredMethod]) -> None:
-    """Plans again on encodings that span each method's range. What still differs becomes float."""
-    spanning = {slot: _spanning(grids) for slot, grids in _disputed(methods).items()}
-    for method in methods:
-        calibration = method.pipeline.calibration
-        wanted = {s: grid for s, grid in spanning.items() if grid and s in method.slots.values()}
-        if wanted.keys() - calibration.state_grids.keys():
-            calibration.state_grids = wanted | dict(calibration.state_grids)
-            repairs, method.plan = method.plan.repairs, method.pipeline.plan()
-            method.plan.repairs = [each for each in repairs if each.remedy != "fence"]
-    in_float = set[str]()
-    while disputed := _disputed(methods):
-        in_float |= disputed.keys()
-        for method in (each for each in methods if each.plan.boundary.held):
-            boundary = integer_boundary(method.plan.editor, in_float)
-            method.plan = dataclasses.replace(method.plan, boundary=boundary)
+def agree_on_state(methods: Methods) -> None:
+    """Asks for encodings that span each method's range. What still differs becomes float."""
+    disputed, revised = _disputed(methods.values()), {}
+    for method in methods.values():
+        tuning, own = method.decisions.tuning, disputed.keys() & set(method.slots.values())
+        wanted = {slot: grid for slot in own if (grid := _spanning(disputed[slot]))}
+        if wanted.keys() - tuning.state_grids.keys():
+            revised[method.name] = method.revised(
+                tuning=dataclasses.replace(tuning, state_grids=wanted | tuning.state_grids)
+            )
+    if revised:
+        raise Revise(revised)
+    for method in (each for each in methods.values() if each.plan.boundary.held):
+        if disputed.keys() - method.decisions.float_state:
+            method.revise(float_state=method.decisions.float_state.union(disputed))
 
 
 def _disputed(methods: Collection[LoweredMethod]) -> dict[str, set[Encoding | None]]:

@@ -1,6 +1,7 @@
 """Where each node runs, as recorded in its metadata."""
 
 import operator
+from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -13,6 +14,22 @@ ATTACHED = (ops.DEQUANTIZE_CONSTANT, ops.FAKE_QUANTIZE_ROWS)
 CONVERSIONS = (ops.FAKE_QUANTIZE, ops.DEQUANTIZE)
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where one node runs: on a target in some scheme, or on the host for some reason."""
+
+    scheme: Scheme | None = None
+    reason: str = ""
+    is_fused: bool = False  # it is a part of the op before it
+
+
+_KEY, _UNPLACED = "placement", Placement()
+
+
+def placement_of(node: Node) -> Placement:
+    return node.meta.get(_KEY, _UNPLACED)
+
+
 def is_op(node: Node) -> bool:
     """Whether the node does work of its own, on the target or on the host."""
     if node.op != "call_function" or node.target in ATTACHED or node.target is operator.getitem:
@@ -21,15 +38,19 @@ def is_op(node: Node) -> bool:
 
 
 def is_placed(node: Node) -> bool:
-    return "scheme" in node.meta or "host_reason" in node.meta
+    return _KEY in node.meta
 
 
 def on_target(node: Node) -> bool:
-    return "scheme" in node.meta
+    return placement_of(node).scheme is not None
+
+
+def on_host(node: Node) -> bool:
+    return is_placed(node) and not on_target(node)
 
 
 def scheme_of(node: Node) -> Scheme:
-    return node.meta["scheme"]
+    return node.meta[_KEY].scheme
 
 
 def is_half(node: Node) -> bool:
@@ -38,29 +59,31 @@ def is_half(node: Node) -> bool:
 
 
 def host_reason(node: Node) -> str:
-    return node.meta["host_reason"]
+    return node.meta[_KEY].reason
 
 
 def put_on_target(node: Node, scheme: Scheme) -> None:
     """Place an op, and whatever is fused into it."""
     for member in with_fused(node):
-        member.meta["scheme"] = scheme
+        member.meta[_KEY] = Placement(scheme, is_fused=is_fused(member))
 
 
 def put_on_host(node: Node, reason: str) -> None:
     for member in with_fused(node):
-        member.meta.pop("scheme", None)
-        member.meta.pop("fused", None)
-        member.meta["host_reason"] = reason
+        member.meta[_KEY] = Placement(reason=reason)
+
+
+def forget(node: Node) -> None:
+    node.meta.pop(_KEY, None)
 
 
 def fuse(node: Node, into: Node) -> None:
     """Make a clamp or a quantize a part of the op before it."""
-    node.meta["fused"], node.meta["scheme"] = True, scheme_of(into)
+    node.meta[_KEY] = Placement(scheme_of(into), is_fused=True)
 
 
 def is_fused(node: Node) -> bool:
-    return "fused" in node.meta
+    return placement_of(node).is_fused
 
 
 def fused_after(node: Node) -> Node | None:

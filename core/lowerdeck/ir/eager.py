@@ -43,7 +43,7 @@ class Snapshot:
         """The user may go on calling the module, which writes to these."""
         self._written |= {data.data_ptr(): private_copy(data) for data in tensors if data.numel()}
 
-    def twin(self, own_tensors: bool = True) -> "Snapshot":
+    def copied(self, own_tensors: bool = True) -> "Snapshot":
         """One that calls can change. With `own_tensors`, they may write to its buffers too."""
 
         def own(data: Tensor) -> Tensor:
@@ -54,9 +54,9 @@ class Snapshot:
                 return data if isinstance(data, nn.Parameter) else private_copy(data)
             return first.clone()
 
-        twin = copy.copy(self)
-        twin._attributes = _copied(self._attributes, own)
-        return twin
+        clone = copy.copy(self)
+        clone._attributes = _copied(self._attributes, own)
+        return clone
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[nn.Module]:
@@ -108,7 +108,7 @@ class Eager:
     """Is called like an `Evaluator` of `program`, which was exported from the snapshot's module."""
 
     def __init__(self, snapshot: Snapshot, program: ExportedProgram) -> None:
-        self._state, self._spec = snapshot.twin(), program.call_spec.in_spec
+        self._state, self._spec = snapshot.copied(), program.call_spec.in_spec
         self.sharing, self._around_draws = Sharing(), pinning(program)
         self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers its call alone
         self.inputs_after: list[Any] = []
@@ -184,9 +184,9 @@ def _copied(value: Any, tensor: Callable[[Tensor], Tensor]) -> Any:
         if isinstance(item, Tensor):
             done[id(item)] = tensor(item)
         elif type(item) in _DICTS or type(item) in _SEQUENCES:
-            twin = done[id(item)] = copy.copy(item)
+            clone = done[id(item)] = copy.copy(item)
             for key in item if type(item) in _DICTS else range(len(item)):
-                twin[key] = visit(item[key])
+                clone[key] = visit(item[key])
         return done.get(id(item), item)
 
     return visit(value)

@@ -88,17 +88,17 @@ def is_composite(op: Any) -> bool:
 
 
 @functools.cache
-def functional_twin(op: Any) -> OpOverload | None:
+def functional_variant(op: Any) -> OpOverload | None:
     """`add` for `add_`: the op that returns what this one writes to its first operand."""
     name = op.overloadpacket.__name__
     written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    twin = find_op(op.namespace, name[:-1], op._overloadname) if name.endswith("_") else None
-    if twin is None or len(written) != 1:
+    variant = find_op(op.namespace, name[:-1], op._overloadname) if name.endswith("_") else None
+    if variant is None or len(written) != 1:
         return None
-    same = [str(a.type) for a in twin._schema.arguments] == [
+    same = [str(a.type) for a in variant._schema.arguments] == [
         str(a.type) for a in op._schema.arguments
     ]
-    return twin if same else None
+    return variant if same else None
 
 
 def is_random(op: Any) -> bool:

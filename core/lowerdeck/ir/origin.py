@@ -8,29 +8,18 @@ import torch
 from torch.fx import Graph, Node
 
 from lowerdeck.ir.nodes import op_name
+from lowerdeck.ir.program import TREATMENTS
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+# Ends the name of a layer that recovery adds after an op, to rotate its result.
+TURNED = "_turned"
 LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
 
 
-@dataclass(frozen=True)
-class GivenWeights:
-    """How torchao quantized a layer or a table, before it came to be lowered."""
-
-    bits: int  # that hold its integers, once the zero points are taken off
-    block_size: int | None  # None if each output channel has one scale
-    dynamic: bool  # its input is quantized at run time
-
-    def __str__(self) -> str:
-        return f"{self.bits}-bit weights" + f" in blocks of {self.block_size}" * bool(
-            self.block_size
-        )
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Origin:
     """One op of the exported model. Every node that replaces it shares this object."""
 
@@ -39,16 +28,15 @@ class Origin:
     stack_trace: str = ""
     modules: list[tuple[str, str]] = field(default_factory=list)  # (path, class), outermost first
     handle: int | None = None  # the debug handle that ties a profile to this op
-    keep_on_host: bool = False
-    fallback_reason: str | None = None  # why the main target passed it on
-    precision: str | None = None
-    weight_scale: torch.Tensor | None = None  # from a model that was already quantized
-    given_weights: GivenWeights | None = None
-    passed_over: dict[str, str] = field(default_factory=dict)  # why each better scheme was not used
 
     @property
     def module(self) -> str:
         return self.modules[-1][0] if self.modules else ""
+
+    @property
+    def selector(self) -> str:
+        """The key of `precision` that means just this op."""
+        return f"{self.module}@{self.name.removesuffix(TURNED)}"
 
     @property
     def source(self) -> str:
@@ -68,13 +56,13 @@ def origin_of(node: Node) -> Origin:
     return node.meta["origin"]
 
 
-def describe(node: Node) -> Origin:
+def describe(node: Node, handle: int | None = None) -> Origin:
     stack = node.meta.get("nn_module_stack") or {}
     modules = [(path, str(kind)) for path, kind in stack.values()]
     # A piece of an op that was taken apart for an edge pass, for as long as it stays that piece.
     piece, whole = node.meta.get("piece_of", (None, None))
     op = whole if piece == op_name(node.target) else op_name(node.target)
-    return Origin(node.name, op, node.meta.get("stack_trace") or "", modules)
+    return Origin(node.name, op, node.meta.get("stack_trace") or "", modules, handle)
 
 
 def key_of(node: Node) -> str:
@@ -83,8 +71,10 @@ def key_of(node: Node) -> str:
 
 
 def record_origins(graph: Graph) -> None:
+    """Makes each op of the graph an origin of its own, with no treatment yet."""
+    graph.owning_module.meta.pop(TREATMENTS, None)  # type: ignore[union-attr]
     for position, node in enumerate(graph.nodes, 1):
         node.meta.pop("origin", None)
         node.meta["key"] = node.name
         if node.op == "call_function":
-            origin_of(node).handle = position
+            node.meta["origin"] = describe(node, position)

@@ -24,15 +24,18 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.ir.nodes import is_tensor
 
+# In a graph module's `meta`: the `Treatment` of its ops, by their origins' names.
+TREATMENTS = "lowerdeck.treatments"
+
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
     """A copy whose graph, signature and dictionaries can be edited. Tensors are shared."""
     graph = Graph()
     graph.output(graph.graph_copy(program.graph, {}))
     signature = program.graph_signature
-    twin = with_graph(program, graph, _copy_specs(signature.input_specs), signature.output_specs)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    return twin
+    clone = with_graph(program, graph, _copy_specs(signature.input_specs), signature.output_specs)
+    clone._state_dict, clone._constants = dict(program.state_dict), dict(program.constants)
+    return clone
 
 
 def with_graph(
@@ -46,15 +49,16 @@ def with_graph(
 
     This avoids the constructor, whose validation and code generation cost as much as a pass.
     """
-    twin = copy.copy(program)
-    twin._graph_module = _LazyGraphModule(root or program.graph_module, graph)
-    twin._graph_module.meta = dict(program.graph_module.meta)
-    twin._graph_signature = ExportGraphSignature(input_specs, _copy_specs(output_specs))
-    twin._state_dict, twin._constants = {}, {}
-    twin._range_constraints = dict(program.range_constraints)
-    twin._module_call_graph = program.module_call_graph[:1]
-    twin._verifiers = [TrainingIRVerifier]
-    return twin
+    clone = copy.copy(program)
+    clone._graph_module = _LazyGraphModule(root or program.graph_module, graph)
+    meta = program.graph_module.meta
+    clone._graph_module.meta = meta | {TREATMENTS: dict(meta.get(TREATMENTS, {}))}
+    clone._graph_signature = ExportGraphSignature(input_specs, _copy_specs(output_specs))
+    clone._state_dict, clone._constants = {}, {}
+    clone._range_constraints = dict(program.range_constraints)
+    clone._module_call_graph = program.module_call_graph[:1]
+    clone._verifiers = [TrainingIRVerifier]
+    return clone
 
 
 def flat_program(

@@ -32,7 +32,8 @@ def exportable() -> Iterator[None]:
             # PyTorch finds these ops' shapes by unrolling them, and looks in both tables for how.
             stack.callback(op._dispatch_cache.clear)
             shapes = _not_unrolled(op)
-            for table, key in ((op.py_kernels, _COMPOSITE), (decomposition_table, op)):
+            places: Any = (op.py_kernels, _COMPOSITE), (decomposition_table, op)
+            for table, key in places:
                 stack.callback(table.__setitem__, key, table[key])
                 table[key] = shapes
             op._dispatch_cache.clear()

@@ -22,7 +22,7 @@ from lowerdeck.errors import LowerdeckError, LoweringError, Refusal, first_line
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import name_as_before, new_symbols
 from lowerdeck.ir.nodes import (
-    functional_twin,
+    functional_variant,
     is_composite,
     is_random,
     is_tensor,
@@ -203,10 +203,10 @@ class Tracer:
 
     def _write(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """A tensor that nothing else can see just stands for another node from now on."""
-        twin, written = functional_twin(op), args[0]
-        if twin is None or not getattr(written, "is_private", False):
+        variant, written = functional_variant(op), args[0]
+        if variant is None or not getattr(written, "is_private", False):
             raise _Mutation(f"{op} writes in place")
-        written.node = self.unwrap(self.dispatch(twin, args, kwargs).to(written.dtype))
+        written.node = self.unwrap(self.dispatch(variant, args, kwargs).to(written.dtype))
         return written
 
     def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

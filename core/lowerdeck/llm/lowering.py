@@ -50,22 +50,19 @@ class LanguageModel:
 
     def lower(self, text: list[int], **options: Any) -> Lowered:
         """`text` is the tokens to calibrate on, and `options` are those of `lowerdeck.lower`."""
-        decoder = CachedDecoder(self.model, self.max_context)
-        calls = self._calibration(text)
+        decoder, calls = CachedDecoder(self.model, self.max_context), self._calibration(text)
+        options |= {
+            "target": self.target,
+            "calibration": calls,
+            "constant_methods": self._constants() | dict(options.get("constant_methods") or {}),
+        }
         if self._is_dynamic:
             length = torch.export.Dim("tokens", min=1, max=self._chunk)
             options["dynamic_shapes"] = {protocol.FORWARD: ({1: length}, None)}
-            options["runner"] = "llm" if self.cache_kernels else None
+            options["runner"] = options.get("runner") or ("llm" if self.cache_kernels else None)
         # The first call of each method is its example.
         examples = {name: dict(reversed(calls))[name] for name in dict(calls)}
-        return lower(
-            dict.fromkeys(examples, decoder),
-            examples,
-            self.target,
-            calibration=calls,
-            constant_methods=self._constants(),
-            **options,
-        )
+        return lower(dict.fromkeys(examples, decoder), examples, **options)
 
     def first_calls(self, text: list[int]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
         """A prompt and a few steps after it, for `verify`."""
@@ -74,7 +71,10 @@ class LanguageModel:
 
     def _calibration(self, text: list[int]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
         """The whole context is filled, so that no position is new to the ranges."""
-        calls = self.first_calls(text)
+        return self.first_calls(text) + self.passages(text)
+
+    def passages(self, text: list[int]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
+        calls = []
         passages = range(0, len(text), self.max_context)
         for tokens in (_repeated(text[at:], self.max_context) for at in passages):
             calls += self._calls(tokens, (self.max_context - _STEPS) // self._chunk * self._chunk)

@@ -9,10 +9,10 @@ from lowerdeck.formats.targets import Targets
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, shape_of, sole_user
-from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import is_channels_last, user_inputs
-from lowerdeck.passes.cleanup import hoist_clamps, merge_duplicates
-from lowerdeck.passes.permutes import cancel_permutes, is_layout_blind
+from lowerdeck.ir.treatments import treatment_of
+from lowerdeck.passes.canonical.cleanup import hoist_clamps, merge_duplicates
+from lowerdeck.passes.layout.permutes import cancel_permutes, is_layout_blind
 
 
 def expose_input_layouts(editor: Editor) -> None:
@@ -34,7 +34,7 @@ def expose_input_layouts(editor: Editor) -> None:
 
 def _compute_alike(node: Node, clamp: Node) -> bool:
     """A clamp has no weights, so it does not matter which ones its scheme names."""
-    ours, theirs = placement.scheme_of(node), clamp.meta.get("scheme")
+    ours, theirs = placement.scheme_of(node), placement.placement_of(clamp).scheme
     return (
         theirs is not None
         and dataclasses.replace(theirs, name=ours.name, weights=ours.weights) == ours
@@ -77,5 +77,5 @@ def _is_movable(node: Node) -> bool:
     if placement.is_fused(node):
         return is_layout_blind(arg(node))
     return placement.on_target(node) or not (
-        "host_reason" in node.meta or origin_of(node).keep_on_host
+        placement.on_host(node) or treatment_of(node).keep_on_host
     )

@@ -24,16 +24,16 @@ from lowerdeck.ir.ops import AS_STORED, plain_op
 from lowerdeck.ir.opsets import HEAVY, MOVEMENT, RECURRENT
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.tracer import Tracer, between, from_pytorch
-from lowerdeck.passes.lone_movement import islands
+from lowerdeck.ir.treatments import treat, treatment_of
+from lowerdeck.passes.layout.lone_movement import islands
 from lowerdeck.pipeline.contest import Contest, Look
-from lowerdeck.pipeline.host import Host
-from lowerdeck.pipeline.host_faults import faults_of
+from lowerdeck.pipeline.decisions import Exclusions
+from lowerdeck.pipeline.host.faults import faults_of
+from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.rewrites import Rewrite
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
 
-# For each of the model's ops, what failed late and why: a scheme, or one kind of piece in a scheme.
-Exclusions = dict[str, dict[Scheme | tuple[Scheme, Any], str]]
 _Trail = tuple[tuple[Rewrite, Any], ...]
 _MAX_DEPTH = 8
 KEPT_REASON = "keep_on_host asks for it"
@@ -47,8 +47,8 @@ class Legalizer:
 
     def run(self) -> None:
         for node in list(self.editor.graph.nodes):
-            if "host_reason" in node.meta and self.host.refusal(node):
-                del node.meta["host_reason"]  # A pass has sent it to a host that lacks its kernel.
+            if placement.on_host(node) and self.host.refusal(node):
+                placement.forget(node)  # A pass has sent it to a host that lacks its kernel.
             if not node._erased and _needs_placing(node):
                 try:
                     self._place(node, ())
@@ -85,26 +85,27 @@ class Legalizer:
 
     def schemes(self, node: Node) -> list[Scheme]:
         """The schemes that the user's choices allow for this node, best first."""
-        kept = origin_of(node).keep_on_host
+        kept = treatment_of(node).keep_on_host
         sides = [(target, side) for target, side in self.targets.sides() if side or not kept]
         return [s for target, side in sides for s in self._schemes_on(node, target, side)]
 
     def _schemes_on(self, node: Node, target: Target, side: bool) -> list[Scheme]:
-        origin = origin_of(node)
+        asked = treatment_of(node)
         schemes, named = (
             on_side(x, side) for x in (target.schemes_for(node), target.named_schemes)
         )
         if marks.is_marked(node, marks.EXACT):
             return [scheme for scheme in named if scheme.is_float and not scheme.half]
-        if origin.precision == "float":
+        if asked.precision == "float":
             return sorted((s for s in named if s.is_float), key=lambda scheme: scheme.half)[:1]
-        if chosen := [scheme for scheme in named if scheme.name == origin.precision]:
+        if chosen := [scheme for scheme in named if scheme.name == asked.precision]:
             return chosen + [scheme for scheme in schemes if scheme.is_float]
-        if origin.precision and not side and self.targets.fallback:
+        if asked.precision and not side and self.targets.fallback:
             return []  # It is one of the fallback's formats.
-        if origin.given_weights and node.target is torch.ops.aten.linear.default:
-            schemes = on_side(target.schemes_keeping(origin.given_weights), side) or schemes
-        if schemes and any(isinstance(key, tuple) for key in self.excluded.get(origin.name, ())):
+        if asked.given_weights and node.target is torch.ops.aten.linear.default:
+            schemes = on_side(target.schemes_keeping(asked.given_weights), side) or schemes
+        failed = self.excluded.get(origin_of(node).name, ())
+        if schemes and any(isinstance(key, tuple) for key in failed):
             # A piece was miscompiled, so any wider format is better than the host.
             wider = [each for each in named if each.width > schemes[0].width]
             return list(dict.fromkeys(schemes + wider))
@@ -136,22 +137,23 @@ class Legalizer:
         if "not_canonical" in node.meta and _has_size_for_a_tensor(node):
             # Only its form makes a tensor of the size, and no rule or kernel can do without.
             raise Refusal(node.meta["not_canonical"])
-        origin = origin_of(node)
-        wanted = f"it is to stay {origin.precision or 'float'}, which the target is not"
+        origin, asked = origin_of(node), treatment_of(node)
+        wanted = f"it is to stay {asked.precision or 'float'}, which the target is not"
         wanted = _EXACT_REASON if marks.is_marked(node, marks.EXACT) else wanted
-        reason = on_host or (KEPT_REASON if origin.keep_on_host else wanted)
+        reason = on_host or (KEPT_REASON if asked.keep_on_host else wanted)
         schemes = [] if on_host else self.schemes(node)
         for scheme in schemes:
             careful = scheme.activations is not None and any(
                 s.is_float and s.on_fallback == scheme.on_fallback for s in schemes
             )
             if scheme.on_fallback:
-                origin.fallback_reason = origin.fallback_reason or reason
+                treat(node, fallback_reason=treatment_of(node).fallback_reason or reason)
             refused = self._fit(node, scheme, careful, trail)
             if refused is None:
                 return
             if not scheme.on_fallback:
-                origin.passed_over.setdefault(scheme.name, refused)
+                earlier = treatment_of(node).passed_over
+                treat(node, passed_over={**earlier, scheme.name: earlier.get(scheme.name, refused)})
                 reason = refused
         missing = self.host.refusal(node)
         if missing is None:

@@ -8,17 +8,17 @@ from torch.fx import Node
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.program import copy_program, results
 from lowerdeck.pipeline.partition import Step
-from lowerdeck.pipeline.planning import Plan
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.target import Partition
 
 
 def as_linked(plan: Plan) -> Plan:
-    """The plan to emit: twins are in their places, and the buffers that they hold are gone."""
+    """The plan to emit, with its linked delegates, and without the buffers that they hold."""
     steps, delegates, held = list(plan.steps), dict(plan.delegates), dict[Node, int]()
     for at, delegate in plan.delegates.items():
         step = steps[at]
-        if delegate.twin and isinstance(step, Partition):
-            steps[at], delegates[at] = step.without_state(delegate.holds), delegate.twin
+        if delegate.linked and isinstance(step, Partition):
+            steps[at], delegates[at] = step.without_state(delegate.holds), delegate.linked
             held |= delegate.holds
     plan = replace(plan, steps=steps, delegates=delegates)
     return _without_writes(plan, held.values()) if held else plan

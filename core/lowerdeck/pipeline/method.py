@@ -1,15 +1,17 @@
 """One method of a lowered program, with what it takes to run it and to lower it again."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from lowerdeck.errors import Revise
 from lowerdeck.execute.stock import Executor
+from lowerdeck.frontend.shared_state import hold_state
 from lowerdeck.ir import ops
 from lowerdeck.ir.eager import Eager, Snapshot
 from lowerdeck.ir.editor import Editor
@@ -26,24 +28,25 @@ from lowerdeck.ir.program import (
 )
 from lowerdeck.ir.signature import zero_inputs
 from lowerdeck.ir.state import Slots
-from lowerdeck.passes.checks import Numerics
-from lowerdeck.passes.float_types import HALVES, compute_in_fp32, has_other_floats
-from lowerdeck.passes.mutation import remove_mutation
-from lowerdeck.pipeline.driver import Driver
-from lowerdeck.pipeline.planning import Pipeline, Plan
+from lowerdeck.passes.canonical.float_types import HALVES, compute_in_fp32, has_other_floats
+from lowerdeck.passes.canonical.mutation import remove_mutation
+from lowerdeck.passes.managing.checks import Numerics
+from lowerdeck.passes.managing.stages import StageRunner
+from lowerdeck.pipeline.decisions import Decisions
+from lowerdeck.pipeline.plan import Plan
+from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.sequence import foreign_floats
-from lowerdeck.pipeline.state import hold_state
 from lowerdeck.pte import kernel_of
 from lowerdeck.quantize.pt2e import without_rounding
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class LoweredMethod:
     source: ExportedProgram
     example: list[Any] | None
     pipeline: Pipeline
-    plan: Plan
-    prepare: Callable[[Driver], ExportedProgram]  # makes its working copy again
+    prepare: Callable[[StageRunner], ExportedProgram]  # makes its working copy again
+    guards: Guards
     module: Snapshot | None = None  # that `source` was exported from, if it is at hand
     slots: Slots = field(default_factory=dict)  # of the buffers that it shares with other methods
 
@@ -51,9 +54,20 @@ class LoweredMethod:
     def name(self) -> str:
         return self.pipeline.method
 
-    @functools.cached_property
-    def guards(self) -> Guards:
-        return Guards(self.source)
+    @property
+    def decisions(self) -> Decisions:
+        return self.pipeline.decisions
+
+    @property
+    def plan(self) -> Plan:
+        return self.pipeline.plan
+
+    def revised(self, **changes: Any) -> "LoweredMethod":
+        return replace(self, pipeline=self.pipeline.revised(**changes))
+
+    def revise(self, **changes: Any) -> NoReturn:
+        """Ends the present attempt, and asks for one with these decisions."""
+        raise Revise({self.name: self.revised(**changes)})
 
     def pytorch(self) -> Eager | Evaluator:
         """What the program is held to, in its first state: the user's module, if there is one."""
@@ -80,12 +94,12 @@ class LoweredMethod:
 
     def replay(self, numerics: Numerics) -> None:
         """Run the same passes again, and raise `ResultChanged` for the first wrong one."""
-        driver = Driver(numerics=numerics)
-        self.pipeline.restarted(self.prepare(driver), driver).final_graph()
+        stages = StageRunner(numerics=numerics)
+        _ = self.pipeline.restarted(self.prepare(stages), stages).final
 
     def with_debug_handles(self) -> ExportedProgram:
         """The model's own graph, marked with the handles that the emitted calls carry."""
-        program = self.prepare(Driver())
+        program = self.prepare(StageRunner())
         for node in program.graph.nodes:
             if origin := node.meta.pop("origin", None):
                 node.meta["debug_handle"] = origin.handle
@@ -129,3 +143,6 @@ class LoweredMethod:
         """What `run` gives, in one list."""
         outputs, written = self.run(executor, inputs)
         return [*outputs, *written.values()]
+
+
+Methods = Mapping[str, LoweredMethod]

@@ -1,5 +1,6 @@
 """Groups the target's ops into as few delegate calls as the host's ops allow."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,6 +13,7 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_size, is_tensor
 from lowerdeck.rules import Op, value_of
 from lowerdeck.target import Partition
+from lowerdeck.util.bisection import first_failing
 
 Step = Node | Partition
 
@@ -20,7 +22,7 @@ def schedule(editor: Editor, targets: Targets, method: str) -> list[Step]:
     """The host's nodes and the partitions, in an order in which they can run."""
     steps: list[Step] = []
     nodes = (n for n in editor.graph.nodes if n.op == "call_function")
-    for place, members in waves(
+    for place, members in by_place(
         (n for n in nodes if n.target not in placement.ATTACHED), _place, operands
     ):
         heads = [node for node in members if place and placement.is_op(node)]
@@ -40,12 +42,12 @@ def _place(node: Node) -> int:
     return placement.on_target(node) and 1 + placement.scheme_of(node).on_fallback
 
 
-def waves(
+def by_place(
     nodes: Iterable[Node], place: Callable[[Node], int], reads: Callable[[Node], Iterable[Node]]
 ) -> list[tuple[int, list[Node]]]:
     """Groups nodes by where they run: 0 on the host, 1 on the target and 2 on its fallback.
 
-    Each wave visits those places in that order, and a node is in the first wave that has what it
+    Each round visits those places in that order, and a node is in the first round that has what it
     reads. Edges never go back, so there is no cycle. And a path that returns to the target n times
     needs n + 1 calls however it is cut, so no grouping has fewer.
     """
@@ -54,7 +56,7 @@ def waves(
     for node in nodes:
         here = place(node)
         sources = [turn[s] for s in reads(node) if s in turn and not (here and is_size(s))]
-        turn[node] = max((wave + (there > here) for wave, there in sources), default=0), here
+        turn[node] = max((visit + (there > here) for visit, there in sources), default=0), here
         groups[turn[node]].append(node)
     return [(key[1], groups[key]) for key in sorted(groups)]
 
@@ -84,6 +86,31 @@ def make_partition(
         [value_of(editor, node) for node in inputs],
         [value_of(editor, node) for node in outputs],
     )
+
+
+def first_faulty_op(
+    editor: Editor, targets: Targets, whole: Partition, fails: Callable[[Partition], object]
+) -> int:
+    """The index of the op with which the first ops of a failing partition start to fail."""
+    heads = [op.node for op in whole.ops]
+    return first_failing(
+        heads, lambda ops: fails(make_partition(editor, targets, whole.method, ops))
+    )
+
+
+def with_barrier(
+    editor: Editor, targets: Targets, whole: Partition, index: int, cuts: bool
+) -> list[Partition]:
+    """A partition as two that meet before an op, or as one that also returns that op's operands."""
+    heads = [op.node for op in whole.ops]
+    before, after = (
+        make_partition(editor, targets, whole.method, ops) for ops in (heads[:index], heads[index:])
+    )
+    if cuts:
+        return [before, after]
+    shown = [value for value in before.outputs if value.node in operands(heads[index])]
+    outputs = {value.node: value for value in (*whole.outputs, *shown)}
+    return [dataclasses.replace(whole, outputs=[outputs[node] for node in sorted(outputs)])]
 
 
 def _readers(node: Node) -> list[Node]:

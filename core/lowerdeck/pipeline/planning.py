@@ -1,145 +1,120 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
-import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from lowerdeck.errors import LoweringError
 from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import leaves
 from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, flat_program
-from lowerdeck.passes.attention import take_attention_apart
-from lowerdeck.passes.canonical import to_canonical_form
-from lowerdeck.passes.checks import Numerics
-from lowerdeck.passes.manager import OwnPass
-from lowerdeck.pipeline.compiling import Prove, compile_partition
-from lowerdeck.pipeline.driver import Driver
-from lowerdeck.pipeline.emit import Describe, Emitter
-from lowerdeck.pipeline.host import Host
-from lowerdeck.pipeline.legalize import Exclusions, Legalizer
-from lowerdeck.pipeline.partition import Step, schedule
-from lowerdeck.pipeline.sequence import canonicalizing, placing
+from lowerdeck.ir.treatments import treat
+from lowerdeck.passes.attention.fusion import take_attention_apart
+from lowerdeck.passes.canonical.forms import to_canonical_form
+from lowerdeck.passes.managing.checks import Numerics
+from lowerdeck.passes.managing.manager import OwnPass
+from lowerdeck.passes.managing.stages import StageRunner
+from lowerdeck.pipeline.compiling import compile_partition
+from lowerdeck.pipeline.decisions import Decisions
+from lowerdeck.pipeline.host.graph import Describe, Emitter
+from lowerdeck.pipeline.host.kernels import Host
+from lowerdeck.pipeline.legalize import Legalizer
+from lowerdeck.pipeline.partition import schedule, with_barrier
+from lowerdeck.pipeline.plan import Plan
+from lowerdeck.pipeline.sequence import canonicalize, placing
 from lowerdeck.pte import calls, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
-from lowerdeck.quantize.energies import widen_energies
-from lowerdeck.quantize.tuning import Tuning
-from lowerdeck.report import RecoveryStep, Repair
-from lowerdeck.target import Delegate, Partition, Rejected
+from lowerdeck.target import Partition
+
+# The decisions that change neither the final graph nor its compiled partitions.
+_LATE = {"barriers", "float_state", "faults", "recovery", "accuracy"}
 
 
-@dataclass
-class Plan:
-    """A method's final graph, and how it is to be run."""
-
-    editor: Editor
-    steps: list[Step]
-    delegates: dict[int, Delegate]  # by position in `steps`
-    boundary: Boundary = field(default_factory=Boundary)
-    repairs: list[Repair] = field(default_factory=list)
-
-    def compiled(self) -> list[tuple[Partition, Delegate]]:
-        steps = enumerate(self.steps)
-        return [(step, self.delegates[at]) for at, step in steps if isinstance(step, Partition)]
-
-    def with_partition_as(
-        self, position: int, parts: Sequence[tuple[Partition, Delegate]]
-    ) -> "Plan":
-        """A copy in which these compiled parts do the work of the step at `position`."""
-        steps = [(step, self.delegates.get(at)) for at, step in enumerate(self.steps)]
-        steps[position : position + 1] = parts
-        return replace(
-            self,
-            steps=[step for step, _ in steps],
-            delegates={at: delegate for at, (_, delegate) in enumerate(steps) if delegate},
-            repairs=list(self.repairs),
-        )
-
-
+@dataclass(frozen=True, eq=False)
 class Pipeline:
-    def __init__(
-        self,
-        method: str,
-        program: ExportedProgram,
-        targets: Targets,
-        host: Host,
-        calibration: Calibration,
-        driver: Driver,
-    ) -> None:
-        """`program` is a `working_copy`, which becomes the canonical graph."""
-        self.method, self.targets, self.calibration = method, targets, calibration
-        self._host, self._driver = host, driver
-        self.excluded: Exclusions = {}
-        self.recovery: list[RecoveryStep] = []
-        self._later_passes: list[OwnPass] = []
-        passes, editor = canonicalizing(program, targets, host), Editor(program)
-        driver.run("canonicalize", passes, editor)
-        self.canonical = editor.finish()
+    """One method's plan, as a function of its canonical graph and its decisions."""
 
-    def restarted(self, program: ExportedProgram, driver: Driver) -> "Pipeline":
-        """A pipeline for another working copy, which knows of this one's late rejections."""
-        twin = Pipeline(self.method, program, self.targets, self._host, self.calibration, driver)
-        for each in self._later_passes:
-            twin = twin.rewritten(each, driver.numerics)
-        twin.excluded, twin.calibration = self.excluded, self.calibration
-        return twin
+    method: str
+    canonical: ExportedProgram
+    targets: Targets
+    host: Host
+    calibration: Calibration
+    stages: StageRunner = field(default_factory=StageRunner)
+    decisions: Decisions = field(default_factory=Decisions)
+    last_pass: Callable[[Editor], None] | None = None
+
+    def revised(self, **changes: Any) -> "Pipeline":
+        """A copy with other decisions. Barriers last only as long as the graph that they are in."""
+        is_late = changes.keys() <= _LATE
+        changes = changes if is_late else {"barriers": (), **changes}
+        revised = replace(self, decisions=replace(self.decisions, **changes))
+        kept = vars(self).keys() & {"final", "_compiled"} if is_late else ()
+        vars(revised).update({name: vars(self)[name] for name in kept})
+        return revised
 
     def rewritten(self, each: OwnPass, numerics: Numerics | None) -> "Pipeline":
-        """A twin whose canonical graph has been through one more pass, and is not calibrated."""
-        twin, editor = copy.copy(self), Editor(copy_program(self.canonical))
-        replace(self._driver, numerics=numerics).run("canonicalize", [each], editor)
-        twin.canonical, twin.calibration = editor.finish(), self.calibration.tuned(None)
-        twin._later_passes = [*self._later_passes, each]
-        return twin
-
-    def calibrated_by(self, calibration: Calibration) -> "Pipeline":
-        twin = copy.copy(self)
-        twin.calibration = calibration
-        return twin
-
-    def tuned(self, tuning: Tuning) -> "Pipeline":
-        return self.calibrated_by(self.calibration.tuned(tuning))
-
-    def plan(self, prove: Prove | None = None) -> Plan:
-        """Each late rejection restarts from the canonical graph, leaving no fragments behind."""
-        while True:
-            try:
-                return self._attempt(prove)
-            except Rejected as rejected:
-                known = sum(map(len, self.excluded.values()))
-                for op, reason in rejected.ops:
-                    self.excluded.setdefault(op.origin.name, {}).setdefault(op.scheme, reason)
-                if known == sum(map(len, self.excluded.values())):
-                    raise LoweringError(str(rejected), "compile") from None
-
-    def final_graph(self) -> Editor:
-        """A copy of the canonical graph with every op placed, laid out and quantized."""
+        """A copy whose canonical graph has been through one more pass, and is not calibrated."""
         editor = Editor(copy_program(self.canonical))
-        legalizer = Legalizer(editor, self.targets, self._host, self.excluded)
-        for stage, passes in placing(legalizer, self.calibration).items():
-            self._driver.run(stage, passes, editor)
-        with self._driver.stopwatch.stage("quantize"):
-            is_too_narrow = widen_energies(editor.program, self.calibration.samples)
-        return self.final_graph() if is_too_narrow else editor
+        replace(self.stages, numerics=numerics).run("canonicalize", [each], editor)
+        revised = self.revised(rewrites=(*self.decisions.rewrites, each))
+        return replace(revised, canonical=editor.finish(), calibration=self.calibration.afresh())
 
-    def _attempt(self, prove: Prove | None) -> Plan:
-        targets, stage, editor = self.targets, self._driver.stopwatch.stage, self.final_graph()
+    def restarted(self, program: ExportedProgram, stages: StageRunner) -> "Pipeline":
+        """The same for another working copy."""
+        canonical = canonicalize(program, self.targets, self.host, stages, self.decisions.rewrites)
+        return replace(self, canonical=canonical, stages=stages)
+
+    @functools.cached_property
+    def final(self) -> Editor:
+        """A copy of the canonical graph with every op placed, laid out and quantized."""
+        editor, decisions = Editor(copy_program(self.canonical)), self.decisions
+        for node in editor.graph.nodes if decisions.precision or decisions.in_float else ():
+            if origin := node.meta.get("origin"):
+                chosen = decisions.precision.get(origin.selector)
+                if chosen := "float" if origin.name in decisions.in_float else chosen:
+                    treat(node, precision=chosen)
+        legalizer = Legalizer(editor, self.targets, self.host, decisions.excluded)
+        for stage, passes in placing(legalizer, self.calibration, decisions.tuning).items():
+            self.stages.run(stage, passes, editor)
+        if self.last_pass:
+            self.last_pass(editor)
+        return editor
+
+    @functools.cached_property
+    def _compiled(self) -> Plan:
+        editor, targets, stage = self.final, self.targets, self.stages.stopwatch.stage
         with stage("partition"):
             editor.finish()
             steps = schedule(editor, targets, self.method)
         with stage("compile"):
             partitions = {i: step for i, step in enumerate(steps) if isinstance(step, Partition)}
-            delegates = {
-                i: compile_partition(editor, targets, p, prove) for i, p in partitions.items()
-            }
-        boundary = integer_boundary(editor) if targets.main.integer_io else Boundary()
-        return Plan(editor, steps, delegates, boundary)
+            delegates = {i: compile_partition(editor, targets, p) for i, p in partitions.items()}
+        return Plan(editor, steps, delegates)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """Raises `Rejected` for ops that were placed on a target and do not compile."""
+        plan, editor, targets = self._compiled, self.final, self.targets
+        for barrier in self.decisions.barriers:
+            whole, index = next(
+                (part, index)
+                for part, _ in plan.compiled()
+                for index, op in enumerate(part.ops)
+                if op.node.name == barrier.node
+            )
+            parts = with_barrier(editor, targets, whole, index, barrier.cuts)
+            plan = plan.replacing(
+                whole, [(p, compile_partition(editor, targets, p)) for p in parts]
+            )
+        if targets.main.integer_io:
+            return replace(plan, boundary=integer_boundary(editor, self.decisions.float_state))
+        return plan
 
     def emit(
         self, plan: Plan, describe: Describe | None = None, pins_draws: bool = False
@@ -147,7 +122,7 @@ class Pipeline:
         lower_body = functools.partial(self._lower_body, pins_draws)
         emitter = Emitter(plan.editor, plan.boundary, lower_body, pins_draws=pins_draws)
         program = emitter.build(plan.steps, plan.delegates, describe)
-        program.graph_module.meta[calls.LACKS_COPY] = "aten::copy_" not in self._host
+        program.graph_module.meta[calls.LACKS_COPY] = "aten::copy_" not in self.host
         program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
         return program
 
@@ -159,11 +134,11 @@ class Pipeline:
         record_origins(graph)
         for node in graph.nodes:
             if "origin" in node.meta:
-                node.meta["origin"].keep_on_host = True
+                treat(node, keep_on_host=True)
         editor = Editor(program)
         to_canonical_form(editor)
         take_attention_apart(editor)
-        Legalizer(editor, Targets(self.targets.main), self._host, {}).run()
+        Legalizer(editor, Targets(self.targets.main), self.host, {}).run()
         editor.finish()
         lower_body = functools.partial(self._lower_body, pins_draws)
         emitter = Emitter(editor, Boundary(), lower_body, in_body=True, pins_draws=pins_draws)

@@ -1,36 +1,48 @@
 """The pipeline's passes, in order. Partitioning, compiling and emitting follow them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.formats.schemes import FP32
 from lowerdeck.formats.targets import Targets
-from lowerdeck.passes.attention import ATTENTION, take_attention_apart, use_cache_kernels
-from lowerdeck.passes.batch_norm import fold_into_weights
-from lowerdeck.passes.canonical import to_canonical_form
-from lowerdeck.passes.cleanup import merge_duplicates
-from lowerdeck.passes.complex_numbers import split_complex_values
-from lowerdeck.passes.energies import mark_energies
-from lowerdeck.passes.exactness import mark_exact
-from lowerdeck.passes.float_types import compute_in_fp32, has_other_floats
-from lowerdeck.passes.lengths import bound_lengths
-from lowerdeck.passes.manager import OwnPass
-from lowerdeck.passes.mutation import drop_unread_state
-from lowerdeck.passes.padding import pad_lengths
-from lowerdeck.passes.permutes import cancel_across_reshapes
-from lowerdeck.passes.pixels import take_pixels_as_integers
-from lowerdeck.passes.splitting import split_sliced_layers
-from lowerdeck.pipeline.host import Host
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.program import copy_program
+from lowerdeck.passes.attention.fusion import ATTENTION, take_attention_apart, use_cache_kernels
+from lowerdeck.passes.canonical.batch_norm import fold_into_weights
+from lowerdeck.passes.canonical.cleanup import merge_duplicates
+from lowerdeck.passes.canonical.exactness import mark_exact
+from lowerdeck.passes.canonical.float_types import compute_in_fp32, has_other_floats
+from lowerdeck.passes.canonical.forms import to_canonical_form
+from lowerdeck.passes.canonical.mutation import drop_unread_state
+from lowerdeck.passes.canonical.pixels import take_pixels_as_integers
+from lowerdeck.passes.canonical.splitting import split_sliced_layers
+from lowerdeck.passes.layout.permutes import cancel_across_reshapes
+from lowerdeck.passes.lengths.bounds import bound_lengths
+from lowerdeck.passes.lengths.padding import pad_lengths
+from lowerdeck.passes.managing.manager import OwnPass
+from lowerdeck.passes.managing.stages import StageRunner
+from lowerdeck.passes.signals.complex_numbers import split_complex_values
+from lowerdeck.passes.signals.power_spectra import mark_energies
+from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.pipeline.layout import expose_input_layouts, lay_out
 from lowerdeck.pipeline.legalize import Legalizer
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.insert import quantize
+from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.target import Target
 
 
-def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> list[OwnPass]:
-    """These run once, and give the canonical graph."""
+def canonicalize(
+    program: ExportedProgram,
+    targets: Targets,
+    host: Host,
+    stages: StageRunner,
+    rewrites: Sequence[OwnPass] = (),
+) -> ExportedProgram:
+    """Turns a working copy into the canonical graph, from which every attempt starts."""
     target, quantizes = targets.main, any(not each.schemes[0].is_float for each in targets)
     mixes = quantizes and any(scheme.is_float for scheme in targets.named_schemes)
     came_quantized, types = pt2e.came_quantized(program), foreign_floats(target)
@@ -63,11 +75,18 @@ def canonicalizing(program: ExportedProgram, targets: Targets, host: Host) -> li
         OwnPass("remove_permutes", cancel_across_reshapes),
         OwnPass("merge_duplicates", merge_duplicates),
     ]
-    return [each for each in passes if each]
+    editor = Editor(program)
+    stages.run("canonicalize", [each for each in passes if each], editor)
+    for each in rewrites:  # Each was made for a finished copy, and knows nodes by position.
+        editor = Editor(copy_program(editor.finish()))
+        stages.run("canonicalize", [each], editor)
+    return editor.finish()
 
 
-def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[OwnPass]]:
-    """By stage. These run on a copy of the canonical graph, and again after a late rejection."""
+def placing(
+    legalizer: Legalizer, calibration: Calibration, tuning: Tuning
+) -> dict[str, list[OwnPass]]:
+    """The passes that make the final graph from a copy of the canonical one, by stage."""
     targets, legalize = legalizer.targets, OwnPass("legalize", lambda _: legalizer.run())
     return {
         "legalize": [legalize],
@@ -77,7 +96,7 @@ def placing(legalizer: Legalizer, calibration: Calibration) -> dict[str, list[Ow
             legalize,
             OwnPass("gather_on_fallback", lambda _: legalizer.gather_on_fallback()),
         ],
-        "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration))],
+        "quantize": [OwnPass("quantize", lambda _: quantize(legalizer, calibration, tuning))],
     }
 
 

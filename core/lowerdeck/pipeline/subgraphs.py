@@ -10,7 +10,7 @@ from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.program import results, user_inputs
 from lowerdeck.ir.shapes import make_fake
 from lowerdeck.ir.tracer import Traced, Tracer, emit
-from lowerdeck.pipeline import host
+from lowerdeck.pipeline.host import kernels as host
 from lowerdeck.target import Partition
 
 

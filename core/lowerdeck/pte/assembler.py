@@ -18,7 +18,12 @@ from lowerdeck.pte.memory import Block, place
 from lowerdeck.util import limits
 
 _SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
-_ENUMS = {torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1, **SCALAR_TYPES}
+_ENUMS: dict[Any, int] = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    **SCALAR_TYPES,
+}
 _DYNAMIC = schema.TensorShapeDynamism.DYNAMIC_BOUND
 
 

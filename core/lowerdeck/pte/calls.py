@@ -52,7 +52,7 @@ def kernel_of(op: Any) -> str | None:
         variant = out_variant(op) if isinstance(op, OpOverload) else None
     except LookupError:
         return None
-    return variant and f"{variant.name}.{variant.overload_name}"
+    return f"{variant.name}.{variant.overload_name}" if variant else None
 
 
 @functools.cache

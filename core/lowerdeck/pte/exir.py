@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from lowerdeck.ir.nodes import arg
-from lowerdeck.passes.dialects import graph_modules
+from lowerdeck.passes.managing.dialects import graph_modules
 from lowerdeck.pte import calls, notes
 from lowerdeck.pte.container import Data
 from lowerdeck.pte.emitter import Emitted

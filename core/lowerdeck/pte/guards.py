@@ -12,7 +12,7 @@ from lowerdeck.pte.reading import kernel_name
 
 # The runtime has no assertion, but this kernel fails if it picks an operand that is no number.
 _CHECK = "executorch_prim::sym_ite.Scalar"
-_OPERATORS = {
+_OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"},
     **{ast.FloorDiv: "floordiv", ast.USub: "neg", ast.Not: "sym_not"},
     **{ast.Eq: "eq", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},

@@ -16,11 +16,13 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_float, sole_user
 from lowerdeck.ir.opsets import MOVEMENT
+from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import SHARED_STATE
 from lowerdeck.quantize import state
-from lowerdeck.quantize.calibration import Calibration, Range, Statistics
+from lowerdeck.quantize.calibration import Calibration, Range, Statistics, range_source
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.masks import MARGIN, softmax_feeders
+from lowerdeck.quantize.tuning import Tuning
 
 # One value may be wanted in two integer types.
 _Slot = tuple[Node, Activations]
@@ -44,6 +46,7 @@ class Assignment:
         editor: Editor,
         targets: Targets,
         calibration: Calibration,
+        tuning: Tuning,
         watched: Sequence[Node] = (),
         apart: Container[tuple[Node, Node]] = (),
     ) -> None:
@@ -51,7 +54,7 @@ class Assignment:
 
         `apart` pairs an op with an operand that is requantized for it, and keeps its own scale.
         """
-        self._apart = apart
+        self._apart, self._calibration, self._tuning = apart, calibration, tuning
         self._editor, self._rule, self._watched = editor, targets.rule, watched
         self.seen: dict[Node, Statistics] = {}
         self._groups = UnionFind()
@@ -59,7 +62,7 @@ class Assignment:
         self.ops = [n for n in editor.graph.nodes if placement.is_op(n) and in_integers(n)]
         for node in self.ops:
             self._constrain(node)
-        self._encodings = self._fixed | dict(self._calibrated(calibration))
+        self._encodings = self._fixed | dict(self._calibrated())
 
     def output(self, node: Node) -> Encoding | None:
         return self._encodings[self._groups[_output_slot(node)]] if is_float(node) else None
@@ -86,23 +89,23 @@ class Assignment:
                         found.add((node, operand))
         return found
 
-    def keep_state_on_one_scale(self, calibration: Calibration) -> None:
+    def keep_state_on_one_scale(self) -> None:
         """For integer inputs and outputs, which leave no float to carry state between calls."""
         editor = self._editor
         for store in state.stores(editor, state.buffers(editor).values()):
             slots = self._slots_of(store)
             for slot in slots:
                 self._join(slots[0], slot)
-            agreed = (calibration.state_grids.get(n.meta.get(SHARED_STATE, "")) for n in store)
+            agreed = (self._tuning.state_grids.get(n.meta.get(SHARED_STATE, "")) for n in store)
             if slots and (grid := next(filter(None, agreed), None)):
                 self._fixed.setdefault(self._groups[slots[0]], grid)
-        self._encodings = self._fixed | dict(self._calibrated(calibration))
+        self._encodings = self._fixed | dict(self._calibrated())
         for link in state.passed_back(editor):
             slots = self._slots_of(next(s for s in state.stores(editor, [link]) if link[0] in s))
             if self._have_like_ranges(slots):
                 for slot in slots:
                     self._join(slots[0], slot)
-                self._encodings = self._fixed | dict(self._calibrated(calibration))
+                self._encodings = self._fixed | dict(self._calibrated())
 
     def _slots_of(self, values: Container[Node]) -> list[_Slot]:
         slots = [slot for slot in self._groups if slot[0] in values]
@@ -153,7 +156,7 @@ class Assignment:
             if fixed:
                 self._fixed[self._groups[first]] = fixed.pop()
 
-    def _calibrated(self, calibration: Calibration) -> Iterator[tuple[_Slot, Encoding]]:
+    def _calibrated(self) -> Iterator[tuple[_Slot, Encoding]]:
         groups: dict[_Slot, list[Node]] = {}
         for slot in self._groups:
             node, root = slot[0], self._groups[slot]
@@ -163,7 +166,8 @@ class Assignment:
         feeders = softmax_feeders(self._editor.graph)
         wanted = dict.fromkeys(node for members in groups.values() for node in members)
         wanted |= dict.fromkeys(scores for node in wanted for scores in feeders.get(node, ()))
-        seen = self.seen = calibration.statistics(self._editor, [*wanted, *self._watched], feeders)
+        observed = [*wanted, *self._watched]
+        seen = self.seen = self._calibration.statistics(self._editor, observed, feeders)
         returned = {
             self._groups[_output_slot(n)] for n in self.ops if is_float(n) and _is_returned(n)
         }
@@ -178,7 +182,8 @@ class Assignment:
             for node in members:
                 # Clipping the largest outputs or scores would change which one wins.
                 clip = root not in returned and node not in feeders
-                span = seen[node].range(levels, clip, calibration.weighted_histogram(node))
+                weighted = self._tuning.histograms.get(key_of(range_source(node)))
+                span = seen[node].range(levels, clip, weighted)
                 if span.masked:
                     scores = [seen[s].range(levels, clip=False) for s in feeders[node]]
                     span = _with_room_for_mask(span, scores, is_scores=node in feeders[node])

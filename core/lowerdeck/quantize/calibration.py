@@ -6,9 +6,9 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,21 +18,20 @@ from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.execute.batches import calls_in
-from lowerdeck.formats.encodings import Encoding
 from lowerdeck.ir.draws import has_draws
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import Sharing
+from lowerdeck.options import CalibrationMethod
 from lowerdeck.quantize.histogram import Histogram
 from lowerdeck.quantize.masks import MARGIN, MASKED_BELOW, without_mask
-from lowerdeck.quantize.tuning import Tuning, Weighted
+from lowerdeck.quantize.tuning import Weighted
 from lowerdeck.util import progress
 from lowerdeck.util.pieces import in_memory_order
 from lowerdeck.util.replay import replayable
 
-Method = Literal["minmax", "histogram"]
 # Runs a graph on some data.
 Feed = Callable[[Evaluator, Editor], None]
 _KEPT_BATCHES = 4
@@ -52,7 +51,7 @@ class Range:
 class Statistics:
     """What was seen of one value. Infinities, NaNs and mask entries are left out."""
 
-    def __init__(self, method: Method, may_hold_mask: bool) -> None:
+    def __init__(self, method: CalibrationMethod, may_hold_mask: bool) -> None:
         self.bounds = (math.inf, -math.inf)
         self._histogram = Histogram() if method == "histogram" else None
         self._may_hold_mask, self._masked = may_hold_mask, False
@@ -129,14 +128,13 @@ class Calibration:
         program: ExportedProgram,
         example: list[Any] | None,
         batches: Iterable[Any] | None,
-        method: Method,
+        method: CalibrationMethod,
     ) -> None:
         if isinstance(batches, Tensor):
             raise InputError("calibration must be an iterable of input tuples, not one tensor")
         self._program, self._batches, self._method = program, replayable(batches), method
         self._example_inputs = example
         self.seen: dict[str, Statistics] = {}
-        self.tuning = Tuning()
         self._feed: Feed | None = None
         # The calls of all methods in order, if this one's data is a part of those.
         self.sequence: Sequence[tuple[str, Any]] | None = None
@@ -144,8 +142,6 @@ class Calibration:
         self.count = 0
         self.sharing = Sharing()
         self.warning: str | None = None
-        # For buffers that methods share as integers, the encoding that suits all of them.
-        self.state_grids: Mapping[str, Encoding] = {}
 
     @property
     def samples(self) -> list[list[Any]]:
@@ -156,34 +152,29 @@ class Calibration:
         """The inputs of the data's first calls. It is read now if the target had no use for it."""
         if self.has_data and not self.kept:
             with progress.hidden():
-                list(itertools.islice(self.stream(), _KEPT_BATCHES))
+                list(itertools.islice(self.stream(takes_nans=True), _KEPT_BATCHES))
         return self.kept
 
     @property
     def has_data(self) -> bool:
         return self._batches is not None
 
-    def tuned(self, tuning: Tuning | None) -> "Calibration":
-        """A twin on the same data. With no tuning, it is for a graph whose values have changed."""
-        twin = copy.copy(self)
-        twin.tuning, twin.seen = (tuning, self.seen) if tuning else (Tuning(), {})
-        return twin
+    def afresh(self) -> "Calibration":
+        """A copy that has seen nothing, for a graph whose values have changed."""
+        return self.fed_by(self._feed)
 
     def fed_by(self, feed: Feed | None) -> "Calibration":
-        """A twin that has seen nothing, and gets its data that way, or else all of its own."""
-        twin = copy.copy(self)
-        twin._feed, twin.seen = feed, {}
-        return twin
-
-    def weighted_histogram(self, node: Node) -> Weighted | None:
-        return self.tuning.histograms.get(key_of(_root(node)))
+        """A copy that has seen nothing, and gets its data that way, or else all of its own."""
+        fresh = copy.copy(self)
+        fresh._feed, fresh.seen = feed, {}
+        return fresh
 
     def statistics(
         self, editor: Editor, nodes: Collection[Node], mask_carriers: Collection[Node]
     ) -> dict[Node, Statistics]:
         found, fresh = {}, {}
         for node in nodes:
-            root = _root(node)
+            root = range_source(node)
             if root in editor.constants:
                 found[node] = Statistics("minmax", node in mask_carriers)
                 found[node].observe(editor.constants[root])
@@ -208,7 +199,7 @@ class Calibration:
         for inputs in self.stream():
             run(inputs)
 
-    def stream(self) -> Iterator[list[Any]]:
+    def stream(self, takes_nans: bool = False) -> Iterator[list[Any]]:
         """The inputs of each call."""
         if self._batches is None:
             yield self._example()
@@ -218,6 +209,8 @@ class Calibration:
             self.count += 1
             label = getattr(batch, "label", f"batch {self.count}")
             for inputs in checked_calls(self._program, batch, label):
+                if not takes_nans and any(x.isnan().any() for x in inputs if isinstance(x, Tensor)):
+                    raise InputError(f"calibration {label} holds NaNs")
                 if len(self.kept) < _KEPT_BATCHES:
                     self.kept.append([private_copy(value) for value in inputs])
                 yield inputs
@@ -252,21 +245,13 @@ def checked_calls(
 ) -> list[list[Any]]:
     """The inputs of each call that a batch makes. One of another size than the model's is cut."""
     try:
-        calls = list(calls_in(program, batch))
+        return list(calls_in(program, batch))
     except InputError as error:
         raise InputError(f"{use} {label}: {error}") from None
-    if any(isinstance(x, Tensor) and x.isnan().any() for inputs in calls for x in inputs):
-        raise InputError(f"{use} {label} holds NaNs")
-    return calls
 
 
-def checked_batch(program: ExportedProgram, batch: Any, label: str) -> list[Any]:
-    """The inputs of the first call that a batch makes."""
-    return checked_calls(program, batch, label)[0]
-
-
-def _root(node: Node) -> Node:
-    """Reshapes and permutes do not change a range, and are not the same in every attempt."""
+def range_source(node: Node) -> Node:
+    """The value before any reshapes and permutes, which keep a range but vary by attempt."""
     while node.target in (aten.reshape.default, aten.permute.default):
         node = arg(node)
     return node

@@ -1,5 +1,6 @@
 """Writes the chosen encodings into the graph, which then is its own quantized reference."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,22 +14,23 @@ from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import arg, is_float, is_size
 from lowerdeck.ir.opsets import MOVEMENT
-from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import type_of
+from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.quantize.assign import Assignment, quantized_operands
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.islands import in_integers, keep_cheap_ops_float
 from lowerdeck.quantize.mixed_ranges import MixedRanges
 from lowerdeck.quantize.placer import Placer
 from lowerdeck.quantize.tables import quantize_tables
+from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.quantize.weights import WeightStore, quantize_layer, quantized_constant
 
 _PER_CHANNEL = "quantized_decomposed::dequantize_per_channel.out"
 
 
-def quantize(placer: Placer, calibration: Calibration) -> None:
+def quantize(placer: Placer, calibration: Calibration, tuning: Tuning) -> None:
     editor = placer.editor
-    weights = WeightStore(calibration.tuning)
+    weights = WeightStore(tuning)
     came_quantized = bool(editor.graph.find_nodes(op="call_function", target=ops.FAKE_QUANTIZE))
     if not came_quantized:
         placed = map(placement.scheme_of, filter(placement.on_target, editor.graph.nodes))
@@ -38,15 +40,16 @@ def quantize(placer: Placer, calibration: Calibration) -> None:
         if any(target.keeps_cheap_ops_float for target in placer.targets):
             keep_cheap_ops_float(placer)
     mixed = None if came_quantized else MixedRanges(editor)
-    assignment = Assignment(editor, placer.targets, calibration, mixed.watched() if mixed else ())
+    assign = functools.partial(Assignment, editor, placer.targets, calibration, tuning)
+    assignment = assign(mixed.watched() if mixed else ())
     if mixed:
         apart = assignment.coarsened()  # Widening changes the formats that it reads.
-        is_widened = mixed.widen(placer, assignment.seen)
-        apart |= mixed.kept_apart(assignment.seen)
-        if is_widened or apart:
-            assignment = Assignment(editor, placer.targets, calibration, apart=apart)
+        if mixed.widen(placer, assignment.seen):
+            assignment = assign()
+            apart |= assignment.coarsened()
+        assignment = assign(apart=apart) if apart else assignment
     if placer.targets.main.integer_io:
-        assignment.keep_state_on_one_scale(calibration)
+        assignment.keep_state_on_one_scale()
     _Inserter(placer, assignment, weights).run()
     quantize_tables(placer, weights)
 
@@ -133,7 +136,7 @@ class _Inserter:
     def _weights_on_host(self, node: Node) -> Weights | None:
         """A layer on the host computes in float, but its weights stay as small as they would be."""
         schemes = self._placer.targets.main.schemes_for(node)
-        if origin_of(node).precision == "float" or not schemes or schemes[0].weights is None:
+        if treatment_of(node).precision == "float" or not schemes or schemes[0].weights is None:
             return None
         return Weights(8, "channel") if _PER_CHANNEL in self._placer.host else None
 
@@ -177,7 +180,7 @@ class _Inserter:
         for side in dict.fromkeys(sides if targets.fallback and sides else [False]):
             target = targets.fallback if side and targets.fallback else targets.main
             (scheme,) = on_side(target.schemes[:1], side)
-            node.meta["scheme"] = scheme
+            placement.put_on_target(node, scheme)
             if (reason := self._placer.refusal(node, scheme, planned=False)) is None:
                 return
             reasons.append(reason)

@@ -8,7 +8,7 @@ from lowerdeck.formats import placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import is_float
 from lowerdeck.ir.opsets import HEAVY, MOVEMENT
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.quantize.masks import softmax_feeders
 from lowerdeck.quantize.placer import Placer
 
@@ -44,7 +44,7 @@ def keep_cheap_ops_float(placer: Placer) -> None:
     for node in reversed(graph.nodes):
         if not (placement.is_op(node) and in_integers(node) and node in source):
             continue
-        if ops.plain_op(node.target) in HEAVY or origin_of(node).precision:
+        if ops.plain_op(node.target) in HEAVY or treatment_of(node).precision:
             continue
         last = placement.last_fused(node)
         integer_users = [in_integers(u) or u.target is ops.FAKE_QUANTIZE for u in last.users]

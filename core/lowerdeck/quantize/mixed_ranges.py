@@ -12,8 +12,8 @@ from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, is_float
-from lowerdeck.ir.opsets import HEAVY, MOVEMENT
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.opsets import HEAVY
+from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.quantize.calibration import Statistics
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.placer import Placer
@@ -60,17 +60,6 @@ class MixedRanges:
                     changed |= _widen(placer, each, steps, largest)
         return changed
 
-    def kept_apart(self, seen: Mapping[Node, Statistics]) -> set[tuple[Node, Node]]:
-        """Each `cat` with a narrow part that other ops may read, and that so keeps its scale."""
-        return {
-            (node, part)
-            for node in self._joins
-            if node.target is aten.cat.default and in_integers(node)
-            for part in arg(node)
-            if (part.target in MOVEMENT or len(part.users) > 1)
-            and 0 < _UNIT_GAP * _extent(seen[part]) <= _extent(seen[node])
-        }
-
     def _may_mix(self, node: Node) -> bool:
         if not (is_float(node) and _is_free(node)):
             return False
@@ -110,7 +99,7 @@ class MixedRanges:
 
 def _is_free(node: Node) -> bool:
     """Whether it is an integer op whose format the user has not chosen."""
-    return placement.is_op(node) and in_integers(node) and not origin_of(node).precision
+    return placement.is_op(node) and in_integers(node) and not treatment_of(node).precision
 
 
 def _extent(seen: Statistics) -> float:

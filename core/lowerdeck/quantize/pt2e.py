@@ -14,10 +14,11 @@ from lowerdeck.formats.weights import has_weights
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, map_nested, sole_user, spell_out
-from lowerdeck.ir.origin import GivenWeights, Origin, origin_of
+from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.shapes import type_of
-from lowerdeck.passes.mutation import remove_mutation
+from lowerdeck.ir.treatments import GivenWeights, suggest_precision, treat, treatment_of
+from lowerdeck.passes.canonical.mutation import remove_mutation
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
 _GRID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
@@ -42,7 +43,7 @@ def came_quantized(program: ExportedProgram) -> bool:
 
 def import_scales(editor: Editor, keep_dynamic: bool) -> None:
     """Weights become floats that remember their scale, and each Q/DQ pair one fake quantize."""
-    dynamic: set[Origin] = set()
+    dynamic: list[Node] = []
     for node in list(editor.graph.nodes):
         if not (_is(node, "quantize") or _is(node, "dequantize")):
             continue
@@ -52,11 +53,11 @@ def import_scales(editor: Editor, keep_dynamic: bool) -> None:
         elif pair := _static_pair(editor, node):
             _replace_pair(editor, node, *pair)
         elif _is_dynamic_pair(node) and not (keep_dynamic and _is(node, "dequantize_per")):
-            dynamic.update(map(origin_of, node.users))
+            dynamic += node.users
             editor.replace(node, arg(arg(node)))
-    for origin in dynamic:
-        if origin.given_weights:
-            origin.given_weights = dataclasses.replace(origin.given_weights, dynamic=True)
+    for reader in dynamic:
+        if given := treatment_of(reader).given_weights:
+            treat(reader, given_weights=dataclasses.replace(given, dynamic=True))
     editor.remove_dead_code()
 
 
@@ -76,13 +77,13 @@ def _fold_constant(editor: Editor, node: Node) -> None:
                 if (
                     layer.op == "call_function"
                     and args[0].ndim > 1
-                    and origin_of(layer).weight_scale is None
+                    and treatment_of(layer).weight_scale is None
                 ):
-                    origin_of(layer).weight_scale = torch.as_tensor(scale).float().reshape(-1)
+                    treat(layer, weight_scale=torch.as_tensor(scale).float().reshape(-1))
     if _is(node, "dequantize_affine") and args[0].ndim == 2:
         given = _given_weights(*args[:4])
         for user in node.users:
-            origin_of(user).given_weights = given
+            treat(user, given_weights=given)
     editor.replace(node, editor.constant(node.target(*args, **kwargs)))  # type: ignore[operator]
 
 
@@ -159,20 +160,20 @@ def respect_float_ops(editor: Editor) -> None:
     verdicts: dict[Any, bool] = {}
     nodes = [node for node in editor.graph.nodes if node.op == "call_function"]
     # `quantize_` chooses among the layers, and has nothing to say of the ops between them.
-    layers_only = not rounded and any(origin_of(node).given_weights for node in nodes)
+    layers_only = not rounded and any(treatment_of(node).given_weights for node in nodes)
     for node in nodes:
         if is_float(node) and node.target is not ops.FAKE_QUANTIZE:
             origin = origin_of(node)
             weighted = has_weights(editor, node)
             quantized = (
-                origin.weight_scale is not None
+                treatment_of(node).weight_scale is not None
                 if weighted
                 else layers_only or node in rounded or encoding_of(node) is not None
             )
             verdicts[origin] = verdicts.get(origin, False) or quantized
-    for origin, quantized in verdicts.items():
-        if not quantized and origin.precision is None:
-            origin.precision = "float"
+    for node in nodes:
+        if not verdicts.get(origin_of(node), True):
+            suggest_precision(node, "float")
 
 
 def _leads_to(user: Node, rounded: set[Node]) -> bool:

@@ -8,7 +8,8 @@ from torch.export import ExportedProgram
 
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.state import Sharing, Slots
-from lowerdeck.quantize.calibration import Calibration, Method, checked_calls
+from lowerdeck.options import CalibrationMethod
+from lowerdeck.quantize.calibration import Calibration, checked_calls
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,13 @@ class SequenceCalibration(Calibration):
     sequence at all, the examples are called in the methods' order.
     """
 
-    def __init__(self, name: str, sequence: CallSequence, method: Method) -> None:
+    def __init__(self, name: str, sequence: CallSequence, method: CalibrationMethod) -> None:
         own = [batch for each, batch in sequence.calls or () if each == name]
         super().__init__(sequence.sources[name], sequence.examples[name], own or None, method)
         self._name, self._sequence = name, sequence
         self.sharing, self.sequence = Sharing(sequence.slots[name]), sequence.calls
 
-    def stream(self) -> Iterator[list[Any]]:
+    def stream(self, takes_nans: bool = False) -> Iterator[list[Any]]:
         self.sharing.values.clear()
         self._others: dict[str, Evaluator] = {}
         if self._batches is None:
@@ -41,7 +42,7 @@ class SequenceCalibration(Calibration):
                 if name == self._name or self._sequence.calls:
                     break
                 self._call(name, [example] if example else [])
-        yield from super().stream()
+        yield from super().stream(takes_nans)
 
     def _in_turn(self) -> Iterator[Any]:
         for position, (name, batch) in enumerate(self._sequence.calls or (), 1):

@@ -8,7 +8,7 @@ from lowerdeck.formats.half import fits_half
 from lowerdeck.formats.schemes import Scheme, Weights
 from lowerdeck.formats.weights import has_table
 from lowerdeck.ir.nodes import arg, aten, shape_of
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.placer import Placer
 from lowerdeck.quantize.weights import WeightStore, quantize_layer, quantized_constant
@@ -41,10 +41,10 @@ def _store_for_host(placer: Placer, node: Node, store: WeightStore) -> None:
 
 
 def _wanted(placer: Placer, node: Node) -> Scheme | None:
-    origin, targets = origin_of(node), placer.targets
-    if origin.precision:
-        return next((each for each in targets.named_schemes if each.name == origin.precision), None)
-    if given := origin.given_weights:
+    asked, targets = treatment_of(node), placer.targets
+    if asked.precision:
+        return next((each for each in targets.named_schemes if each.name == asked.precision), None)
+    if given := asked.given_weights:
         kind = (
             Weights(given.bits, "block", given.block_size)
             if given.block_size
@@ -56,7 +56,7 @@ def _wanted(placer: Placer, node: Node) -> Scheme | None:
 
 def _readable(placer: Placer, node: Node, wanted: Weights) -> Weights:
     """The nearest format that the host's kernels read. One scale for all rows would lose much."""
-    width, is_given = shape_of(arg(node))[1], origin_of(node).given_weights is not None
+    width, is_given = shape_of(arg(node))[1], treatment_of(node).given_weights is not None
     in_blocks = wanted.granularity == "block" and not width % wanted.block_size
     packs = not width % 2 and all(kernel in placer.host for kernel in NIBBLE_KERNELS)
     bits = 4 if wanted.bits == 4 and packs and (in_blocks or is_given) else 8

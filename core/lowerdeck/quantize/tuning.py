@@ -1,4 +1,4 @@
-"""What `recover=True` has found out about a method, for the quantization stage to follow."""
+"""The roundings, ranges and encodings that the quantization stage is to use in place of its own."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.fx import Node
 
+from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.schemes import Weights
 from lowerdeck.ir.origin import origin_of
 
@@ -41,6 +42,8 @@ class Tuning:
     # By the layer's name in the model too, since layers with one weight read different values.
     bias_shifts: dict[tuple[Fingerprint, str], Tensor] = field(default_factory=dict)
     histograms: dict[str, Weighted] = field(default_factory=dict)  # by a value's key
+    # For buffers that methods share as integers, the encoding that suits all of them.
+    state_grids: dict[str, Encoding] = field(default_factory=dict)
 
     def for_layer(
         self, layer: Node, data: Tensor, weights: Weights

@@ -12,8 +12,8 @@ from lowerdeck.formats.weights import BIAS, WEIGHT, scale_shape, weight_position
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg
-from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.shapes import TensorType
+from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.util import pieces
 
@@ -52,7 +52,7 @@ def quantize_layer(
     scale = (
         tuned.scale if tuned else fitted_scale(data, counts, weights) if given is None else given
     )
-    layer.meta[ROUNDED_AGAIN] = given is None and origin_of(layer).given_weights is not None
+    layer.meta[ROUNDED_AGAIN] = given is None and treatment_of(layer).given_weights is not None
     integer_bias = edges is not None and weights.granularity != "block"
     if edges is not None and integer_bias:
         floor = torch.full(counts, _SMALLEST_RESCALE * edges[1].scale / edges[0].scale)
@@ -138,7 +138,7 @@ def fitted_scale(data: Tensor, counts: list[int], weights: Weights) -> Tensor:
 
 def _given_scale(layer: Node, data: Tensor, counts: list[int], weights: Weights) -> Tensor | None:
     """The scale that the user's quantizer chose, if this layer's weights can keep it."""
-    given = origin_of(layer).weight_scale
+    given = treatment_of(layer).weight_scale
     wanted = torch.Size(counts).numel()
     if given is None or wanted % given.numel():
         return None

@@ -12,9 +12,9 @@ import lowerdeck
 from lowerdeck import registry
 from lowerdeck.errors import LoweringError
 from lowerdeck.execute import loading, stock
+from lowerdeck.frontend.export import export, saved_and_loaded
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.partitioner import Partitioner
-from lowerdeck.pipeline import frontend
 from lowerdeck.pte import Pte, is_built_in, kernel_name, schema
 from lowerdeck.suite.cases import Sample, SavedSample
 from lowerdeck.suite.reach import reachable_db
@@ -114,7 +114,7 @@ class TargetFlow(Flow):
         shapes = sample.dynamic_shapes if target.dynamic_shapes else None
         model: Any = sample.model
         if isinstance(sample, SavedSample):
-            model = frontend.saved_and_loaded(frontend.export(model, sample.inputs, None, shapes))
+            model = saved_and_loaded(export(model, sample.inputs, None, shapes))
         return lowerdeck.lower(
             model,
             sample.inputs,
@@ -153,17 +153,17 @@ class PartitionerFlow(Flow):
         from executorch.exir import to_edge_transform_and_lower
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-        def export(model: torch.nn.Module) -> torch.export.ExportedProgram:
+        def exported(model: torch.nn.Module) -> torch.export.ExportedProgram:
             return torch.export.export(model, sample.inputs, dynamic_shapes=sample.dynamic_shapes)
 
         stage = Stopwatch().stage
         with stage("export"):
-            program = export(sample.model)
+            program = exported(sample.model)
         if self.quantizer:
             with stage("quantize"):
                 observed = prepare_pt2e(program.module(), self.quantizer())
                 observed(*pytree.tree_map(private_copy, sample.inputs))
-                program = export(convert_pt2e(observed))
+                program = exported(convert_pt2e(observed))
         with stage("lower"):
             partitioners = [self.partitioner()] if self.partitioner else []
             pte = Pte(

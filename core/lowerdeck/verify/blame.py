@@ -1,6 +1,5 @@
 """Finds why a program is wrong: the first pass that changes the result, or the first wrong op."""
 
-import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,19 +15,19 @@ from lowerdeck.ir.evaluate import Visitor
 from lowerdeck.ir.nodes import op_name
 from lowerdeck.ir.ops import plain_op
 from lowerdeck.ir.origin import Origin, origin_of
-from lowerdeck.passes.checks import Numerics, float_bar
-from lowerdeck.passes.manager import ResultChanged
-from lowerdeck.pipeline.compiling import compile_partition
+from lowerdeck.passes.managing.checks import Numerics, float_bar
+from lowerdeck.passes.managing.manager import ResultChanged
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.partition import make_partition
+from lowerdeck.pipeline.partition import first_faulty_op, make_partition
 from lowerdeck.quantize.pt2e import without_rounding
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Cause
-from lowerdeck.rules import Op, Value
-from lowerdeck.target import Delegate, Partition, Rejected
+from lowerdeck.rules import Op
+from lowerdeck.target import Partition
 from lowerdeck.util import compare, progress
 from lowerdeck.verify import isolation
 from lowerdeck.verify.export_check import first_difference
+from lowerdeck.verify.isolation import CompiledPart, compiled_part
 
 # A composite such as softmax may be some steps off and still right, but never this far.
 _GROSS_DB = 30.0
@@ -76,23 +75,18 @@ def vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
     plan, targets = method.plan, method.pipeline.targets
     values = isolation.reference_values(plan, inputs)
 
-    def fault(part: Partition, delegate: Delegate) -> str | None:
-        return targets.of(part.scheme).vendor_fault(
-            delegate, [_stored(v, values[v.node]) for v in part.inputs]
-        )
+    def fault(part: CompiledPart | None) -> str | None:
+        if part is None:
+            return None
+        target = targets.of(part.partition.scheme)
+        return target.vendor_fault(part.delegate, part.stored_inputs(values))
 
-    def shows_in(ops: Sequence[Op]) -> bool:
-        part = make_partition(plan.editor, targets, method.pipeline.method, [op.node for op in ops])
-        try:
-            return bool(fault(part, compile_partition(plan.editor, targets, part)))
-        except (Refusal, Rejected):
-            return False
-
-    for position, step in enumerate(plan.steps):
-        if isinstance(step, Partition) and (problem := fault(step, plan.delegates[position])):
-            prefixes = [step.ops[:count] for count in range(1, len(step.ops))]
-            origin = origin_of(step.ops[bisect.bisect_left(prefixes, True, key=shows_in)].node)
-            return _cause("op", origin.op, origin, problem)
+    for whole, delegate in plan.compiled():
+        if problem := fault(CompiledPart(plan.editor, whole, delegate)):
+            at = first_faulty_op(
+                plan.editor, targets, whole, lambda x: fault(compiled_part(method, x))
+            )
+            return _cause("op", whole.ops[at].origin.op, whole.ops[at].origin, problem)
     return None
 
 
@@ -106,13 +100,13 @@ def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[O
                 if isinstance(each, Op):
                     found = _judge_on_target(method, [each], values, needed_db)
                 else:
-                    actual = isolation.host_op_alone(method.pipeline, plan, each)(values)
+                    actual = isolation.run_host_op(method, each, values)
                     expected = [values[output] for output in isolation.outputs_of(each)]
                     found = [
                         compare.judge_float(a, e, needed_db)
                         for a, e in zip(actual, expected, strict=True)
                     ]
-            except (Refusal, Rejected, ExecutionError):
+            except (Refusal, ExecutionError):
                 continue  # It cannot stand alone, which says nothing of its numbers.
             for verdict in found:
                 if verdict.problem:
@@ -136,7 +130,7 @@ def _wrong_wholes(
             bar = needed_db if exact else min(needed_db, _GROSS_DB)
             try:
                 found = _judge_on_target(method, ops, values, bar) if len(ops) > 1 else []
-            except (Refusal, Rejected, ExecutionError):
+            except (Refusal, ExecutionError):
                 continue
             for verdict in found:
                 if verdict.problem:
@@ -155,10 +149,10 @@ def _judge_on_target(
     part = make_partition(editor, targets, method.pipeline.method, [op.node for op in ops])
     if not part.inputs or all(op.target in isolation.EDGE_OPS for op in ops):
         return []
-    operands = [_stored(value, values[value.node]) for value in part.inputs]
+    if (compiled := compiled_part(method, part)) is None:
+        return []
     expected = [values[result.node] for result in part.outputs]
-    delegate, shapes = compile_partition(editor, targets, part), [x.shape for x in expected]
-    actual = isolation.run_partition(editor, part, delegate, operands, shapes)
+    actual = compiled.run_stored(compiled.stored_inputs(values), [x.shape for x in expected])
     own_db = min(_GROSS_DB if op.scheme.dynamic else op.scheme.needed_db for op in ops)
     return [
         _judge_steps(result.encoding, mine, theirs, needed_db)
@@ -175,10 +169,6 @@ def _judge_steps(
     ratio = compare.snr_db(encoding.dequantize(actual), expected)
     problem = f"is up to {steps} steps from the quantized reference ({ratio:.1f} dB)"
     return compare.Verdict(problem if steps > 1 and ratio < needed_db else None, ratio)
-
-
-def _stored(value: Value, real: Tensor) -> Tensor:
-    return value.encoding.quantize(real) if isinstance(value.encoding, Encoding) else real
 
 
 def _cause(kind: str, name: str, origin: Origin | None, detail: str) -> Cause:

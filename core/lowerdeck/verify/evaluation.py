@@ -1,15 +1,18 @@
 """Judges the emitted program against the float model, over a data set."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from lowerdeck.accuracy.tally import Tally
 from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import Executor
+from lowerdeck.ir.signature import named_call
+from lowerdeck.options import Metric
 from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pte import choose_method
 from lowerdeck.quantize.calibration import checked_calls
-from lowerdeck.recovery.tally import Metric, Tally
 from lowerdeck.report import Evaluation
 from lowerdeck.util import progress
 from lowerdeck.verify.references import Chain, Subject
@@ -23,7 +26,7 @@ def evaluate(
 ) -> dict[str, Evaluation]:
     """Makes the calls in order, from the first state, and judges the methods in `metrics`."""
     subjects, model = {name: Subject(each) for name, each in methods.items()}, Chain(Subject.exact)
-    tallies = {name: tally_for(methods[name], metric) for name, metric in metrics.items()}
+    tallies = {name: Tally(name, methods[name].source, metric) for name, metric in metrics.items()}
     for count, (name, batch) in enumerate(progress.track(calls, "evaluating"), 1):
         method, label = methods[name], getattr(batch, "label", f"batch {count}")
         for inputs in checked_calls(method.source, batch, label, "test"):
@@ -38,8 +41,12 @@ def evaluate(
     return found
 
 
-def tally_for(method: LoweredMethod, metric: Metric | None) -> Tally:
-    return Tally(method.name, method.source.call_spec.out_spec, metric)
+def named_calls(names: Collection[str], batches: Any, default: str) -> Iterator[tuple[str, Any]]:
+    """Each batch with the method that it is for, which it may name itself."""
+    if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
+        raise InputError("test data must be an iterable of input tuples")
+    given = map(named_call, batches)
+    return ((choose_method(list(names), name or default), batch) for name, batch in given)
 
 
 def _in_type_of(expected: Any, actual: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError
+from lowerdeck.frontend.lowerable import BUFFER_ADVICE
 from lowerdeck.ir.eager import Eager, Snapshot
 from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
-from lowerdeck.passes.checks import float_bar
-from lowerdeck.pipeline.frontend import BUFFER_ADVICE
+from lowerdeck.passes.managing.checks import float_bar
 from lowerdeck.util import compare
 from lowerdeck.verify.other_inputs import other_values, with_size_one
 

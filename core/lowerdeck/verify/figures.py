@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lowerdeck.report import Channel, Check, OutputCheck
+from lowerdeck.report import Channel, Check, OutputCheck, Report
 from lowerdeck.util import compare
 from lowerdeck.verify.judgement import Output
 
@@ -55,12 +55,12 @@ def summary(calls: Sequence[OutputCheck], given: int) -> OutputCheck:
     return dataclasses.replace(worst, unverified=None) if is_verified else worst
 
 
-def warnings_of(check: Check, is_recovered: bool = False) -> Iterator[str]:
+def warnings_of(check: Check, report: Report) -> Iterator[str]:
     """These are costs of the number formats, and not faults."""
     advice = "".join(
         f"; {x.module or x.op} ({x.source}) loses most" for x in check.worst_layers[:1]
     )
-    advice += "; try " + "recover=True, or " * (not is_recovered) + "min_snr_db= to widen layers"
+    advice += "; try " + "recover=True, or " * (not report.recovery) + "min_snr_db= to widen layers"
     if check.not_run:
         yield f"{check.method} is verified only in part: {check.not_run}"
     for output in check.outputs:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from lowerdeck.accuracy.sensitivity import observe_effects
 from lowerdeck.formats import placement
 from lowerdeck.formats.half import HALF_MAX, largest_finite
 from lowerdeck.ir.evaluate import Visitor, private_copy
 from lowerdeck.ir.nodes import is_float
 from lowerdeck.quantize.reference import UnroundedRun
-from lowerdeck.recovery.sensitivity import observe_effects
 from lowerdeck.verify.references import Call, Chain
 
 # Once one value overflows, others this near to it are likely to on other inputs.

@@ -1,6 +1,6 @@
 """Runs one partition, or one host op, as a program of its own."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ from lowerdeck.ir.nodes import arg, is_tensor, tensor_inputs
 from lowerdeck.ir.program import flat_program
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.ir.tracer import Tracer
-from lowerdeck.pipeline import host
-from lowerdeck.pipeline.emit import call_partition
+from lowerdeck.pipeline.compiling import try_to_compile
+from lowerdeck.pipeline.host import kernels as host
+from lowerdeck.pipeline.host.graph import call_partition
+from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.partition import schedule
-from lowerdeck.pipeline.planning import Pipeline, Plan
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.pte.emitter import emit_program
 from lowerdeck.target import Delegate, Partition
 
@@ -29,43 +31,40 @@ from lowerdeck.target import Delegate, Partition
 EDGE_OPS = (*placement.CONVERSIONS, ops.AS_STORED)
 
 
-def run_partition(
-    source: Editor,
-    partition: Partition,
-    delegate: Delegate,
-    inputs: Sequence[torch.Tensor],
-    shapes: Sequence[Sequence[int]],
-) -> list[Any]:
-    """`inputs` are as the partition stores them, and `shapes` are those of its outputs."""
-    executor = _load_partition(source, partition, delegate, inputs, shapes)
-    return executor.run(partition.method, _laid_out(partition, inputs))
-
-
 class CompiledPart:
-    """A compiled partition that reads and gives real numbers, as its nodes do in PyTorch."""
+    """A compiled partition, which runs as a program of its own."""
 
     def __init__(self, source: Editor, partition: Partition, delegate: Delegate) -> None:
         self._source, self.partition, self.delegate = source, partition, delegate
         self._sizes: list[torch.Size] | None = None
 
-    def run(self, values: Mapping[Node, Any]) -> list[torch.Tensor]:
-        """`values` holds the partition's inputs, and its outputs for the sake of their shapes."""
+    def stored_inputs(self, values: Mapping[Node, Any]) -> list[torch.Tensor]:
+        """Its inputs among these real values, as the delegate takes them."""
+        pairs = ((value.encoding, values[value.node]) for value in self.partition.inputs)
+        return [grid.quantize(x) if isinstance(grid, Encoding) else x for grid, x in pairs]
+
+    def run_stored(self, inputs: Sequence[torch.Tensor], shapes: Sequence[Any]) -> list[Any]:
+        """Takes and gives tensors as the delegate does. `shapes` are those of the outputs."""
         part = self.partition
-        inputs = [
-            v.encoding.quantize(values[v.node])
-            if isinstance(v.encoding, Encoding)
-            else values[v.node]
-            for v in part.inputs
-        ]
         if (sizes := [value.shape for value in inputs]) != self._sizes:
-            shapes = [values[value.node].shape for value in part.outputs]
             self._executor = _load_partition(self._source, part, self.delegate, inputs, shapes)
             self._sizes = sizes
-        results = self._executor.run(part.method, _laid_out(part, inputs))
+        return self._executor.run(part.method, _laid_out(part, inputs))
+
+    def run(self, values: Mapping[Node, Any]) -> list[torch.Tensor]:
+        """Takes and gives real numbers. `values` also has its outputs, for their shapes."""
+        outputs = self.partition.outputs
+        found = self.run_stored(self.stored_inputs(values), [values[v.node].shape for v in outputs])
         return [
             v.encoding.dequantize(result) if isinstance(v.encoding, Encoding) else result
-            for v, result in zip(part.outputs, results, strict=True)
+            for v, result in zip(outputs, found, strict=True)
         ]
+
+
+def compiled_part(method: LoweredMethod, partition: Partition) -> CompiledPart | None:
+    """Some of a method's ops as one partition, if the vendor takes them by themselves."""
+    delegate = try_to_compile(method.pipeline.targets, partition)
+    return CompiledPart(method.plan.editor, partition, delegate) if delegate else None
 
 
 def _laid_out(partition: Partition, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -107,7 +106,7 @@ def _load_partition(
 
 
 def host_ops(plan: Plan) -> list[Node]:
-    """Those of the host's ops that `host_op_alone` can take."""
+    """Those of the host's ops that `run_host_op` can take."""
     return [
         step
         for step in plan.steps
@@ -123,21 +122,18 @@ def outputs_of(node: Node) -> list[Node]:
     return [node] if is_tensor(node) else list(node.users)
 
 
-def host_op_alone(
-    pipeline: Pipeline, plan: Plan, node: Node
-) -> Callable[[dict[Node, Any]], list[Any]]:
-    """A function of the graph's values. Raises `Refusal` if no operand has a size that it needs."""
+def run_host_op(method: LoweredMethod, node: Node, values: Mapping[Node, Any]) -> list[Any]:
+    """Runs one host op on these values. Raises `Refusal` if no operand has a size that it needs."""
+    source, pipeline = method.plan.editor, method.pipeline
     operands = [
-        source
-        for source in tensor_inputs(node)
-        if source not in plan.editor.constants and source.target not in placement.ATTACHED
+        each
+        for each in tensor_inputs(node)
+        if each not in source.constants and each.target not in placement.ATTACHED
     ]
-    editor = Editor(extract(plan.editor, operands, outputs_of(node)))
+    editor = Editor(extract(source, operands, outputs_of(node)))
     emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.targets, ""), {}))
-    pte = emit_program({"forward": emitted}).to_bytes()
-    return lambda values: StockExecutor(pte).run(
-        "forward", [values[source].contiguous() for source in operands]
-    )
+    executor = StockExecutor(emit_program({"forward": emitted}).to_bytes())
+    return executor.run("forward", [values[each].contiguous() for each in operands])
 
 
 def reference_values(

@@ -4,7 +4,6 @@ The judge is `verify`'s own. To try some ops, the final graph runs in PyTorch wi
 device, so they are blamed exactly when they make the model's outputs wrong.
 """
 
-import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -19,15 +18,15 @@ from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.half import HALF_MAX
 from lowerdeck.ir.nodes import arg, is_float
-from lowerdeck.pipeline.compiling import try_to_compile
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.partition import make_partition
+from lowerdeck.pipeline.partition import first_faulty_op
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Partition
 from lowerdeck.util import compare
+from lowerdeck.util.bisection import first_failing
 from lowerdeck.verify.blame import vendor_fault
-from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, reference_values
+from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, compiled_part, reference_values
 from lowerdeck.verify.partial_runs import compiled_parts, partly_on_device
 from lowerdeck.verify.references import Subject
 from lowerdeck.verify.verifier import Findings, Verifier
@@ -42,10 +41,9 @@ Probe = Callable[[Sequence[CompiledPart]], str | None]
 
 @dataclass
 class Miscompile:
-    """The partition at `position` in the plan is right until its op at `index` is added."""
+    """A partition that is right until its op at `index` is added."""
 
     method: LoweredMethod
-    position: int
     partition: Partition
     index: int
     problem: str
@@ -65,18 +63,15 @@ def find_miscompile(verifier: Verifier, found: Findings) -> Miscompile | None:
         return verifier.judge(partly_on_device([*after, *parts]), found.failing_calls).problem
 
     parts, problem = compiled_parts(verifier.subjects.values()), found.problem
-    first = bisect.bisect(range(len(parts) + 1), 0, key=lambda n: bool(probe(parts[:n])))
-    if not 0 < first <= len(parts):
+    if not parts or probe([]) or not probe(parts):
         return None  # It is wrong with no partition on the device, or right with all of them there.
-    method, last = (
-        verifier.subjects[parts[first - 1].partition.method].method,
-        found.failing_calls[-1],
-    )
+    first, last = first_failing(parts, probe), found.failing_calls[-1]
+    method = verifier.subjects[parts[first].partition.method].method
     with contextlib.suppress(ExecutionError):  # Then the problem is that it does not run.
         if last.subject.method is method and (fault := vendor_fault(method, last.inputs)):
             problem += f"; {fault.detail}"
-    narrowed = functools.partial(probe, after=parts[: first - 1])
-    return _bisected(method, parts[first - 1].partition, problem, narrowed)
+    narrowed = functools.partial(probe, after=parts[:first])
+    return _bisected(method, parts[first].partition, problem, narrowed)
 
 
 def find_hidden_miscompile(verifier: Verifier) -> Miscompile | None:
@@ -106,18 +101,11 @@ def _first_damage(
 
 
 def _bisected(method: LoweredMethod, whole: Partition, problem: str, probe: Probe) -> Miscompile:
-    """The shortest run of ops that is still wrong ends with the one at fault."""
-    editor, targets = method.plan.editor, method.pipeline.targets
-    heads = [op.node for op in whole.ops]
+    def is_wrong(partition: Partition) -> object:
+        return (part := compiled_part(method, partition)) and probe([part])
 
-    def is_wrong(last: int) -> bool:
-        part = make_partition(editor, targets, whole.method, heads[: last + 1])
-        delegate = try_to_compile(targets, part)
-        return delegate is not None and bool(probe([CompiledPart(editor, part, delegate)]))
-
-    index = bisect.bisect(range(len(heads) - 1), 0, key=is_wrong)
-    position = next(at for at, step in enumerate(method.plan.steps) if step is whole)
-    return Miscompile(method, position, whole, index, problem, probe)
+    index = first_faulty_op(method.plan.editor, method.pipeline.targets, whole, is_wrong)
+    return Miscompile(method, whole, index, problem, probe)
 
 
 def _unrounded(node: Node) -> Node:

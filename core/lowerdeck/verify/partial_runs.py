@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from lowerdeck.formats import placement
 from lowerdeck.ir.evaluate import Evaluator
-from lowerdeck.pipeline.planning import Plan
+from lowerdeck.pipeline.plan import Plan
 from lowerdeck.target import Partition
 from lowerdeck.verify.isolation import CompiledPart
 from lowerdeck.verify.references import Chain, Subject

@@ -24,10 +24,10 @@ from lowerdeck.ir.opsets import NMS
 from lowerdeck.ir.program import results, user_inputs, user_outputs, written_inputs
 from lowerdeck.ir.stand_ins import detections_cut
 from lowerdeck.ir.state import Sharing
-from lowerdeck.passes.canonical import to_canonical_form
-from lowerdeck.passes.checks import float_bar
-from lowerdeck.passes.lengths import MAX_DETECTIONS
-from lowerdeck.pipeline.driver import Driver
+from lowerdeck.passes.canonical.forms import to_canonical_form
+from lowerdeck.passes.lengths.bounds import MAX_DETECTIONS
+from lowerdeck.passes.managing.checks import float_bar
+from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.quantize import pt2e
 
@@ -77,7 +77,7 @@ class Subject:
     @functools.cached_property
     def in_own_types(self) -> ExportedProgram:
         """The canonical graph of a 16-bit model, had it not been widened."""
-        editor = Editor(self.method.prepare(Driver()))
+        editor = Editor(self.method.prepare(StageRunner()))
         to_canonical_form(editor)
         return editor.finish()
 

@@ -1,16 +1,17 @@
 """Verifies a whole program, on whatever this machine can run of it."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lowerdeck.accuracy.layer_loss import layer_losses
 from lowerdeck.errors import ExecutionError, InputError, MissingExecutor, VerificationError
 from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pte import choose_method
-from lowerdeck.quantize.loss import layer_losses
 from lowerdeck.report import Check, LayerLoss, Report
 from lowerdeck.verify import figures
 from lowerdeck.verify.blame import find_cause
@@ -43,18 +44,30 @@ class Verification:
                     losses = layer_losses(call.subject.final, call.inputs)[:_LAYERS_SHOWN]
                     check.worst_layers = [LayerLoss(o.op, o.module, o.source, x) for o, x in losses]
 
-    def conclude(self, report: Report | None = None) -> None:
-        """Puts the checks in the report. If one has failed, finds the cause and raises."""
-        if report:
-            report.verification = self.checks
+    @contextlib.contextmanager
+    def reported_in(self, report: Report) -> Iterator[None]:
+        """Puts the checks in the report, and gives that to any `VerificationError` meanwhile."""
+        report.verification = self.checks
+        try:
+            yield
+        except VerificationError as error:
+            error.report = report
+            raise
+        report.warnings = list(dict.fromkeys([*report.warnings, *self.warnings(report)]))
+
+    def warnings(self, report: Report) -> list[str]:
+        return [x for check in self.checks for x in figures.warnings_of(check, report)]
+
+    def require_right(self) -> None:
+        """If a check has failed, finds the cause and raises."""
         if self.crash:
             raise self.crash
         for _, found in self.groups:
             for check in found.checks:
                 if output := next((each for each in check.outputs if each.problem), None):
-                    told = f"{output.name} of {check.method} {output.problem}"
+                    found_wrong = f"{output.name} of {check.method} {output.problem}"
                     cause = "" if output.unverified else f"; {_cause(check, found)}"
-                    raise VerificationError(told + cause, report)
+                    raise VerificationError(found_wrong + cause)
 
 
 def _cause(check: Check, found: Findings) -> str:

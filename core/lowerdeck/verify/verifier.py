@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 
 from lowerdeck.errors import ExecutionError, InputError, MissingExecutor
 from lowerdeck.ir.evaluate import Evaluator, ModelRefuses
+from lowerdeck.pipeline.cost_model import operations
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.work import operations
 from lowerdeck.quantize import pt2e
 from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Check, OutputCheck
@@ -89,7 +89,7 @@ class Verifier:
     def add_examples(self) -> None:
         """Adds each method's example, inputs that are like it, and calibration batches."""
         subjects = self.subjects.values()
-        wanted = [(each, "", [each.method.example]) for each in subjects if _has_example(each)]
+        wanted = [(x, "", [example]) for x in subjects if (example := x.method.example) is not None]
         wanted *= 1 + self._stateful
         wanted += [(each, *other) for each in subjects for other in _others(each.method)]
         for subject, label, candidates in wanted:
@@ -161,13 +161,14 @@ class Verifier:
             if all(map(is_as_accurate, plain, yardsticks[shapes])):
                 return [figures.passed(subject.name(at), each) for at, each in enumerate(plain)]
         outputs = self._with_references(call, actual)
-        yardsticks.setdefault(shapes, outputs)
         found = [
             figures.of_output(subject.name(index), *pair)
             for index, pair in enumerate(
                 zip(outputs, self._verdicts(run, call, outputs), strict=True)
             )
         ]
+        if not any(each.unverified for each in found):
+            yardsticks.setdefault(shapes, outputs)
         for problems in (self._own_rounding_problems(call), self._unrounded_problems(call)):
             for each, problem in zip(found, problems, strict=False):
                 each.problem = problem or each.problem
@@ -265,12 +266,13 @@ class Verifier:
         """Outputs that compare two runs in PyTorch, neither of which is quantized."""
         for index, output in enumerate(self._outputs(call, actual, [])):
             others = functools.partial(self._rounded_otherwise, graph, call, index)
-            changes = {"expected": expected[index], "needed_db": needed_db, "step": None}
-            yield dataclasses.replace(output, rounded_otherwise=others, **changes)
-
-
-def _has_example(subject: Subject) -> bool:
-    return subject.method.example is not None
+            yield dataclasses.replace(
+                output,
+                expected=expected[index],
+                needed_db=needed_db,
+                step=None,
+                rounded_otherwise=others,
+            )
 
 
 def _final(subject: Subject) -> ExportedProgram:

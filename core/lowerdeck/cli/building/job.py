@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowerdeck import registry
-from lowerdeck.cli.building import budgets, state, summary, watching
+from lowerdeck.cli.building import budgets, settings, state, summary, watching
 from lowerdeck.cli.building.recipes import Recipe
-from lowerdeck.cli.building.words import lowering_of
 from lowerdeck.cli.run import read_whole_program
 from lowerdeck.cli.runner import build_folder
 from lowerdeck.cli.session import without_exit
@@ -74,15 +73,14 @@ def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
     """Gives the files and folders that it wrote, which are none if it is over budget."""
     from lowerdeck.execute.loading import artifacts_folder
 
-    lowering = lowering_of(recipe)
+    lowering, model, own_options = settings.read(recipe)
     files.keep(*_watched_files(recipe))
     assert lowering.output is not None
     runner_folder = _runner_folder(recipe, lowering.output)
     for path in lowering.outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
-    job = lowering.load()
     try:
-        lowered = lowering.lower(job)
+        lowered = lowering.lower(model, own_options)
     except VerificationError as error:
         result.report = error.report.to_dict() if error.report else None
         raise
@@ -94,7 +92,7 @@ def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
     lowering.save(lowered)
     written = lowering.outputs + [artifacts_folder(lowering.output)] * bool(lowered.artifacts)
     if runner_folder:
-        runner: Any = job.requests[0].runner
+        runner = lowered._program.options.chosen_runner
         watching.note_options(runner)
         manifest = runner.build(*read_whole_program(lowering.output, None, None), runner_folder)
         manifest.save(runner_folder)

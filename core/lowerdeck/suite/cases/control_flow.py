@@ -88,7 +88,7 @@ def _map(dice: random.Random) -> Function:
 
     def run(x: Tensor, y: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
-            return map_rows(body, x, y[0].clone())
+            return map_rows(body, x, y[0].clone())  # type: ignore[arg-type]
         return torch.stack([body(row, y[0]) for row in x])
 
     return run

@@ -1,0 +1,1 @@
+"""Post-training methods that reduce quantization error in the same number formats."""

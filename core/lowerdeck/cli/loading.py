@@ -1,0 +1,162 @@
+"""Loads what a command's arguments and flags name: the model, its targets and its options."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowerdeck import registry
+from lowerdeck.cli import options, precision_file
+from lowerdeck.cli.flags import Flags
+from lowerdeck.errors import InputError
+from lowerdeck.options import Options
+from lowerdeck.util import files, progress
+
+# By the name of a target or a runner, the values of its own options.
+Settings = Mapping[str, Mapping[str, Any]]
+TARGET_HELP = "A target's name, or file.py:object for a target object of your own."
+_BY_METHOD = " For each method its own: METHOD=TARGET,METHOD=TARGET."
+
+Arguments = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL [TARGET OPTIONS]",
+        help="A .pt2 file, or file.py:function that returns a module and its example inputs. "
+        "`lowerdeck targets NAME` lists a target's options.",
+    ),
+]
+TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP + _BY_METHOD)]
+
+
+@dataclass(frozen=True)
+class Job:
+    model_name: str
+    model: Any
+    options: list[Options]  # for each target
+
+    def only_method(self, command: str) -> Any:
+        if isinstance(self.model, dict):
+            raise InputError(f"{command} takes one method, and {self.model_name} has several")
+        if any(isinstance(each.target, dict) for each in self.options):
+            raise InputError(f"{command} takes one method, so its target needs no method's name")
+        return self.model
+
+
+def owners_of(targets: Sequence[str], fallback: str | None, runner: str | None) -> dict[str, Any]:
+    """By name, the classes of the targets and of the runner, each of which has options."""
+    names = [name for text in (*targets, fallback or "") for name in _by_method(text).values()]
+    for name in (each for each in names if each and ":" not in each):
+        registry.backend_of(name)
+    progress.announce("load")
+    owners: dict[str, Any] = {n: None if ":" in n else registry.target_class(n) for n in names if n}
+    return owners | ({runner: registry.runner_class(runner)} if runner else {})
+
+
+def parsed(arguments: Sequence[str], targets: Sequence[str], flags: Flags) -> tuple[str, Settings]:
+    """The model's name, and for each target those of the options that it has."""
+    owners = owners_of(targets, flags.fallback, flags.runner)
+    settings, rest = options.parse_for_each(owners, arguments)
+    return options.only_argument(rest, "model"), settings
+
+
+def load_job(name: str, settings: Settings, targets: Sequence[str], flags: Flags) -> Job:
+    if flags.preprocess and not (flags.calibration or flags.test_data):
+        raise InputError("--preprocess is for calibration files, so it needs --calibration")
+    from lowerdeck.cli.models import load_model
+    from lowerdeck.execute.tensor_files import files_in
+
+    # Not every lowering reads all of the calibration data, which is the user's all the same.
+    files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
+    model = load_model(name)
+    first = load_options(settings, targets[0], flags, lambda paths: _data(paths, flags, model))
+    return Job(name, model, [replace(first, target=_target(each, settings)) for each in targets])
+
+
+def load_options(
+    settings: Settings, target: str, flags: Flags, read: Callable[[list[Path]], Any]
+) -> Options:
+    """`read` turns the files of --calibration or --test-data into batches."""
+    from lowerdeck.cli.models import load_object
+
+    loaders: dict[str, Callable[[Any], Any]] = {
+        "calibration": read,
+        "test_data": read,
+        "precision": lambda texts: dict(map(_parse_precision, texts)),
+        "metric": load_object,
+        "fallback": lambda text: _target(text, settings),
+        "runner": lambda name: registry.runner_class(name)(**settings[name]),
+        "passes": lambda specs: [
+            x() if isinstance(x, type) else x for x in map(load_object, specs)
+        ],
+        "constant_methods": lambda texts: dict(map(_parse_constant, texts)),
+    }
+    given = ((each.name, getattr(flags, each.name, None)) for each in fields(Options))
+    loaded = {k: loaders[k](v) if k in loaders else v for k, v in given if v not in (None, [])}
+    if flags.precision_file:
+        loaded["precision"] = precision_file.read(flags.precision_file) | loaded.get(
+            "precision", {}
+        )
+    return Options(_target(target, settings), **loaded)
+
+
+def _target(text: str, settings: Settings) -> Any:
+    made = {
+        method: _own_target(name) if ":" in name else registry.make_target(name, **settings[name])
+        for method, name in _by_method(text).items()
+    }
+    return made.get("", made)
+
+
+def _by_method(text: str) -> dict[str, str]:
+    """The targets in "encode=qnn-8a8w,decode=xnnpack-fp32". One for all methods is under ""."""
+    pairs = [part.partition("=") for part in text.split(",")]
+    is_list = all(method.isidentifier() and name for method, _, name in pairs)
+    return {method: name for method, _, name in pairs} if is_list else {"": text}
+
+
+def _own_target(spec: str) -> Any:
+    from lowerdeck.cli.models import load_object
+    from lowerdeck.target import Target
+
+    target = load_object(spec)
+    if not isinstance(target, Target):
+        raise InputError(f"{spec} is not a target object")
+    return target
+
+
+def _data(paths: list[Path], flags: Flags, model: Any) -> Any:
+    from lowerdeck.cli.models import load_object
+    from lowerdeck.execute.tensor_files import CalibrationFiles
+
+    preprocess = load_object(flags.preprocess) if flags.preprocess else None
+    by_method = preprocess if isinstance(preprocess, dict) and isinstance(model, dict) else None
+    if preprocess is not None and not all(map(callable, (by_method or {"": preprocess}).values())):
+        raise InputError(f"--preprocess: {flags.preprocess} is not a function")
+    if not isinstance(model, dict):
+        return CalibrationFiles(paths, model, preprocess)
+    return {
+        name: CalibrationFiles(
+            [path / name for path in paths], each, by_method.get(name) if by_method else preprocess
+        )
+        for name, each in model.items()
+    }
+
+
+def _parse_precision(text: str) -> tuple[str, str]:
+    selector, equals, name = text.rpartition("=")
+    if not equals:
+        raise InputError(f"--precision takes WHAT=PRECISION, such as head=float, not {text!r}")
+    return selector, name
+
+
+def _parse_constant(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise InputError(f"--constant-methods takes NAME=VALUE, such as get_rate=16, not {text!r}")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value

@@ -1,0 +1,146 @@
+"""Exports the user's methods, and brings each to the start of its first attempt."""
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from lowerdeck.errors import InputError
+from lowerdeck.frontend.export import export, module_of, restore_size_facts, with_first_state
+from lowerdeck.frontend.lowerable import check_lowerable
+from lowerdeck.frontend.preparation import working_copy
+from lowerdeck.frontend.selectors import Selection
+from lowerdeck.frontend.shared_state import hold_state, shared_slots
+from lowerdeck.frontend.target_choice import targets_by_method
+from lowerdeck.ir.evaluate import private_copy
+from lowerdeck.ir.guards import Guards
+from lowerdeck.ir.signature import example_inputs, flatten_inputs, named_call, split_arguments
+from lowerdeck.ir.state import Slots
+from lowerdeck.options import Options
+from lowerdeck.passes.lengths.bounds import MAX_DETECTIONS
+from lowerdeck.passes.managing.stages import StageRunner
+from lowerdeck.pipeline.decisions import Decisions
+from lowerdeck.pipeline.host.kernels import Host
+from lowerdeck.pipeline.method import LoweredMethod
+from lowerdeck.pipeline.planning import Pipeline
+from lowerdeck.pipeline.sequence import canonicalize
+from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
+from lowerdeck.util.stopwatch import Stopwatch
+from lowerdeck.verify.export_check import guards_against_one, require_state_in_buffers
+
+
+def methods_of(
+    model: Any, inputs: Any, keywords: Any, shapes: Any, options: Options, stopwatch: Stopwatch
+) -> dict[str, LoweredMethod]:
+    calls, stages = _calls_in_order(options.calibration, model), StageRunner(stopwatch)
+    given = (model, inputs, keywords, shapes, None if calls else options.calibration)
+    models, inputs, keywords, shapes, batches = (_by_method(each, model) for each in given)
+    _check_constants(options.constant_methods or {}, models)
+    targets = targets_by_method(list(models), options.target, options.fallback)
+    selection = Selection(options, list(models.values()))
+    selection.require_formats(targets.values())
+    sources, examples = {}, {}
+    with stopwatch.stage("export"):
+        for name, each in models.items():
+            sources[name] = export(each, inputs.get(name), keywords.get(name), shapes.get(name))
+            examples[name] = _example(sources[name], inputs.get(name), keywords.get(name))
+            static = (target.name for target in targets[name] if not target.dynamic_shapes)
+            check_lowerable(sources[name], next(static, None))
+            restore_size_facts(sources[name])
+    programs = {name: working_copy(each, options.passes, stages) for name, each in sources.items()}
+    slots = shared_slots(programs)
+    selection.require_matches(programs.values())
+
+    def treated(name: str, program: ExportedProgram) -> ExportedProgram:
+        program.graph_module.meta[MAX_DETECTIONS] = options.max_detections
+        hold_state(program, slots[name])
+        selection.apply(program)
+        return program
+
+    def prepare(name: str, stages: StageRunner) -> ExportedProgram:
+        return treated(name, working_copy(sources[name], options.passes, stages))
+
+    modules = {name: module_of(each) for name, each in sources.items()}
+    for name, program in programs.items():
+        sources[name] = with_first_state(sources[name], treated(name, program))
+    main, runner = next(iter(targets.values())).main, options.chosen_runner
+    host = Host(main.host_kernels(runner.kernels() if runner else None), main.check_on_host)
+    sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
+    methods, decisions = {}, Decisions(precision=selection.single_ops)
+    for name, program in programs.items():
+        source, example, module = sources[name], examples[name], modules[name]
+        guards = Guards(source)
+        if example is not None:
+            guards.require(example)
+        if module and example is not None:
+            require_state_in_buffers(module, source, example)
+            if options.verify is not False:
+                guards.on_runtime += guards_against_one(module, source, example)
+        data = Calibration(source, example, batches.get(name), options.calibration_method)
+        if calls is not None or slots[name]:
+            data = SequenceCalibration(name, sequence, options.calibration_method)
+        canonical = canonicalize(program, targets[name], host, stages)
+        pipeline = Pipeline(name, canonical, targets[name], host, data, stages, decisions)
+        again = functools.partial(prepare, name)
+        methods[name] = LoweredMethod(source, example, pipeline, again, guards, module, slots[name])
+    return methods
+
+
+def _calls_in_order(data: Any, model: Any) -> list[tuple[str, Any]] | None:
+    """The named calls in some data, if it is for several methods and is not given by method."""
+    if data is None or isinstance(data, Mapping) or not isinstance(model, Mapping):
+        return None
+    calls = list(map(named_call, data))
+    if not calls or not all(name in model for name, _ in calls):
+        raise InputError(
+            f"with several methods, calibration must be a dict keyed by method name "
+            f"({', '.join(model)}), or a sequence of pairs of such a name and inputs"
+        )
+    return [(str(name), batch) for name, batch in calls]
+
+
+def _by_method(given: Any, model: Any) -> dict[str, Any]:
+    if not isinstance(model, Mapping):
+        return {"forward": given}
+    if not model:
+        raise InputError("there are no methods to lower")
+    if given is not None and not (isinstance(given, Mapping) and set(given) <= set(model)):
+        raise InputError(
+            "with several methods, example inputs, dynamic shapes and calibration must be "
+            f"dicts keyed by method name ({', '.join(model)})"
+        )
+    return dict(given or {})
+
+
+def _taking_turns(batches: Mapping[str, Any], slots: Mapping[str, Slots]) -> list[tuple[str, Any]]:
+    """One batch of each method that shares state, and then the next of each."""
+    own = [[(name, each) for each in batches.get(name) or ()] for name in slots if slots[name]]
+    return [call for turn in itertools.zip_longest(*own) for call in turn if call]
+
+
+def _check_constants(constant_methods: Mapping[str, Any], methods: Collection[str]) -> None:
+    for name, value in constant_methods.items():
+        if not isinstance(name, str) or name in methods:
+            raise InputError(f"constant_methods: {name!r} is not a name that is still free")
+        leaves = pytree.tree_leaves(value)
+        if any(isinstance(x, int) and not -(2**63) <= x < 2**63 for x in leaves):
+            raise InputError(f"constant_methods: {name} does not fit in 64 bits")
+        if not leaves or not all(isinstance(x, torch.Tensor | int | float | str) for x in leaves):
+            raise InputError(
+                f"constant_methods: {name} must be a number, a string, a tensor or a list of those"
+            )
+
+
+def _example(program: ExportedProgram, inputs: Any, keywords: Any) -> list[Any] | None:
+    if inputs is None and keywords is None:
+        flat = example_inputs(program)
+    else:
+        args, kwargs = split_arguments(() if inputs is None else inputs)
+        flat = flatten_inputs(program, args, kwargs | dict(keywords or {}))
+    # The user's own calls may write to them.
+    return None if flat is None else [private_copy(value) for value in flat]

@@ -1,0 +1,1 @@
+"""The passes for attention and its cache."""

@@ -1,0 +1,1 @@
+"""The passes that bring a graph to canonical form and simplify it."""

@@ -1,0 +1,71 @@
+"""Finds the float arithmetic that must not be rounded to a narrow format.
+
+Models compute lengths, positions and buckets in floats, from integers alone. Rounding those would
+change the integers that come out. Random draws would lose their distribution.
+"""
+
+import torch
+from torch.fx import Node
+
+from lowerdeck.ir.draws import GENERATORS
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import EXACT, mark
+from lowerdeck.ir.nodes import aten, dtype_of, is_float, is_tensor, leaves
+from lowerdeck.ir.opsets import HEAVY, NORMS
+from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.program import results
+
+# What these give is a model's features, whatever they were given.
+_LEARNED = (*HEAVY, *NORMS, aten.embedding.default, aten.softmax.int)
+_LOOKUPS = (aten.index_select.default, aten.index.Tensor, aten.gather.default)
+# A small error in their operand can be a large one in their result.
+_STEPS = (
+    *(aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default),
+    *(aten.div.Tensor_mode, aten.remainder.Tensor, aten.fmod.Tensor),
+)
+
+
+def mark_exact(editor: Editor, outputs_may_be_float: bool) -> None:
+    nodes = [node for node in editor.graph.nodes if node.op == "call_function"]
+    drawing = {origin_of(node) for node in nodes if node.target in GENERATORS}
+    for node in nodes if drawing else ():
+        if origin_of(node) in drawing:
+            mark(node, EXACT)
+    counted, of_frames = _from_integers(editor, nodes)
+    needed = {node for node in counted if node.target in _STEPS or not _gives_floats(node)}
+    if outputs_may_be_float:
+        needed |= (counted - of_frames) & {r for r in results(editor.graph) if is_float(r)}
+    for node in reversed(nodes):
+        if node in needed:
+            mark(node, EXACT)
+            needed.update(s for s in node.all_input_nodes if s in counted)
+
+
+def _from_integers(editor: Editor, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
+    """The float ops whose operands all go back to integers, and those of them that read bytes."""
+    found, of_frames = set[Node](), set[Node]()
+    for node in nodes:
+        floats = [source for source in node.all_input_nodes if _gives_floats(source)]
+        computed = [source for source in floats if source not in editor.constants]
+        is_learned = node.target in _LEARNED or (_is_lookup(node) and floats != computed)
+        is_foreign = getattr(node.target, "namespace", "aten") != "aten"
+        if is_learned or is_foreign or node.target in GENERATORS or not found.issuperset(computed):
+            continue
+        if floats or _gives_floats(node):
+            found.add(node)
+            if any(s in of_frames or _is_bytes(s) for s in node.all_input_nodes):
+                of_frames.add(node)
+    return found, of_frames
+
+
+def _is_lookup(node: Node) -> bool:
+    return node.target in _LOOKUPS or "embedding_bag" in str(node.target)
+
+
+def _gives_floats(node: Node) -> bool:
+    values = leaves(node.meta.get("val"))
+    return any(isinstance(x, torch.Tensor) and x.dtype.is_floating_point for x in values)
+
+
+def _is_bytes(node: Node) -> bool:
+    return is_tensor(node) and dtype_of(node) in (torch.uint8, torch.int8)

@@ -1,0 +1,1 @@
+"""The passes that add, move and cancel permutes and reshapes."""

@@ -1,0 +1,1 @@
+"""The passes for tensors whose length depends on the data."""

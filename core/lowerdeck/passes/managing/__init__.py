@@ -1,0 +1,1 @@
+"""The pass manager, with its checks and its support for ExecuTorch's own passes."""

@@ -1,0 +1,1 @@
+"""The passes for complex numbers, Fourier transforms and power spectra."""
