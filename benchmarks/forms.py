@@ -144,7 +144,9 @@ def costs_of(choice: _Choice, case: Case) -> list[float]:
     program, lowered = torch.export.export(_Between(case[0]).eval(), (x,)), []
     for forcing in (contextlib.nullcontext(), *map(choice.forcing, range(choice.forms))):
         with forcing:
-            lowered.append(lowerdeck.lower(program, target=choice.target, verify=False))
+            lowered.append(
+                lowerdeck.lower(program, target=choice.target, calibration="example", verify=False)
+            )
     if "cycles" in lowered[0].report.cost:
         # Vela's cycles say nothing of an op that is left on the host.
         return [math.inf if x.report.fallbacks else x.report.cost["cycles"] for x in lowered]

@@ -98,7 +98,8 @@ def _export_seconds(model: nn.Module, inputs: Any) -> float:
 
 
 def _lower_seconds(program: torch.export.ExportedProgram, target: str) -> float:
-    return _own_seconds(target, lambda: lowerdeck.lower(program, target=target, verify=False))[1]
+    options = {"target": target, "calibration": "example", "verify": False}
+    return _own_seconds(target, lambda: lowerdeck.lower(program, **options))[1]
 
 
 def _language_model() -> tuple[float, list[float]]:

@@ -19,7 +19,7 @@ def _placement(lowered: lowerdeck.Lowered) -> str:
     return f"{len(lowered.report.partitions)} partitions, {len(lowered.report.fallbacks)} host ops"
 
 
-def _resnet(recover: bool) -> None:
+def _resnet(recover: bool | None) -> None:
     """Tests on one photograph, and calibrates on the others."""
     model, (photo,) = pretrained.resnet18()
     others = [(x,) for x in pretrained.photographs().values() if not torch.equal(x, photo)]
@@ -44,7 +44,7 @@ def _resnet_beside_stock() -> None:
             print(f"resnet18 xnnpack-int8 on {name}: stock {theirs:.1f} dB, ours {mine:.1f} dB")
 
 
-def _minilm(recover: bool) -> None:
+def _minilm(recover: bool | None) -> None:
     """Tests on one sentence, and calibrates on the others."""
     model, example = pretrained.minilm()
     others = [pretrained.tokenized(sentence) for sentence in pretrained.SENTENCES[1:]]
@@ -69,7 +69,7 @@ def _distilgpt2() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recover", action="store_true", help="for the models that have data")
-    recover = parser.parse_args().recover
+    recover = parser.parse_args().recover or None
     warnings.simplefilter("ignore")
     for target in ("xnnpack-int8", "cadence-int8"):
         in_float, as_lowered = digits.accuracies(target, recover=recover)

@@ -83,6 +83,11 @@ def _minilm() -> Subject:
     return Subject(_hub("AutoModel", name, "last_hidden_state"), *_passages(name, 64))
 
 
+def _distilbert() -> Subject:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return Subject(_hub("AutoModelForSequenceClassification", name, "logits"), *_passages(name, 64))
+
+
 def _causal(name: str) -> Subject:
     from transformers import AutoModelForCausalLM
 
@@ -95,6 +100,7 @@ SUBJECTS: dict[str, Callable[[], Subject]] = {
     "dinov2": _dinov2,
     "resnet18": _resnet18,
     "minilm": _minilm,
+    "distilbert": _distilbert,
     "smollm2": lambda: _causal("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "distilgpt2": lambda: _causal("distilbert/distilgpt2"),
 }

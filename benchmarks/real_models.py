@@ -61,9 +61,9 @@ MODELS = {
 
 
 def _attempt(program: ExportedProgram, target: str) -> str:
-    start = time.perf_counter()
+    start, inputs = time.perf_counter(), program.example_inputs[0]
     try:
-        lowered = lowerdeck.lower(program, target=target, verify=False)
+        lowered = lowerdeck.lower(program, target=target, calibration=[inputs], verify=False)
         seconds = time.perf_counter() - start
         ratio = lowered.verify()[0].outputs[0].snr_db
     except lowerdeck.UnsupportedError as error:

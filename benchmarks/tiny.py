@@ -1,6 +1,7 @@
 """The table for `cortex-m-int8`: the MLPerf Tiny models, against the stock flow on CMSIS-NN."""
 
 import gc
+import math
 import statistics
 import time
 from typing import Any
@@ -35,7 +36,9 @@ def _lower(work: Workload, flow: Flow, batches: int | None = None) -> tuple[byte
     if is_stock:
         pte = stock.lower(program, calibration)
     else:
-        pte = lowerdeck.lower(program, None, TARGET, calibration=calibration, verify=checks).buffer
+        # The weights are untrained, so any accuracy is taken.
+        options = {"calibration": calibration, "min_snr_db": -math.inf, "verify": checks}
+        pte = lowerdeck.lower(program, None, TARGET, **options).buffer
     return pte, time.process_time() - start
 
 

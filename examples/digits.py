@@ -43,7 +43,7 @@ def trained() -> tuple[nn.Module, tuple[Tensor]]:
     return model.eval(), (images[:1].clone(),)
 
 
-def accuracies(target: str, recover: bool = False) -> tuple[float, float]:
+def accuracies(target: str, recover: bool | None = None) -> tuple[float, float]:
     """Held-out accuracy in percent, in PyTorch and as lowered."""
     model, example = trained()
     images, _, held_out, labels = split()

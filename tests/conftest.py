@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import shlex
@@ -16,10 +17,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def no_repair_unless_asked(request, monkeypatch):
-    """Repair would hide a bug of ours. A test that is marked `defaults` gets what users get."""
+def nothing_mended_unless_asked(request, monkeypatch):
+    """Repair and mending would hide a bug of ours, and untrained weights may quantize poorly.
+
+    A test that is marked `defaults` gets what users get.
+    """
     if not request.node.get_closest_marker("defaults"):
         monkeypatch.setitem(Options.__init__.__kwdefaults__, "repair", False)
+        monkeypatch.setitem(Options.__init__.__kwdefaults__, "min_snr_db", -math.inf)
 
 
 def _refuse_skip(report):
@@ -63,6 +68,9 @@ def run_page(cli, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def run(page):
+        from examples.demo import save_photographs
+
+        save_photographs()
         names = {"__name__": "manual"}
         blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
         for language, code in blocks:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lowerdeck.errors import (
+    AccuracyError,
     ExecutionError,
     InputError,
     LowerdeckError,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from lowerdeck.report import Report
 
 __all__ = [
+    "AccuracyError",
     "ExecutionError",
     "InputError",
     "LowerdeckError",

@@ -54,6 +54,14 @@ class VerificationError(LowerdeckError):
         self.report = report
 
 
+class AccuracyError(VerificationError, LoweringError):
+    """The program is right, but its number formats lose too much for it to be of use."""
+
+    def __init__(self, message: str, report: "Report | None" = None) -> None:
+        LoweringError.__init__(self, message, "accuracy")
+        self.report = report
+
+
 class Revise(LowerdeckError):
     """An attempt at lowering has learned something, and asks the loop for another.
 

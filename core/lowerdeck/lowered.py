@@ -36,10 +36,10 @@ class Lowered:
         self._load_repeatable: Callable[[], Executor] = program.load_repeatable
         self.buffer, self.artifacts, self.report = program.buffer, program.artifacts, program.report
         self.weights = program.weights  # the .ptd file, if the weights are external
-        # What `lower` was given as `precision`, and what it widened to meet a floor.
+        # What `lower` was given as `precision`, and what it widened for accuracy.
         self.precision: dict[Any, str] = {
-            **(program.options.precision or {}),
             **self.report.widened,
+            **(program.options.precision or {}),
         }
 
     def save(

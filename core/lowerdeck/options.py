@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -13,6 +13,8 @@ from lowerdeck.errors import InputError
 CalibrationMethod = Literal["histogram", "minmax"]
 # Takes the program's result and the model's, each as the model returns it. Higher is better.
 Metric = Callable[[Any, Any], Any]
+# As `calibration`: take ranges from the example inputs, and claim no accuracy.
+EXAMPLE = "example"
 _SELECTOR = "a module's path or class name, or an op such as aten.softmax"
 _FUNCTION = "FILE.py:FUNCTION"
 
@@ -30,7 +32,10 @@ class Options:
     target: Any = "xnnpack-fp32"  # a name or a `Target`, or a dict of them by method
     _: KW_ONLY
     calibration: Iterable[Any] | None = option(
-        None, list[Path], "A .npy, .npz, .pt, .safetensors, PNG, JPEG or WAV file, or a folder."
+        None,
+        list[Path],
+        "Real inputs: a file of tensors, an image, a WAV file, or a folder of those. "
+        "Or `example`, for sizes and cycles only.",
     )
     calibration_method: CalibrationMethod = option("histogram", str, "histogram or minmax.")
     test_data: Iterable[Any] | None = option(
@@ -40,9 +45,11 @@ class Options:
     precision: Mapping[Any, str] | None = option(
         None, list[str], f"The number format of some ops. WHAT is {_SELECTOR}.", "WHAT=float"
     )
-    recover: bool = option(False, bool, "Win accuracy back in the same formats.")
+    recover: bool | None = option(
+        None, bool, "Win accuracy back in the same formats. By default, when it is needed."
+    )
     min_snr_db: float | None = option(
-        None, float, "Widen the cheapest ops until the outputs reach this."
+        None, float, "The accuracy to reach, in place of the default bars. -inf takes any."
     )
     metric: Metric | None = option(
         None, str, "Scores (actual, expected); higher is better.", _FUNCTION
@@ -69,8 +76,12 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "passes", tuple(self.passes))
+        if isinstance(self.test_data, Iterator):  # Each attempt may read it.
+            object.__setattr__(self, "test_data", list(self.test_data))
         if self.calibration_method not in (methods := get_args(CalibrationMethod)):
             raise InputError(f"calibration_method must be one of {', '.join(methods)}")
+        if isinstance(self.calibration, str) and self.calibration != EXAMPLE:
+            raise InputError(f'calibration takes batches or "{EXAMPLE}", not {self.calibration!r}')
         if not isinstance(self.verify, bool | list | tuple):
             raise InputError(f"verify must be True, False or a list of calls, not {self.verify!r}")
         if (most := self.max_detections) is not None and (type(most) is not int or most < 1):
@@ -82,7 +93,7 @@ class Options:
         for name in ("min_snr_db", "min_metric"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and value < math.inf):
-                raise InputError(f"{name} must be a finite number, not {value!r}")
+                raise InputError(f"{name} must be a finite number or -inf, not {value!r}")
 
     def as_arguments(self, **changes: Any) -> dict[str, Any]:
         """The keyword arguments of `lowerdeck.lower`."""

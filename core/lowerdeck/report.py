@@ -92,6 +92,13 @@ class Evaluation:
     worst_call_db: float | None
     top_class_agreement: float | None  # in the first output, if it can hold classes
     metric: float | None  # the mean of the user's own
+    # Of outputs that are a softmax's scores: the worst mean KL divergence from float's, and the
+    # agreement where float's top class is at least twice as likely as the next.
+    divergence: float | None = None
+    clear_agreement: float | None = None
+    quality_db: float | None = None  # `snr_db`, with scores judged by their divergence
+    data: str = "test data"
+    read: int | None = None  # calibration batches, if it was measured on some of those
 
     def __str__(self) -> str:
         figures = [
@@ -99,9 +106,11 @@ class Evaluation:
             and f"{self.snr_db:.1f} dB, and {self.worst_call_db:.1f} dB in the worst",
             self.top_class_agreement is not None
             and f"the top class agrees in {self.top_class_agreement:.1%}",
+            self.divergence is not None and f"divergence {self.divergence:.3g}",
             self.metric is not None and f"metric {self.metric:.6g}",
         ]
-        return f"{self.method}, {self.calls} calls: " + "; ".join(x for x in figures if x)
+        read = "" if self.read is None else f" on {self.data}, of {self.read} read"
+        return f"{self.method}, {self.calls} calls{read}: " + "; ".join(x for x in figures if x)
 
 
 @dataclass
@@ -159,6 +168,7 @@ class OutputCheck:
     worst_channel: Channel | None = None
     agreement: float | None = None  # the share of positions or booleans that equal PyTorch's
     unverified: str | None = None  # why a wrong output might have passed too
+    claims_nothing: bool = False  # it has no figures, since the example set its ranges
 
 
 @dataclass
@@ -224,8 +234,9 @@ class Report:
     methods: list[Method] = field(default_factory=list)
     on_fallback: list[Fallback] = field(default_factory=list)  # with the main target's reasons
     recovery: list[RecoveryStep] = field(default_factory=list)
-    widened: dict[str, str] = field(default_factory=dict)  # the `precision` that meets the floor
-    evaluation: Evaluation | None = None
+    widened: dict[str, str] = field(default_factory=dict)  # the `precision` that mending added
+    evaluation: Evaluation | None = None  # on test data, or else the worst of `accuracy`
+    accuracy: list[Evaluation] = field(default_factory=list)  # on held-out calibration data
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -271,8 +282,11 @@ class Report:
             )
         lines += [f"recover     {step}" for step in self.recovery]
         if self.widened:
-            counts = Counter(self.widened.values()).items()
-            lines.append("widened     " + ", ".join(f"{n} ops to {name}" for name, n in counts))
+            kinds = [f"{op} to {to}" for op, to in self.widened.items() if "@" not in op]
+            counts = Counter(to for op, to in self.widened.items() if "@" in op).items()
+            lines.append(
+                "widened     " + ", ".join([*kinds, *(f"{n} ops to {to}" for to, n in counts)])
+            )
         if self.repairs:
             lines.append(f"repairs     {len(self.repairs)}")
             lines += grouped([(str(repair), repair.source) for repair in self.repairs])
@@ -283,7 +297,11 @@ class Report:
         if self.cost:
             lines.append("cost        " + ", ".join(f"{k} {v:,}" for k, v in self.cost.items()))
         for check in self.verification or ():
-            lines += [f"verify      {check.method} {x.name}: {_verdict(x)}" for x in check.outputs]
+            is_measured = any(each.method == check.method for each in self.accuracy)
+            lines += [
+                f"verify      {check.method} {x.name}: {_verdict(x, is_measured)}"
+                for x in check.outputs
+            ]
             lines += [f"not run     {check.method}: {check.not_run}"] * bool(check.not_run)
             lines += [f"not tried   {check.method} on {inputs}" for inputs in check.left_out]
             lines += [f"cause       {check.cause}"] * bool(check.cause)
@@ -291,7 +309,9 @@ class Report:
                 f"  {x.snr_db:5.1f} dB in {x.module or 'the model'}, {x.op} ({x.source})"
                 for x in check.worst_layers
             ]
-        lines += [f"evaluate    {self.evaluation}"] * bool(self.evaluation)
+        lines += [f"accuracy    {each}" for each in self.accuracy]
+        if self.evaluation and self.evaluation not in self.accuracy:
+            lines.append(f"evaluate    {self.evaluation}")
         return "\n".join([*lines, *(f"warning     {warning}" for warning in self.warnings)])
 
 
@@ -305,11 +325,14 @@ def grouped(entries: list[tuple[str, str]], most: int = 10) -> list[str]:
     )
 
 
-def _verdict(output: OutputCheck) -> str:
+def _verdict(output: OutputCheck, is_measured: bool) -> str:
+    """Where accuracy `is_measured` on held-out data, the example's figures would only mislead."""
     if output.problem:
         return f"WRONG: {output.problem}"
     if output.unverified:
         return f"UNVERIFIED: {output.unverified}"
+    if output.claims_nothing or (is_measured and output.reference_snr_db is not None):
+        return "matches its quantized reference"
     if output.agreement is not None and output.agreement < 1:
         return f"agrees with PyTorch in {output.agreement:.1%} of its values"
     if output.snr_db is None or math.isinf(output.snr_db):

@@ -87,7 +87,7 @@ def test_report_keeps_its_fields():
     )
     assert now["version"] == released["version"]
     for each in (released, now):
-        each["partitions"][0]["ops"] = {"an op": 1}
+        each["partitions"][0]["ops"], each["seconds"] = {"an op": 1}, {"a stage": 1}
     assert fields(json.loads(json.dumps(now))) >= fields(released)
 
 

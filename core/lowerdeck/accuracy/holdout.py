@@ -1,69 +1,82 @@
-"""Judges a method's final graphs on calibration calls that do not set their ranges.
-
-The graphs run in PyTorch, which is far quicker than compiling each.
-"""
+"""Judges a method's pipelines on calibration calls that do not set their ranges."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
-
-from lowerdeck.accuracy.bar import Bar
+from lowerdeck.accuracy.bar import GOOD, Floor
+from lowerdeck.accuracy.comparison import Comparison, Pair
+from lowerdeck.accuracy.costs import compiled_cost
 from lowerdeck.accuracy.recovery.ranges import weighted_ranges
-from lowerdeck.accuracy.samples import Samples, run_call
+from lowerdeck.accuracy.samples import Samples
 from lowerdeck.accuracy.tally import Tally
-from lowerdeck.ir.evaluate import Evaluator
-from lowerdeck.ir.program import user_outputs
-from lowerdeck.options import Metric
+from lowerdeck.ir.editor import Editor
 from lowerdeck.pipeline.planning import Pipeline
-from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.report import Evaluation
+
+HELD_OUT = "held-out samples"
 
 
 class Holdout:
-    def __init__(self, pipeline: Pipeline, bar: Bar, metric: Metric | None) -> None:
-        self.samples, self._bar = Samples.of(pipeline), bar
-        self.start = replace(pipeline, calibration=pipeline.calibration.fed_by(self.samples.feed))
-        self._tally = functools.partial(Tally, pipeline.method, pipeline.canonical, metric)
-        self._expected: list[list[Any]] = []
+    """`start` is the given pipeline, with ranges from the calls that are not held out."""
+
+    def __init__(self, pipeline: Pipeline, floor: Floor | None) -> None:
+        self.samples, self._floor = Samples.of(pipeline), floor
+        self.start = pipeline.calibrated_by(pipeline.calibration.fed_by(self.samples.feed))
+        self._comparison = (
+            Comparison(self.samples.calls, True) if floor else self.samples.comparison
+        )
+        self._verdicts = WeakKeyDictionary[Editor, tuple[Evaluation, bool]]()
+
+    @functools.cached_property
+    def plain_cost(self) -> tuple[int, int]:
+        return compiled_cost(self.start)
 
     def evaluation(self, pipeline: Pipeline) -> Evaluation:
-        return self._total(self._pairs(pipeline)[-len(self.samples.held_out) :])
+        return self._judged(pipeline)[0]
 
     def is_enough(self, pipeline: Pipeline) -> bool:
-        pairs, count = self._pairs(pipeline), len(self.samples.held_out)
-        # What holds in each quarter of the data is likelier to hold on other data. A metric, such
-        # as an accuracy, may mean little on so few calls.
-        quarters = [pairs[max(end - count, 0) : end] for end in range(len(pairs), 0, -count)]
-        in_decibels = replace(self._bar, min_metric=None)
-        return not self._bar.shortfall(self._total(pairs)) and not any(
-            in_decibels.shortfall(self._total(each)) for each in quarters
-        )
+        return self._judged(pipeline)[1]
 
     def finished(self, pipeline: Pipeline) -> Pipeline:
         """A copy that knows its accuracy, and takes its ranges from all of the data."""
-        tuning, data = pipeline.decisions.tuning, pipeline.calibration.fed_by(None)
-        whole = replace(pipeline.revised(accuracy=self.evaluation(pipeline)), calibration=data)
+        source = HELD_OUT if self.samples.are_apart else "the calibration data itself"
+        found = replace(self.evaluation(pipeline), data=source, read=pipeline.calibration.count)
+        whole, tuning = pipeline.revised(accuracy=found), pipeline.decisions.tuning
+        whole = whole.calibrated_by(pipeline.calibration.fed_by(None))
         if not tuning.histograms:
             return whole
         plain = whole.revised(tuning=replace(tuning, histograms={}))
         weight = next(iter(tuning.histograms.values())).clipping_weight
-        return whole.revised(tuning=weighted_ranges(plain, self.samples.calls, [weight])[0])
+        tunings = weighted_ranges(plain, self.samples.calls, [weight])
+        return whole.revised(tuning=tunings[0]) if tunings else plain
 
-    @torch.no_grad()
-    def _pairs(self, pipeline: Pipeline) -> list[tuple[list[Any], list[Any]]]:
-        def outputs(kind: type[Evaluator]) -> list[list[Any]]:
-            final, run = pipeline.final, kind(pipeline.final.program)
-            return [
-                user_outputs(final.program, run_call(run, final, x)) for x in self.samples.calls
-            ]
+    def _judged(self, pipeline: Pipeline) -> tuple[Evaluation, bool]:
+        if pipeline.final not in self._verdicts:
+            pairs = self._comparison.pairs(pipeline.final)
+            if self._floor:
+                self._verdicts[pipeline.final] = self._against(self._floor, pipeline, pairs)
+            else:
+                found = self._total(pipeline, pairs)
+                self._verdicts[pipeline.final] = found, not GOOD.shortfall(found)
+        return self._verdicts[pipeline.final]
 
-        self._expected = self._expected or outputs(UnroundedRun)
-        return list(zip(outputs(Evaluator), self._expected, strict=True))
+    def _against(
+        self, floor: Floor, pipeline: Pipeline, pairs: list[Pair]
+    ) -> tuple[Evaluation, bool]:
+        # What holds in each quarter of the data is likelier to hold on other data. A metric, such
+        # as an accuracy, may mean little on so few calls.
+        count, in_decibels = len(self.samples.held_out), replace(floor, min_metric=None)
+        ends = range(len(pairs), 0, -count)
+        quarters = [self._total(pipeline, pairs[max(end - count, 0) : end]) for end in ends]
+        is_short = any(map(in_decibels.shortfall, quarters))
+        return quarters[0], not (is_short or floor.shortfall(self._total(pipeline, pairs)))
 
-    def _total(self, pairs: list[tuple[list[Any], list[Any]]]) -> Evaluation:
-        tally = self._tally()
+    def _total(self, pipeline: Pipeline, pairs: Iterable[Pair]) -> Evaluation:
+        metric = self._floor.metric if self._floor else None
+        nodes = self._comparison.nodes(pipeline.final)
+        tally = Tally(pipeline.method, pipeline.canonical, nodes, metric)
         for pair in pairs:
             tally.add(*pair)
         return tally.total()

@@ -9,19 +9,18 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import torch
 from torch.fx import Node
 
+from lowerdeck.accuracy.costs import Costs, Growth, scheme_of, weight_of
 from lowerdeck.accuracy.noise import noise_shares
-from lowerdeck.accuracy.samples import Call
+from lowerdeck.accuracy.runs import Call, few_of
 from lowerdeck.formats import placement
-from lowerdeck.formats.schemes import FP32, Scheme
+from lowerdeck.formats.schemes import Scheme
 from lowerdeck.formats.weights import weight_position
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nodes import arg, aten, shape_of
+from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.origin import TURNED, Origin, origin_of
-from lowerdeck.ir.shapes import example_numel
 from lowerdeck.ir.treatments import treatment_of
-from lowerdeck.pipeline.cost_model import operations
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.quantize.islands import in_integers
 from lowerdeck.quantize.weights import WEIGHT_FORMAT
@@ -35,9 +34,15 @@ _PASSING = (*MOVEMENT, *placement.CONVERSIONS)
 
 
 class Widening:
-    def __init__(self, pipeline: Pipeline, calls: Sequence[Call], fixed: Container[str]) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        calls: Sequence[Call],
+        fixed: Container[str],
+        budget: Growth | None,
+    ) -> None:
         """`fixed` has the selectors of the single ops whose format the user has chosen."""
-        self._pipeline, self._calls = pipeline, calls[:: -(len(calls) // -_CALLS_TO_ESTIMATE)]
+        self._pipeline, self._calls = pipeline, few_of(calls, pipeline.final, _CALLS_TO_ESTIMATE)
         self._free = {
             origin
             for node in pipeline.canonical.graph.nodes
@@ -49,24 +54,37 @@ class Widening:
         self._refused = set[tuple[Origin, Scheme]]()
         self._on_host = _on_host(pipeline.final)
         self._choice: Choice = {}
+        self._estimated: tuple[Editor | None, dict[Node, float]] = None, {}
+        self._costs, self.budget = Costs(pipeline.final), budget
 
     def until(self, is_enough: Callable[[Pipeline], bool]) -> Pipeline:
-        """Widens, at least once, until a pipeline is good enough or nothing is left."""
-        best, is_done = self._pipeline, False
-        while not is_done and (moves := self._best_moves(best.final)):
+        """Widens, at least once, until a pipeline is good enough or nothing is left.
+
+        Within a budget there is one round, which spends all of it that is needed.
+        """
+        best, self._choice = self._pipeline, {}
+        while moves := self._best_moves(best.final):
             trial = self._widened_by(moves)
             if self._note_refusals(trial.final, _with(self._choice, moves)):
                 continue
-            best, is_done = trial, is_enough(trial)
-            low, high = 0, len(moves)
-            for _ in range(_HALVINGS if is_done else 0):
-                if (middle := (low + high) // 2) > low:
-                    if is_enough(trial := self._widened_by(moves[:middle])):
-                        best, high = trial, middle
-                    else:
-                        low = middle
-            self._choice = _with(self._choice, moves[:high])
+            if is_enough(trial):
+                return self._fewest(moves, is_enough) or trial
+            best, self._choice = trial, _with(self._choice, moves)
             progress.note(f"widened {len(self._choice)} ops")
+            if self.budget:
+                break
+        return best
+
+    def _fewest(
+        self, moves: list[Choice], is_enough: Callable[[Pipeline], bool]
+    ) -> Pipeline | None:
+        best, low, high = None, 0, len(moves)
+        for _ in range(_HALVINGS):
+            if (middle := (low + high) // 2) > low:
+                if is_enough(trial := self._widened_by(moves[:middle])):
+                    best, high = trial, middle
+                else:
+                    low = middle
         return best
 
     def _widened_by(self, moves: Sequence[Choice]) -> Pipeline:
@@ -81,23 +99,32 @@ class Widening:
         return bool(refused)
 
     def _best_moves(self, final: Editor) -> list[Choice]:
-        shares, costs = noise_shares(final, self._calls), _Costs(final)
+        if final is not self._estimated[0]:
+            self._estimated = final, noise_shares(final, self._calls)
+        shares, costs = self._estimated[1], Costs(final)
         moves = [(self._move(site), noise) for site, noise in shares.items() if noise > 0]
-        moves = [
-            (move, noise) for move, noise in moves if _with(self._choice, [move]) != self._choice
-        ]
-        moves.sort(key=lambda pair: costs.of(pair[0]) / pair[1])
-        left, best = _ROUND_SHARE * sum(noise for _, noise in moves), []
+        moves = [(move, noise) for move, noise in moves if self._is_new(move)]
+        moves.sort(key=lambda pair: _price(costs.of(pair[0])) / pair[1])
+        share = 1 if self.budget else _ROUND_SHARE
+        left, best = share * sum(noise for _, noise in moves), list[Choice]()
         for move, noise in moves:
-            best += [move] * (left > 0)
-            left -= noise
+            if left > 0 and self._can_afford([*best, move]):
+                best.append(move)
+                left -= noise
         return best
+
+    def _is_new(self, move: Choice) -> bool:
+        return _with(self._choice, [move]) != self._choice
+
+    def _can_afford(self, moves: Sequence[Choice]) -> bool:
+        budget = self.budget
+        return not budget or self._costs.of(_with(self._choice, moves)).is_within(budget)
 
     def _move(self, site: Node) -> Choice:
         """What it takes to be rid of one rounding, or to make it finer. Empty if nothing does."""
         if site.target is ops.FAKE_QUANTIZE:
             bits = torch.iinfo(arg(site, 3)).bits
-            nodes = [n for n in _beside(site) if in_integers(n) and _bits(_scheme(n)) <= bits]
+            nodes = [n for n in _beside(site) if in_integers(n) and _bits(scheme_of(n)) <= bits]
             return self._widened(nodes, lambda scheme: _bits(scheme) > bits)
         if site.target is ops.FAKE_QUANTIZE_ROWS:
             return self._widened(list(site.users), lambda scheme: not scheme.dynamic)
@@ -119,7 +146,7 @@ class Widening:
     def _wider(self, node: Node) -> list[Scheme]:
         """Cheapest first. An op without weights gains nothing from a scheme that is for them."""
         targets, origin = self._pipeline.targets, origin_of(node)
-        is_table, has_weights = node.target is aten.embedding.default, _weight_of(node) is not None
+        is_table, has_weights = node.target is aten.embedding.default, weight_of(node) is not None
         if not (placement.on_target(node) or is_table):
             return []
         now = placement.scheme_of(node) if placement.on_target(node) else targets.main.schemes[0]
@@ -138,44 +165,8 @@ class Widening:
         return sorted(found, key=lambda s: (s.is_float, s.name not in usual, s.width))
 
 
-class _Costs:
-    """Of a move: what it adds to the weights' bytes and to the time, as shares of the whole."""
-
-    def __init__(self, final: Editor) -> None:
-        self._ops: dict[Origin, list[Node]] = {}
-        for node in filter(placement.is_op, final.graph.nodes):
-            self._ops.setdefault(origin_of(node), []).append(node)
-        every = [node for nodes in self._ops.values() for node in nodes]
-        self._size = sum(map(_size, every)) or 1
-        self._time = sum(_time(node, _scheme(node)) for node in every) or 1
-
-    def of(self, move: Choice) -> float:
-        pairs = [
-            (node, scheme) for origin, scheme in move.items() for node in self._ops.get(origin, ())
-        ]
-        size = sum(max(_size(node, to) - _size(node), 0) for node, to in pairs)
-        time = sum(max(_time(node, to) - _time(node, _scheme(node)), 0) for node, to in pairs)
-        return size / self._size + _TIME_WEIGHT * time / self._time
-
-
-def _size(node: Node, scheme: Scheme | None = None) -> float:
-    """The bits of its weight in a scheme, or else as it is."""
-    if (weight := _weight_of(node)) is None:
-        return 0
-    bits = _weight_bits(scheme) if scheme else weight.meta[WEIGHT_FORMAT].bits
-    return example_numel(shape_of(weight)) * bits
-
-
-def _time(node: Node, scheme: Scheme) -> float:
-    return operations(node) * _bits(scheme)
-
-
-def _weight_of(node: Node) -> Node | None:
-    return next((each for each in node.all_input_nodes if WEIGHT_FORMAT in each.meta), None)
-
-
-def _scheme(node: Node) -> Scheme:
-    return placement.scheme_of(node) if placement.on_target(node) else FP32
+def _price(growth: Growth) -> float:
+    return growth.size + _TIME_WEIGHT * growth.time
 
 
 def _bits(scheme: Scheme) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck.accuracy.samples import Call, real_part
+from lowerdeck.accuracy.runs import Call, real_part
 from lowerdeck.accuracy.sensitivity import observe_effects
 from lowerdeck.formats.weights import WEIGHT, weight_position
 from lowerdeck.ir import ops

@@ -1,8 +1,8 @@
-"""The calibration calls that recovery works on, and how far a quantized graph is from float."""
+"""The calibration calls that accuracy work uses, split into those to fit on and to judge on."""
 
-import math
+import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,20 @@ from torch import Tensor
 from torch.fx import Node
 
 from lowerdeck import constants
-from lowerdeck.ir import ops
+from lowerdeck.accuracy.comparison import Comparison
+from lowerdeck.accuracy.runs import Call, Cropped, run_call
+from lowerdeck.formats.half import largest_finite
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
-from lowerdeck.ir.nodes import arg, is_float, is_size, leaves, shape_of
+from lowerdeck.ir.nodes import arg, shape_of
 from lowerdeck.ir.opsets import HEAVY
-from lowerdeck.ir.program import placeholders, results, user_outputs
+from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_numel
 from lowerdeck.pipeline.planning import Pipeline
-from lowerdeck.quantize.masks import MASKED_BELOW
-from lowerdeck.quantize.reference import UnroundedRun
 from lowerdeck.util import progress
 
-# The inputs and the state that one call starts from, so that calls can be run in any order.
-Call = list[Any]
 _FEWEST_CALLS, _MOST_CALLS = 16, 256
-# Of one layer's input over all calls, which are in memory together.
+# Of one layer's input, or of the state, over all calls, which are in memory together.
 _MOST_VALUES = 2**24
 
 
@@ -39,10 +37,19 @@ class Samples:
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> "Samples":
-        """The last quarter of the calls is held out. A lone call is in both parts."""
-        calls = some_calls(pipeline)
+        """Holds out the last quarter of the calls. A lone call is in both parts."""
+        calls = _some_calls(pipeline)
         held = max(len(calls) // 4, 1)
+        # The program's ranges will cover the call with the largest values, so it is not held out.
+        if (largest := max(range(len(calls)), key=lambda at: _peak(calls[at]))) >= len(
+            calls
+        ) - held:
+            calls.insert(0, calls.pop(largest))
         return cls(calls[:-held] or calls, calls[-held:])
+
+    @functools.cached_property
+    def comparison(self) -> Comparison:
+        return Comparison(self.held_out)
 
     @property
     def calls(self) -> list[Call]:
@@ -52,33 +59,41 @@ class Samples:
     def has_enough(self) -> bool:
         return self.held_out[0] is not self.fitting[0]
 
+    @property
+    def are_apart(self) -> bool:
+        """Whether some held-out call is not also among the others."""
+        return not all(any(_equal(a, b) for b in self.fitting) for a in self.held_out)
+
     def feed(self, run: Evaluator, editor: Editor) -> None:
         """Calibrates on the fitting calls alone, or a range that is too tight would not show."""
         with torch.no_grad():
             for call in progress.track(self.fitting, "calibrating"):
-                run_call(run, editor, call)
+                run_call(run, editor, call, every_row=False)
 
 
-def some_calls(pipeline: Pipeline) -> list[Call]:
+def _some_calls(pipeline: Pipeline) -> list[Call]:
     """As many as fit in memory, drawn evenly from all of the data, and in its order."""
     layers = (node for node in pipeline.canonical.graph.nodes if node.target in HEAVY)
     largest = max((example_numel(shape_of(arg(layer))) for layer in layers), default=1)
-    most = min(max(_MOST_VALUES // max(largest, 1), _FEWEST_CALLS), _MOST_CALLS)
-    dice, kept = random.Random(0), list[Call]()
+    dice, kept, most = random.Random(0), list[Call](), 0
     for count, call in enumerate(_calls(pipeline), 1):
-        if count > most and (dropped := dice.randrange(count)) < most:
+        size = max(largest, sum(each.numel() for each in _tensors(call)), 1)
+        most = min(most or _MOST_CALLS, max(_MOST_VALUES // size, _FEWEST_CALLS))
+        if len(kept) >= most and (dropped := dice.randrange(count)) < len(kept):
             del kept[dropped]
-        kept += [call] * (len(kept) < most)
+            kept.append(call)
+        elif len(kept) < most:
+            kept.append(call)
     return kept
 
 
 def _calls(pipeline: Pipeline) -> Iterator[Call]:
     program, calibration = pipeline.canonical, pipeline.calibration
-    fixed, call = Editor(program).constants, list[Any]()
+    fixed, given, call = Editor(program).constants, set(user_inputs(program)), list[Any]()
 
     def record(node: Node, value: Any) -> None:
         if node.op == "placeholder" and node not in fixed:
-            call.append(private_copy(value))
+            call.append(private_copy(value) if node in given else Cropped.of(value))
 
     run = Evaluator(program, record)
     run.sharing = calibration.sharing
@@ -91,83 +106,14 @@ def _calls(pipeline: Pipeline) -> Iterator[Call]:
         yield call
 
 
-def arguments(editor: Editor, call: Call) -> dict[Node, Any]:
-    """The value of each placeholder."""
-    given, fixed = iter(call), editor.constants
-    return {n: fixed[n] if n in fixed else next(given) for n in placeholders(editor.graph)}
+def _tensors(call: Call) -> list[Tensor]:
+    values = (each.data if isinstance(each, Cropped) else each for each in call)
+    return [each for each in values if isinstance(each, Tensor)]
 
 
-def run_call(run: Evaluator, editor: Editor, call: Call) -> list[Any]:
-    return leaves(run.run(*arguments(editor, call).values(), enable_io_processing=False))
+def _peak(call: Call) -> float:
+    return max((largest_finite(x) for x in _tensors(call) if x.is_floating_point()), default=0)
 
 
-def judged_values(editor: Editor) -> list[Node]:
-    """The outputs, or what they are picked from where an `argmax` or a threshold comes last.
-
-    A pick is either right or wholly wrong, which says little about a small gain.
-    """
-    everything = results(editor.graph)
-    returned = [x for x in user_outputs(editor.program, everything) if isinstance(x, Node)]
-    early = set[Node]()
-    for node in reversed(editor.graph.nodes):
-        if ops.plain_op(node.target) in HEAVY or not early.isdisjoint(node.users):
-            early.add(node)
-    picked = set[Node]()
-    for node in editor.graph.nodes:
-        sources = [s for s in node.all_input_nodes if s not in editor.constants]
-        picks = not (is_float(node) or is_size(node)) and any(map(is_float, sources))
-        if node not in early and (picks or not picked.isdisjoint(sources)):
-            picked.add(node)
-    found = dict.fromkeys(returned or everything)
-    for node in reversed(editor.graph.nodes):
-        if node in found and node in picked:
-            found |= dict.fromkeys(node.all_input_nodes)
-    return [n for n in found if is_float(n) and n not in picked and n.op == "call_function"]
-
-
-def real_part(values: Tensor) -> Tensor:
-    """Which entries are numbers to compare, and not a mask's."""
-    return values.isfinite() & (values > MASKED_BELOW)
-
-
-class Judge:
-    """Gives the signal-to-noise ratio of a final graph's outputs, each counting alike."""
-
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls, self._exact = calls, list[list[Tensor]]()
-
-    def quality_db(self, final: Editor) -> float:
-        watched = judged_values(final)
-
-        def run(kind: type[Evaluator], call: Call) -> list[Tensor]:
-            return list(values_of(kind, final, call, watched).values())
-
-        # Only outputs are sure to be the same in each graph.
-        if not (self._exact and set(watched) <= set(results(final.graph))):
-            self._exact = [run(UnroundedRun, call) for call in self._calls]
-        noise, signal = torch.zeros(2, len(watched), dtype=torch.float64)
-        for call, expected in zip(self._calls, self._exact, strict=True):
-            for at, (rough, exact) in enumerate(zip(run(Evaluator, call), expected, strict=True)):
-                real = real_part(exact)
-                error = rough - exact if rough.shape == exact.shape else exact
-                noise[at] += _length(error.where(real, 0).nan_to_num_())
-                signal[at] += _length(exact.where(real, 0))
-        ratio = (noise / signal)[signal > 0].square().mean().nan_to_num(0).item()
-        return -10 * math.log10(ratio) if ratio else math.inf
-
-
-def _length(values: Tensor) -> Tensor:
-    """Of all rows, added up. In a sum of squares, a few tokens that flip by chance would decide."""
-    rows = values.flatten(2) if values.ndim > 3 else torch.atleast_1d(values)
-    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.double).sum()
-
-
-@torch.no_grad()
-def values_of(
-    kind: type[Evaluator], editor: Editor, call: Call, nodes: Sequence[Node]
-) -> dict[Node, Tensor]:
-    run = kind(editor.program)
-    for spent in run.user_to_last_uses.values():
-        spent[:] = [node for node in spent if node not in nodes]
-    run_call(run, editor, call)
-    return {node: run.env[node] for node in nodes}
+def _equal(first: Call, second: Call) -> bool:
+    return all(map(torch.equal, _tensors(first), _tensors(second)))

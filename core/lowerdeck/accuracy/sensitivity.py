@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck.accuracy.samples import Call, judged_values, real_part, run_call
+from lowerdeck.accuracy.judged import Scores, judged_values, scores_in
+from lowerdeck.accuracy.runs import Call, real_part, run_call
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_float, map_nested
@@ -39,7 +40,10 @@ class _Differentiable(UnroundedRun):
         if node in self._judged and value.requires_grad:
             real = value.where(real_part(value), 0)
             signs = torch.randint(2, real.shape, generator=self._dice, dtype=real.dtype) * 2 - 1
-            power = real.detach().norm() ** 2 * len(self._judged)
+            power = real.detach().norm() ** 2
+            if scores_in(node) is Scores.YES:
+                real, power = _through_softmax(real)
+            power = power * len(self._judged)
             self.sums += [(real * signs).sum() / power.sqrt()] if power else []
         return value
 
@@ -65,6 +69,14 @@ def observe_effects(
             if run.sums:
                 torch.stack(run.sums).sum().backward()
         run.sums.clear()
+
+
+def _through_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores whose squared errors add up to twice their divergence, and the power to match."""
+    likely = scores.detach().softmax(-1)
+    centered = scores - (likely * scores).sum(-1, keepdim=True)
+    information = torch.xlogy(likely, likely * likely.shape[-1]).sum()
+    return centered * likely.sqrt(), 2 * information.clamp(min=0)
 
 
 def _detached(value: Any) -> Any:

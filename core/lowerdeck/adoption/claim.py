@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from lowerdeck.adoption.checking import Checking, compiled, placed
 from lowerdeck.driver.summary import host_reasons, repairs_of
+from lowerdeck.errors import LowerdeckError
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.targets import Targets
@@ -32,7 +33,7 @@ QUANTIZE, DEQUANTIZE = (
 )
 
 
-class Unclaimed(Exception):
+class Unclaimed(LowerdeckError):
     """These nodes, by name, must stay outside the delegate, each for a reason."""
 
     def __init__(self, reasons: dict[str, str]) -> None:

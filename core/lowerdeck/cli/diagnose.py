@@ -11,7 +11,7 @@ import typer
 from lowerdeck.cli import loading
 from lowerdeck.cli.flags import Flags, anchored, takes_flags
 from lowerdeck.cli.session import AsJson, Verbose, session
-from lowerdeck.options import Options
+from lowerdeck.options import EXAMPLE, Options
 from lowerdeck.util import files
 from lowerdeck.util.own_files import OwnFiles
 
@@ -130,6 +130,7 @@ def _words(options: Options, flags: Flags) -> list[str]:
     """The flags that make `lowerdeck lower` repeat what is left of the options, from any folder."""
     left: dict[str, Any] = {name: None for name, x in options.as_arguments().items() if x is None}
     left["precision"] = [f"{what}={name}" for what, name in (options.precision or {}).items()]
-    left |= {"keep_on_host": options.keep_on_host, "recover": options.recover}
-    preprocess = flags.preprocess if options.calibration else None
+    left["keep_on_host"], preprocess = options.keep_on_host, flags.preprocess
+    if options.calibration == EXAMPLE:
+        left["calibration"], preprocess = [EXAMPLE], None
     return dataclasses.replace(flags, **left, preprocess=preprocess, precision_file=None).words()

@@ -110,6 +110,6 @@ def anchored(spec: str) -> str:
 def _anchored_values(value: object) -> object:
     if isinstance(value, list):
         return list(map(_anchored_values, value))
-    if isinstance(value, Path):
+    if isinstance(value, Path) and value.exists():
         return value.resolve()
     return anchored(value) if isinstance(value, str) else value

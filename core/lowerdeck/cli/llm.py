@@ -1,8 +1,9 @@
 """`lowerdeck llm` and `lowerdeck generate`."""
 
+import math
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,6 +13,7 @@ from lowerdeck.cli.flags import takes_flags
 from lowerdeck.cli.lower import Lowering
 from lowerdeck.cli.session import AsJson, Verbose, session, showing_wrong_report
 from lowerdeck.errors import InputError
+from lowerdeck.options import Options
 from lowerdeck.util import files, progress
 
 _TRANSFORMERS = registry.python_package("transformers", "llm")
@@ -38,7 +40,7 @@ def llm(
     ] = True,
     prompt: Annotated[str, typer.Option(help="The text to verify on.")] = _PROMPT,
     calibration: Annotated[
-        list[Path] | None, typer.Option(help="A text file to calibrate on, in place of the prompt.")
+        list[Path] | None, typer.Option(help="A text file. By default, the model writes its own.")
     ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -60,16 +62,30 @@ def llm(
         tokenizer = hub.load_tokenizer(name)
         save_tokenizer = hub.tokenizer_saver(tokenizer, files.beside(output, ".tokenizer"))
         lowering.require_writable()
-        text = [token for x in options.calibration or [prompt] for token in tokenizer.encode(x)]
+        given = options.calibration if isinstance(options.calibration, list) else None
+        texts = list(map(tokenizer.encode, given or [prompt]))
+        if options.calibration is None and _wants_text(options):
+            texts = job.own_texts(tokenizer)
         tests = [
             call for x in options.test_data or () for call in job.passages(tokenizer.encode(x))
         ]
-        calls = options.verify and job.first_calls(tokenizer.encode(prompt))
+        changed = {
+            "verify": options.verify and job.first_calls(tokenizer.encode(prompt)),
+            "calibration": None if given else options.calibration,
+            "test_data": tests or None,
+        }
         with showing_wrong_report(out, as_json):
-            lowered = job.lower(text, **options.as_arguments(verify=calls, test_data=tests or None))
+            lowered = job.lower(*texts, **options.as_arguments(**changed))
         lowering.save(lowered)
         save_tokenizer()
         out.report(lowered.report, as_json)
+
+
+def _wants_text(options: Options) -> bool:
+    """Whether anything would be calibrated or measured on it."""
+    scheme = options.target.schemes[0]
+    is_judged = options.verify if options.min_snr_db is None else options.min_snr_db > -math.inf
+    return bool(scheme.activations or (scheme.weights and (is_judged or options.recover)))
 
 
 def _read_texts(paths: list[Path]) -> list[str]:
@@ -100,12 +116,15 @@ def generate(
         from lowerdeck.execute.loading import artifacts_folder, load, read_artifacts
         from lowerdeck.llm import hub
         from lowerdeck.llm.generation import Generator
+        from lowerdeck.llm.own_text import encoded
         from lowerdeck.pte import Pte
 
         pte, words = Pte(data, str(program)), hub.load_tokenizer(tokenizer or str(beside))
         artifacts = read_artifacts(artifacts_folder(program))
         generator = Generator(pte, load(data, pte.needs, artifacts))
-        tokens, times = _encoded(words, prompt, chat), [time.perf_counter()]
+        if chat and not words.chat_template:
+            raise InputError("--chat needs a tokenizer with a chat template, and this one has none")
+        tokens, times = encoded(words, prompt, chat), [time.perf_counter()]
         stream = DecodeStream(tokens, skip_special_tokens=True)
         for token in generator.after(tokens, max_tokens, temperature, seed):
             times.append(time.perf_counter())
@@ -117,15 +136,6 @@ def generate(
 def _require_transformers() -> None:
     if not _TRANSFORMERS.is_present():
         raise InputError(f"language models need transformers: {_TRANSFORMERS.install}")
-
-
-def _encoded(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    if not chat:
-        return tokenizer.encode(prompt)
-    if not tokenizer.chat_template:
-        raise InputError("--chat needs a tokenizer with a chat template, and this one has none")
-    turns = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
 
 
 def _speeds(prompt: int, times: list[float]) -> str:

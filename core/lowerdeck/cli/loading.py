@@ -12,7 +12,7 @@ from lowerdeck import registry
 from lowerdeck.cli import options, precision_file
 from lowerdeck.cli.flags import Flags
 from lowerdeck.errors import InputError
-from lowerdeck.options import Options
+from lowerdeck.options import EXAMPLE, Options
 from lowerdeck.util import files, progress
 
 # By the name of a target or a runner, the values of its own options.
@@ -66,7 +66,7 @@ def load_job(name: str, settings: Settings, targets: Sequence[str], flags: Flags
     if flags.preprocess and not (flags.calibration or flags.test_data):
         raise InputError("--preprocess is for calibration files, so it needs --calibration")
     from lowerdeck.cli.models import load_model
-    from lowerdeck.execute.tensor_files import files_in
+    from lowerdeck.execute.data_files import files_in
 
     # Not every lowering reads all of the calibration data, which is the user's all the same.
     files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
@@ -82,7 +82,7 @@ def load_options(
     from lowerdeck.cli.models import load_object
 
     loaders: dict[str, Callable[[Any], Any]] = {
-        "calibration": read,
+        "calibration": lambda paths: EXAMPLE if _means_example(paths) else read(paths),
         "test_data": read,
         "precision": lambda texts: dict(map(_parse_precision, texts)),
         "metric": load_object,
@@ -100,6 +100,10 @@ def load_options(
             "precision", {}
         )
     return Options(_target(target, settings), **loaded)
+
+
+def _means_example(paths: list[Path]) -> bool:
+    return paths == [Path(EXAMPLE)] and not paths[0].exists()
 
 
 def _target(text: str, settings: Settings) -> Any:
@@ -129,7 +133,7 @@ def _own_target(spec: str) -> Any:
 
 def _data(paths: list[Path], flags: Flags, model: Any) -> Any:
     from lowerdeck.cli.models import load_object
-    from lowerdeck.execute.tensor_files import CalibrationFiles
+    from lowerdeck.execute.data_files import CalibrationFiles
 
     preprocess = load_object(flags.preprocess) if flags.preprocess else None
     by_method = preprocess if isinstance(preprocess, dict) and isinstance(model, dict) else None

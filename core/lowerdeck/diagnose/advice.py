@@ -12,7 +12,7 @@ from lowerdeck.api import lower
 from lowerdeck.driver.summary import host_reasons
 from lowerdeck.errors import InputError, LowerdeckError
 from lowerdeck.frontend.target_choice import targets_by_method
-from lowerdeck.options import Options
+from lowerdeck.options import EXAMPLE, Options
 from lowerdeck.pipeline.legalize import KEPT_REASON
 from lowerdeck.util import progress
 
@@ -98,6 +98,7 @@ def try_fallback(options: Options, source: ExportedProgram) -> tuple[str, set[st
         trial = Options(
             options.target,
             fallback=name,
+            calibration=EXAMPLE,
             verify=False,
             **{key: getattr(options, key) for key in kept},
         )

@@ -1,7 +1,6 @@
 """Gathers where each of a model's ops runs on some targets, why, and at what cost."""
 
 import contextlib
-import dataclasses
 import html
 import json
 import math
@@ -18,12 +17,12 @@ from lowerdeck.diagnose.layer_costs import layer_costs
 from lowerdeck.diagnose.layer_errors import layer_errors
 from lowerdeck.diagnose.tensors import formats, model_graph
 from lowerdeck.driver.summary import fallback_reasons, host_reasons
-from lowerdeck.errors import InputError, LowerdeckError, VerificationError
+from lowerdeck.errors import AccuracyError, InputError, LowerdeckError, VerificationError
 from lowerdeck.formats import placement
 from lowerdeck.frontend.preparation import working_copy
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.lowered import Lowered
-from lowerdeck.options import Options
+from lowerdeck.options import EXAMPLE, Options
 from lowerdeck.pipeline.cost_model import work_shares
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.plan import Plan
@@ -61,11 +60,14 @@ def explain(
 
 
 def _lowered(options: Options, source: ExportedProgram) -> Lowered:
-    """A wrong program is explained too."""
+    """A wrong or useless program is explained too, and so is one with no calibration data."""
+    arguments = options.as_arguments(calibration=options.calibration or EXAMPLE)
     try:
-        return lower(source, **options.as_arguments())
-    except VerificationError:
-        return lower(source, **options.as_arguments(verify=False))
+        return lower(source, **arguments)
+    except VerificationError as error:
+        lowered = lower(source, **{**arguments, "verify": False})
+        lowered.report.warnings += [str(error)] * isinstance(error, AccuracyError)
+        return lowered
 
 
 def _column(options: Options, lowered: Lowered, graph: dict[str, Any]) -> dict[str, Any]:
@@ -126,16 +128,7 @@ def _measured(options: Options, lowered: Lowered) -> dict[str, Any]:
         # The report has the verdict, and the page shows a wrong result as one.
         with contextlib.suppress(VerificationError), warnings.catch_warnings(action="ignore"):
             lowered.verify()
-    # Another search for a floor would see other outputs, so its choice is repeated instead.
-    settled = dataclasses.replace(
-        options,
-        precision=lowered.precision,
-        min_snr_db=None,
-        metric=None,
-        min_metric=None,
-        test_data=None,
-    )
-    errors, note = layer_errors(settled, method)
+    errors, note = layer_errors(lowered._program.options, method)
     return {
         "errors_db": {
             kind: {

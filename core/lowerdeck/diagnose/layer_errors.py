@@ -44,10 +44,14 @@ def layer_errors(options: Options, method: LoweredMethod) -> tuple[dict[str, Dec
     names = ends[:: -max(1, math.ceil(len(ends) / _MOST_PROBES))][::-1]
     if not names:
         return {"total": {}, "own": own}, "Only the outputs were measured."
-    if options.recover or options.min_snr_db is not None or options.metric:
-        # With more outputs, those would come to another program.
+    if method.decisions.recovery:
+        # With more outputs, recovery would come to another program.
         total = _in_reference(method.plan.editor.program, names, method.example)
         return {"total": total, "own": own}, "Measured on the quantized reference, in PyTorch."
+    chosen = {**method.decisions.formats, **(options.precision or {}), **method.decisions.precision}
+    # Another search would see other outputs, so this one's choice is repeated instead.
+    unasked: Any = dict.fromkeys(("min_snr_db", "metric", "min_metric", "test_data", "recover"))
+    options = dataclasses.replace(options, precision=chosen, **unasked)
     try:
         total = _accumulated(options, source, names, method.example)
     except LowerdeckError as error:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from lowerdeck.api import lower
-from lowerdeck.errors import InputError, LowerdeckError, Refusal, VerificationError
+from lowerdeck.errors import AccuracyError, InputError, LowerdeckError, Refusal, VerificationError
 from lowerdeck.frontend.preparation import working_copy
 from lowerdeck.frontend.selectors import selected
 from lowerdeck.ir.editor import Editor
@@ -23,7 +23,7 @@ from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import is_size, is_tensor, tensor_inputs
 from lowerdeck.ir.signature import example_inputs
-from lowerdeck.options import Options
+from lowerdeck.options import EXAMPLE, Options
 from lowerdeck.util import progress
 from lowerdeck.worker import Worker, WorkerDied
 
@@ -54,6 +54,8 @@ def failure_of(options: Options, program: ExportedProgram) -> Failure | None:
         lower(program, **options.as_arguments())
     except InputError:
         raise
+    except AccuracyError:
+        return None  # The program is right, and its formats are the user's choice.
     except VerificationError as error:
         assert error.report and error.report.verification
         cause = error.report.verification[0].cause
@@ -113,12 +115,12 @@ def reduce(
 def _narrowed(options: Options, part: ExportedProgram) -> Options:
     """The options for a part of the model, which has inputs of its own and only some modules."""
     matches = functools.partial(selected, working_copy(part))
-    dropped = dict.fromkeys(("calibration", "test_data", "min_snr_db", "metric", "min_metric"))
+    dropped = dict.fromkeys(("test_data", "min_snr_db", "metric", "min_metric", "recover"))
     kept = {
         "keep_on_host": list(filter(matches, options.keep_on_host or ())),
         "precision": {key: name for key, name in (options.precision or {}).items() if matches(key)},
     }
-    return Options(**options.as_arguments(**dropped, **kept, recover=Options.recover))
+    return Options(**options.as_arguments(**dropped, **kept, calibration=EXAMPLE))
 
 
 def _start(options: Options | Callable[[], Options]) -> None:

@@ -1,108 +1,108 @@
-"""Wins accuracy back for the quantized methods, and holds the program to the user's floor."""
+"""Refuses an emitted program that is useless, or that is under the user's floor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
-from lowerdeck.accuracy.bar import Bar
-from lowerdeck.accuracy.holdout import Holdout
-from lowerdeck.accuracy.mixed_precision import Widening
-from lowerdeck.accuracy.recovery.steps import recover
+from lowerdeck.accuracy.bar import GOOD, USEFUL, Floor
+from lowerdeck.accuracy.holdout import HELD_OUT
+from lowerdeck.accuracy.judged import judged_values, returned_values
+from lowerdeck.driver.mending import Search
 from lowerdeck.driver.program import Program
-from lowerdeck.errors import InputError, LoweringError, Revise
-from lowerdeck.options import Options
+from lowerdeck.errors import AccuracyError, InputError
 from lowerdeck.pipeline.method import Methods
-from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.report import Evaluation
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.evaluation import evaluate, named_calls
+from lowerdeck.verify.verification import Verification
 
-Pipelines = Mapping[str, Pipeline]
-
-
-def mend_accuracy(methods: Methods, options: Options, stopwatch: Stopwatch) -> None:
-    is_wanted = options.recover or Bar.of(options)
-    if not is_wanted or any(each.decisions.accuracy for each in methods.values()):
-        return
-    search = _Search(methods, options, stopwatch)
-    if best := search.starts:
-        best = search.recovered(best) if options.recover else best
-        search.finish(search.widened(best, search.short_of_bar(best)))
+_LAYERS_NAMED = 3
 
 
-def hold_to_bar(program: Program, options: Options, stopwatch: Stopwatch) -> None:
-    """Judges the emitted program, which may fall short where its final graph did not."""
-    methods, report, floor = program.methods, program.report, Bar.of(options)
-    with stopwatch.stage("evaluate"):
-        found = _evaluated(program, _calibration_calls(methods), options) if floor else []
-        tested = _evaluated(program, _test_calls(methods, options.test_data), options)
-    if floor and floor.min_metric is None and all(each.snr_db is None for each in found):
-        raise InputError("min_snr_db needs a float output; for other outputs, give a metric")
-    report.evaluation = min(tested or found, key=lambda x: x.snr_db or 0, default=None)
-    if floor and (short := {x.method: why for x in found if (why := floor.shortfall(x))}):
-        search = _Search(methods, options, stopwatch)
-        wider = search.widened(search.starts, list(short))
-        if any(x.decisions.precision != methods[n].decisions.precision for n, x in wider.items()):
-            search.finish(wider)
-        name, why = min(short.items())
-        raise LoweringError(
-            f"{name} does not reach the floor in the formats of {report.target}: "
-            f"with {len(report.widened)} ops widened, the best is {why}",
-            "widen",
+def hold_to_bar(program: Program, checked: Verification | None, stopwatch: Stopwatch) -> None:
+    report, floor = program.report, Floor.of(program.options)
+    tested = _evaluated(program, _test_calls(program.methods, program.options.test_data), stopwatch)
+    report.evaluation = min(
+        tested or report.accuracy, key=lambda x: x.quality_db or 0, default=None
+    )
+    if floor and not floor.takes_anything:
+        _hold_to_floor(program, floor, tested, stopwatch)
+    elif checked and not floor:
+        for found in [*report.accuracy, *(_without_picks(program, each) for each in tested)]:
+            if why := USEFUL.shortfall(found):
+                raise _useless(program, checked, found.method, f"on {found.data} it is only {why}")
+            if why := GOOD.shortfall(found):
+                poor = f"quantization is poor: on {found.data}, {found.method} is only {why}"
+                report.warnings.append(f"{poor}; give min_snr_db to widen more layers")
+        for method, why in _unverified(program, checked):
+            raise _useless(program, checked, method, why)
+    for found in (each for each in report.accuracy if each.data != HELD_OUT):
+        report.warnings.append(
+            f"{found.method} has no calibration sample to hold out, so its accuracy on other "
+            "inputs is not known: give 16 or more that differ"
         )
 
 
-class _Search:
-    """Tries decisions for all quantized methods, and judges them on held-out calls."""
+def _hold_to_floor(
+    program: Program, floor: Floor, tested: list[Evaluation], stopwatch: Stopwatch
+) -> None:
+    """The emitted program may fall short where its final graph did not, and is then widened."""
+    methods, report = program.methods, program.report
+    found = _evaluated(program, _calibration_calls(methods), stopwatch)
+    if floor.min_metric is None and all(each.snr_db is None for each in found):
+        raise InputError("min_snr_db needs a float output; for other outputs, give a metric")
+    report.evaluation = report.evaluation or found[0]
+    if short := {x.method: why for x in (*tested, *found) if (why := floor.shortfall(x))}:
+        search = Search(methods, program.options, stopwatch)
+        wider = search.widened(search.starts, list(short))
+        if any(x.decisions.precision != methods[n].decisions.precision for n, x in wider.items()):
+            search.finish(search.tuned(wider) if report.recovery else wider)
+        name, why = min(short.items())
+        raise AccuracyError(
+            f"{name} does not reach the floor in the formats of {report.target}: "
+            f"with {len(report.widened)} ops widened, the best is {why}",
+            report,
+        )
 
-    def __init__(self, methods: Methods, options: Options, stopwatch: Stopwatch) -> None:
-        self._methods, self._options, self._stage = methods, options, stopwatch.stage
-        with self._stage("evaluate"):
-            self._holdouts = {
-                name: Holdout(each.pipeline, Bar.of(options) or Bar(), options.metric)
-                for name, each in methods.items()
-                if not all(scheme.is_float for scheme in each.pipeline.targets.named_schemes)
-            }
-        self.starts = {name: each.start for name, each in self._holdouts.items()}
 
-    def short_of_bar(self, pipelines: Pipelines) -> list[str]:
-        with self._stage("evaluate"):
-            return [name for name, x in pipelines.items() if not self._holdouts[name].is_enough(x)]
+def _unverified(program: Program, checked: Verification) -> Iterator[tuple[str, str]]:
+    for check in checked.checks:
+        if not program.methods[check.method].pipeline.calibration.has_made_up_ranges:
+            for output in (each for each in check.outputs if each.unverified):
+                yield check.method, f"its {output.name} cannot be verified: {output.unverified}"
 
-    def recovered(self, pipelines: Pipelines) -> dict[str, Pipeline]:
-        samples = {name: each.samples for name, each in self._holdouts.items()}
-        for name in (name for name, each in samples.items() if not each.has_enough):
-            raise InputError(
-                f"recover needs at least 2 calibration batches for {name}, "
-                "since it holds some out to judge each step"
-            )
-        with self._stage("recover"):
-            return recover(pipelines, samples)
 
-    def widened(self, pipelines: Pipelines, names: list[str]) -> Pipelines:
-        """All methods get the same `precision`, as they would from the user."""
-        for name in (each for each in names if each in pipelines):
-            holdout, fixed = self._holdouts[name], self._options.precision or ()
-            with self._stage("widen"):
-                search = Widening(pipelines[name], holdout.samples.fitting, fixed)
-                chosen = (wider := search.until(holdout.is_enough)).decisions.precision
-            pipelines = {n: x.revised(precision=chosen) for n, x in pipelines.items()} | {
-                name: wider
-            }
-        return pipelines
+def _useless(program: Program, checked: Verification, name: str, why: str) -> AccuracyError:
+    checked.rank_layers()
+    layers = next((check.worst_layers for check in checked.checks if check.method == name), [])
+    named = [f"{x.module or x.op} ({x.source})" for x in layers[:_LAYERS_NAMED]]
+    blame = f" Most is lost in {', '.join(named)}." * bool(named)
+    ways = ["Calibrate on 16 or more real inputs"]
+    ways += ["leave out recover=False"] * (program.options.recover is False)
+    ways += ["give those layers a wider precision or keep them on the host"] * bool(named)
+    ways += ["or choose a target with wider formats"]
+    return AccuracyError(
+        f"{name} is of no use on {program.report.target}: {why}.{blame} {', '.join(ways)}. "
+        "min_snr_db=20 widens as much as it takes, and min_snr_db=-inf takes any accuracy",
+        program.report,
+    )
 
-    def finish(self, pipelines: Pipelines) -> NoReturn:
-        with self._stage("evaluate"):
-            done = {name: self._holdouts[name].finished(each) for name, each in pipelines.items()}
-        raise Revise({name: replace(self._methods[name], pipeline=done[name]) for name in done})
+
+def _without_picks(program: Program, found: Evaluation) -> Evaluation:
+    """What `argmax` or `nms` picks is right or wholly wrong, so its decibels say little."""
+    final = program.methods[found.method].plan.editor
+    is_plain = set(judged_values(final)) <= set(returned_values(final))
+    return found if is_plain else replace(found, quality_db=None)
 
 
 def _evaluated(
-    program: Program, calls: list[tuple[str, Any]], options: Options
+    program: Program, calls: list[tuple[str, Any]], stopwatch: Stopwatch
 ) -> list[Evaluation]:
-    metrics = dict.fromkeys((name for name, _ in calls), options.metric)
-    executor = program.load_repeatable() if calls else None
-    return list(evaluate(program.methods, executor, calls, metrics).values()) if executor else []
+    if not calls:
+        return []
+    metrics = dict.fromkeys((name for name, _ in calls), program.options.metric)
+    with stopwatch.stage("evaluate"):
+        return list(evaluate(program.methods, program.load_repeatable(), calls, metrics).values())
 
 
 def _calibration_calls(methods: Methods) -> list[tuple[str, Any]]:
@@ -117,4 +117,7 @@ def _calibration_calls(methods: Methods) -> list[tuple[str, Any]]:
 def _test_calls(methods: Methods, data: Any) -> list[tuple[str, Any]]:
     by_method = data if isinstance(data, Mapping) else {next(iter(methods)): data}
     given = ((name, each) for name, each in by_method.items() if each is not None)
-    return [call for name, each in given for call in named_calls(methods, each, name)]
+    calls = [call for name, each in given for call in named_calls(methods, each, name)]
+    if data is not None and not calls:
+        raise InputError("the test data is empty")
+    return calls

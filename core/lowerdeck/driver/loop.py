@@ -7,8 +7,9 @@ all that has been learned is in each method's `Decisions`.
 from collections.abc import Callable
 from typing import TypeVar
 
-from lowerdeck.driver.accuracy import hold_to_bar, mend_accuracy
-from lowerdeck.driver.power_spectra import widen_power_spectra
+from lowerdeck.driver.accuracy import hold_to_bar
+from lowerdeck.driver.fragile_values import widen_fragile_values
+from lowerdeck.driver.mending import mend_accuracy
 from lowerdeck.driver.program import Program
 from lowerdeck.driver.rejections import exclude_what_does_not_compile, exclude_what_does_not_run
 from lowerdeck.driver.repair import repair
@@ -34,7 +35,7 @@ def settle(attempt: Callable[[Methods], T], methods: Methods) -> T:
 def attempt(
     options: Options, stopwatch: Stopwatch, methods: Methods
 ) -> tuple[Program, Verification | None]:
-    widen_power_spectra(methods, stopwatch)
+    widen_fragile_values(methods, stopwatch)
     mend_accuracy(methods, options, stopwatch)
     exclude_what_does_not_compile(methods)
     agree_on_state(methods)
@@ -52,5 +53,5 @@ def attempt(
             with stopwatch.stage("verify"):
                 found.rank_layers(only_if_poor=True)
                 found.require_right()
-    hold_to_bar(program, options, stopwatch)
+    hold_to_bar(program, found, stopwatch)
     return program, found

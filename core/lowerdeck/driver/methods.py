@@ -83,7 +83,9 @@ def methods_of(
                 guards.on_runtime += guards_against_one(module, source, example)
         data = Calibration(source, example, batches.get(name), options.calibration_method)
         if calls is not None or slots[name]:
-            data = SequenceCalibration(name, sequence, options.calibration_method)
+            data = SequenceCalibration(
+                name, sequence, batches.get(name), options.calibration_method
+            )
         canonical = canonicalize(program, targets[name], host, stages)
         pipeline = Pipeline(name, canonical, targets[name], host, data, stages, decisions)
         again = functools.partial(prepare, name)
@@ -93,7 +95,7 @@ def methods_of(
 
 def _calls_in_order(data: Any, model: Any) -> list[tuple[str, Any]] | None:
     """The named calls in some data, if it is for several methods and is not given by method."""
-    if data is None or isinstance(data, Mapping) or not isinstance(model, Mapping):
+    if data is None or isinstance(data, Mapping | str) or not isinstance(model, Mapping):
         return None
     calls = list(map(named_call, data))
     if not calls or not all(name in model for name, _ in calls):
@@ -109,6 +111,8 @@ def _by_method(given: Any, model: Any) -> dict[str, Any]:
         return {"forward": given}
     if not model:
         raise InputError("there are no methods to lower")
+    if isinstance(given, str):
+        return dict.fromkeys(model, given)
     if given is not None and not (isinstance(given, Mapping) and set(given) <= set(model)):
         raise InputError(
             "with several methods, example inputs, dynamic shapes and calibration must be "
@@ -119,7 +123,8 @@ def _by_method(given: Any, model: Any) -> dict[str, Any]:
 
 def _taking_turns(batches: Mapping[str, Any], slots: Mapping[str, Slots]) -> list[tuple[str, Any]]:
     """One batch of each method that shares state, and then the next of each."""
-    own = [[(name, each) for each in batches.get(name) or ()] for name in slots if slots[name]]
+    given = {name: x for name, x in batches.items() if slots[name] and not isinstance(x, str)}
+    own = [[(name, each) for each in given.get(name) or ()] for name in slots]
     return [call for turn in itertools.zip_longest(*own) for call in turn if call]
 
 

@@ -6,6 +6,7 @@ from lowerdeck import registry
 from lowerdeck.driver.summary import delegates_by_target, summarize
 from lowerdeck.errors import MissingExecutor, UnsupportedError
 from lowerdeck.execute import loading
+from lowerdeck.execute.data_files import left_out_of
 from lowerdeck.execute.stock import Executor, stock_kernels
 from lowerdeck.ir.draws import has_draws
 from lowerdeck.options import Options
@@ -44,9 +45,11 @@ class Program:
             )
             size = len(self.buffer) + len(self.weights or b"")
             self.report = summarize(methods, emitted.file.program, size, stopwatch)
-        given = options.precision or {}
-        chosen = (pair for each in methods.values() for pair in each.decisions.precision.items())
-        self.report.widened = {selector: name for selector, name in chosen if selector not in given}
+        decided = [each.decisions for each in methods.values()]
+        chosen = (pair for x in decided for pair in (*x.formats.items(), *x.precision.items()))
+        self.report.widened = {k: name for k, name in chosen if k not in (options.precision or {})}
+        self.report.accuracy = [each.accuracy for each in decided if each.accuracy]
+        self.report.warnings += left_out_of([options.calibration, options.test_data])
         self._require_runnable(options.chosen_runner)
 
     def _require_runnable(self, runner: Runner | None) -> None:

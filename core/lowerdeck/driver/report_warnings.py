@@ -17,7 +17,9 @@ from lowerdeck.quantize.weights import ROUNDED_AGAIN
 _MEANT = (KEPT_REASON, KERNEL_REASON)
 
 
-def placement_warnings(method: LoweredMethod) -> Iterator[str]:
+def warnings_about(method: LoweredMethod) -> Iterator[str]:
+    if method.pipeline.calibration.has_made_up_ranges:
+        yield "ranges come from the example inputs alone, so no accuracy is claimed"
     nodes = [node for node in method.plan.editor.graph.nodes if placement.is_op(node)]
     if told := _left_on_host(method, [n for n in nodes if n.target not in placement.CONVERSIONS]):
         yield told

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from lowerdeck.driver.report_warnings import placement_warnings
+from lowerdeck.driver.report_warnings import warnings_about
 from lowerdeck.formats import placement
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import op_name
@@ -43,8 +43,7 @@ def summarize(
     ]
     executors = dict.fromkeys(target.executor for target, _ in costs)
     plans = {name: method.plan for name, method in methods.items()}
-    warned = [method.pipeline.calibration.warning for method in methods.values()]
-    warned += [each for method in methods.values() for each in placement_warnings(method)]
+    warned = [each for method in methods.values() for each in warnings_about(method)]
     computing = [plan for plan in emitted.execution_plan if plan.name in methods]
     arenas = [
         sizes for plan in emitted.execution_plan if (sizes := plan.non_const_buffer_sizes[1:])
@@ -65,7 +64,7 @@ def summarize(
         cost={key: value for _, cost in reversed(costs) for key, value in cost.items()},
         on_fallback=[f for name, plan in plans.items() for f in _on_fallback(name, plan)],
         methods=[_interface(methods[plan.name], plan) for plan in computing],
-        warnings=list(dict.fromkeys(filter(None, warned))),
+        warnings=list(dict.fromkeys(warned)),
         recovery=[step for m in methods.values() for step in m.decisions.recovery],
         repairs=[repair for method in methods.values() for repair in repairs_of(method)],
     )

@@ -1,5 +1,6 @@
 """Reads images and sound for calibration, and makes a model's inputs of what a file holds."""
 
+import functools
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
@@ -16,27 +18,34 @@ from lowerdeck.errors import InputError, first_line
 from lowerdeck.ir.nodes import dtype_of, shape_of
 from lowerdeck.util import files
 
-IMAGES, SOUNDS = (".png", ".jpg", ".jpeg"), (".wav",)
+SOUNDS = (".wav",)
+# Pillow only recognizes these, or starts another program to read them.
+_NOT_READ = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _ADVICE = "name a function that makes the model's inputs of it, with --preprocess FILE.py:FUNCTION"
+
+
+@functools.cache
+def image_suffixes() -> dict[str, str]:
+    """The suffix of each kind of image that Pillow reads, with its format."""
+    known = Image.registered_extensions().items()
+    return {end: name for end, name in known if name in Image.OPEN and name not in _NOT_READ}
 
 
 def read(path: Path) -> tuple[Any, ...]:
     """A PIL image, or a sound's samples and their rate. These are a preprocessor's arguments."""
-    data, is_image = io.BytesIO(files.read_bytes(path)), path.suffix.lower() in IMAGES
+    data, is_image = io.BytesIO(files.read_bytes(path)), path.suffix.lower() in image_suffixes()
     try:
         return (_image(data),) if is_image else _sound(data)
     except Exception as error:  # Decoders raise all sorts of things on a damaged file.
-        kind = "a PNG or JPEG image" if is_image else "a WAV file of PCM or float samples"
+        kind = "an image" if is_image else "a WAV file of PCM or float samples"
         cause = first_line(error).partition(" <_io.")[0]
         raise InputError(f"{path} is truncated, or is not {kind} ({cause})") from None
 
 
 def _image(data: io.BytesIO) -> Any:
-    """Upright and in RGB, unless it has 16 bits of grey, as a depth map does."""
-    from PIL import Image, ImageOps
-
-    image = ImageOps.exif_transpose(Image.open(data, formats=["PNG", "JPEG"]))
-    return image if image.mode.startswith("I") else image.convert("RGB")
+    """Upright and in RGB, unless it has 16 or more bits of grey, as a depth map does."""
+    image = ImageOps.exif_transpose(Image.open(data, formats=sorted({*image_suffixes().values()})))
+    return image if image.mode.startswith(("I", "F")) else image.convert("RGB")
 
 
 def _sound(data: io.BytesIO) -> tuple[Tensor, int]:
@@ -76,7 +85,7 @@ def as_it_is(content: Sequence[Any], inputs: Sequence[Node], path: Path) -> Tens
     if len(inputs) != 1:
         raise InputError(f"{path} is one input, and the model takes {len(inputs)}: {_ADVICE}")
     shape, dtype = shape_of(inputs[0]), dtype_of(inputs[0])
-    if path.suffix.lower() in IMAGES:
+    if path.suffix.lower() in image_suffixes():
         (image,) = content
         is_deep = image.mode != "RGB"
         pixels, grey = (torch.from_numpy(np.array(x)) for x in (image, image.convert("L")))

@@ -1,8 +1,8 @@
-"""Reads inputs and calibration data from files of tensors, and writes outputs."""
+"""Reads inputs from files of tensors, and writes outputs."""
 
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,14 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError, first_line
-from lowerdeck.execute import batches, input_binding, media_files
-from lowerdeck.ir.nodes import is_tensor
-from lowerdeck.ir.program import user_inputs
-from lowerdeck.ir.signature import zero_inputs
+from lowerdeck.execute import input_binding
 from lowerdeck.pte import Pte
 from lowerdeck.util import files
 
 _ARRAYS = (".npy", ".npz", ".pt", ".pth")
 SUFFIXES = (*_ARRAYS, ".safetensors")
-_MEDIA = (*media_files.IMAGES, *media_files.SOUNDS)
 
 
 def read(path: Path) -> Any:
@@ -37,7 +32,7 @@ def read(path: Path) -> Any:
         if suffix == ".safetensors":
             # Its order is not kept, so names are sorted as files' are.
             named = safetensors.torch.load(data.getvalue())
-            return {name: named[name] for name in sorted(named, key=_natural)}
+            return {name: named[name] for name in sorted(named, key=natural_order)}
         arrays = np.load(data)
         return (
             _tensor(arrays)
@@ -93,99 +88,5 @@ def as_array(value: Any) -> np.ndarray:
     return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
 
 
-class Batch(tuple):
-    """One call's flat inputs, and where they came from."""
-
-    label: str
-
-
-class CalibrationFiles:
-    """The batches in some files or folders, read one file at a time."""
-
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        program: ExportedProgram,
-        preprocess: Callable[..., Any] | None = None,
-    ) -> None:
-        self._program, self._preprocess, self._files = program, preprocess, list[Path]()
-        self._inputs = [node for node in user_inputs(program) if is_tensor(node)]
-        for path in paths:
-            if not path.exists():
-                raise InputError(f"cannot read {path}: No such file or directory")
-            if not (found := files_in(path)):
-                raise InputError(
-                    f"the calibration folder {path} holds no .npy, .npz or .pt files, "
-                    "and no .safetensors, PNG, JPEG or WAV files"
-                )
-            self._files += found
-        files.keep(*self._files)
-
-    def __iter__(self) -> Iterator[Batch]:
-        names = [node.name for node in self._inputs]
-        for path in self._files:
-            content = self._read(path)
-            groups = content if isinstance(content, list | tuple) else [content]
-            found = (
-                x for group in groups for x in batches.inputs_among(group, names, in_file=True)
-            )
-            leaves = batches.without_labels(list(found), len(names))
-            if not leaves or not all(leaf.numel() for leaf in leaves):
-                raise InputError(f"calibration file {path} is empty")
-            if len(leaves) % len(names):
-                raise InputError(
-                    f"calibration file {path} holds {len(leaves)} arrays, "
-                    f"but the model takes {len(names)} ({', '.join(names)}): "
-                    "leave out any labels, or save the arrays under the inputs' names"
-                )
-            for start in range(0, len(leaves), len(names)):
-                for tensors in self._cut(leaves[start : start + len(names)], path):
-                    given = iter(tensors)
-                    batch = Batch(
-                        next(given) if isinstance(x, Tensor) else x
-                        for x in zero_inputs(self._program)
-                    )
-                    batch.label = f"file {path}"
-                    yield batch
-
-    def _read(self, path: Path) -> Any:
-        is_media = path.suffix.lower() in _MEDIA
-        if not (is_media or path.suffix.lower() in SUFFIXES):
-            raise InputError(
-                f"cannot read {path}: expected a .npy, .npz or .pt file, "
-                "or .safetensors, PNG, JPEG or WAV"
-            )
-        content = media_files.read(path) if is_media else (read(path),)
-        if self._preprocess:
-            return media_files.preprocessed(self._preprocess, content, path)
-        return media_files.as_it_is(content, self._inputs, path) if is_media else content[0]
-
-    def _cut(self, arrays: list[Tensor], path: Path) -> list[Sequence[Tensor]]:
-        try:
-            return list(batches.cut(arrays, self._inputs))
-        except InputError as error:
-            raise InputError(f"calibration file {path}: {error}") from None
-
-
-def files_in(path: Path) -> list[Path]:
-    """The data files of a folder, in the order of their numbers, or else the path itself.
-
-    Images beside arrays are taken for previews. A folder with no data of its own is searched
-    through, since data sets often have a folder for each class.
-    """
-    if not path.is_dir():
-        return [path]
-    others = (".safetensors", *_MEDIA)
-    for pattern, suffixes in (("*", _ARRAYS), ("*", others), ("**/*", (*_ARRAYS, *others))):
-        named = (each.relative_to(path) for each in path.glob(pattern))
-        if found := [each for each in named if _is_data(each, suffixes)]:
-            return [path / each for each in sorted(found, key=lambda each: _natural(str(each)))]
-    return []
-
-
-def _is_data(name: Path, suffixes: Sequence[str]) -> bool:
-    return name.suffix.lower() in suffixes and not any(p.startswith(".") for p in name.parts)
-
-
-def _natural(name: str) -> list[Any]:
+def natural_order(name: str) -> list[Any]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

@@ -13,6 +13,7 @@ from lowerdeck.formats.targets import Targets
 from lowerdeck.ir.origin import Origin
 from lowerdeck.ir.treatments import treat
 from lowerdeck.options import Options
+from lowerdeck.passes.canonical.first_rows import parse_rows
 
 # Names that cover several of export's ops.
 _FAMILIES = {
@@ -90,7 +91,7 @@ def _matcher(selector: Any, models: Sequence[Any], option: str) -> Callable[[Ori
     if not isinstance(selector, str):
         return _is_op(getattr(selector, "__name__", "").removeprefix("aten."))
     if "@" in selector:
-        return lambda origin: origin.selector == selector
+        return lambda origin: origin.selector == parse_rows(selector)[0]
     is_op, inside = _is_op(selector), _inside({selector}, {selector})
     return lambda origin: inside(origin) or is_op(origin)
 

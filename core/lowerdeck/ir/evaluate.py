@@ -1,7 +1,7 @@
 """Runs a program in PyTorch, on flat inputs, leaving the program and the inputs as they were."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ class Evaluator(Interpreter):
         self.sharing = Sharing()
         self.around_model: Callable[[], Any] = contextlib.nullcontext  # covers the ops alone
         self.around_draws = pinning(program)
+        self.overrides: Mapping[Node, Callable[..., Any]] = {}  # in place of these nodes' ops
         self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
         self._in_place = any(map(_writes_in_place, program.graph.nodes))
         if self._in_place:
@@ -81,7 +82,7 @@ class Evaluator(Interpreter):
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         with self.around_model(), self.around_draws():
-            value = getattr(self, node.op)(node.target, args, kwargs)
+            value = getattr(self, node.op)(self.overrides.get(node, node.target), args, kwargs)
         if self._visit:
             self._visit(node, value)
         return value

@@ -50,8 +50,12 @@ def in_blocks(data: Tensor, counts: Any) -> tuple[Tensor, list[int]]:
 
 def _dequantize_constant(data: Tensor, scale: Tensor, zero_point: int, bits: int) -> Tensor:
     blocks, per_block = in_blocks(data, scale.shape)
-    steps = blocks.to(torch.float32, copy=True).sub_(zero_point)
-    return steps.mul_(scale.reshape(per_block)).reshape(data.shape)
+    steps = blocks.to(torch.float32, copy=True)
+    return (
+        (steps.sub_(zero_point) if zero_point else steps)
+        .mul_(scale.reshape(per_block))
+        .reshape(data.shape)
+    )
 
 
 # A value on an integer grid. It is still float in PyTorch, and an integer tensor in the .pte.
@@ -91,6 +95,8 @@ def _attend(
         x.transpose(1, 2) if axis == 1 else x.flatten(0, 1)[:, None] for x in (key, value)
     )
     if start is not None:
+        if type(start) is Tensor:  # With real data, the empty part of the cache can be left out.
+            key, value = (x[:, :, : int(start) + query.shape[1]] for x in (key, value))
         bias = torch.arange(key.shape[2]) <= start + torch.arange(query.shape[1])[:, None]
     attended = torch.nn.functional.scaled_dot_product_attention(
         query.transpose(1, 2), key, value, bias, scale=scale, enable_gqa=True

@@ -23,3 +23,4 @@ SIZE_ASSERTIONS = (
 ADAPTIVE_AVERAGES = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg_pool3d.default}
 AVERAGE_POOLS = {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}
 MAX_POOLS = {2: aten.max_pool2d.default, 3: aten.max_pool3d.default}
+PERIODIC = (aten.sin.default, aten.cos.default, aten.tan.default)

@@ -1,5 +1,6 @@
 """Lowers a causal language model, with the constant methods that ExecuTorch's runners read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from lowerdeck.api import lower
 from lowerdeck.errors import InputError
 from lowerdeck.llm import protocol
 from lowerdeck.llm.decoder import CachedDecoder
+from lowerdeck.llm.own_text import own_texts
 from lowerdeck.lowered import Lowered
 from lowerdeck.target import Target
 
@@ -48,12 +50,15 @@ class LanguageModel:
             _CHUNK if self._is_dynamic else _FIXED_CHUNK, self.max_context // 2
         )
 
-    def lower(self, text: list[int], **options: Any) -> Lowered:
-        """`text` is the tokens to calibrate on, and `options` are those of `lowerdeck.lower`."""
-        decoder, calls = CachedDecoder(self.model, self.max_context), self._calibration(text)
+    def own_texts(self, tokenizer: Any) -> list[list[int]]:
+        return own_texts(self.model, tokenizer, min(_CHUNK, self.max_context), self.max_context)
+
+    def lower(self, *texts: list[int], **options: Any) -> Lowered:
+        """`texts` are tokens to calibrate on, and `options` are those of `lowerdeck.lower`."""
+        decoder, calls = CachedDecoder(self.model, self.max_context), self._calibration(texts)
         options |= {
             "target": self.target,
-            "calibration": calls,
+            "calibration": options.get("calibration") or calls,
             "constant_methods": self._constants() | dict(options.get("constant_methods") or {}),
         }
         if self._is_dynamic:
@@ -69,21 +74,28 @@ class LanguageModel:
         length = min(max(len(text) - _STEPS, 2), self._chunk) if self._is_dynamic else self._chunk
         return self._calls(_repeated(text, length + _STEPS), length)
 
-    def _calibration(self, text: list[int]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
-        """The whole context is filled, so that no position is new to the ranges."""
-        return self.first_calls(text) + self.passages(text)
-
     def passages(self, text: list[int]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
-        calls = []
-        passages = range(0, len(text), self.max_context)
-        for tokens in (_repeated(text[at:], self.max_context) for at in passages):
-            calls += self._calls(tokens, (self.max_context - _STEPS) // self._chunk * self._chunk)
+        """The calls that feed a text, from position 0 again whenever the context is full."""
+        parts = (text[at : at + self.max_context] for at in range(0, len(text), self.max_context))
+        return [call for part in parts for call in self._calls(part, len(part))]
+
+    def _calibration(self, texts: Sequence[list[int]]) -> list[tuple[str, tuple[Tensor, Tensor]]]:
+        """Each method's first call is its example, so those are of the usual lengths."""
+        joined = [token for text in texts for token in text]
+        calls = self.first_calls(joined)[: 1 if self._is_dynamic else None]
+        if self.target.schemes[0].activations:
+            # The whole context is filled, so that no position is new to the ranges.
+            whole = (self.max_context - _STEPS) // self._chunk * self._chunk
+            calls += self._calls(_repeated(joined, whole + _STEPS), whole)
+        for text in texts:
+            whole = len(text) if self._is_dynamic else len(text) // self._chunk * self._chunk
+            calls += self.passages(text[: whole + _STEPS])
         return calls
 
     def _calls(self, tokens: list[int], prompt: int) -> list[tuple[str, tuple[Tensor, Tensor]]]:
         interface = protocol.Interface(self._is_dynamic, self._chunk, self.max_context)
         calls = list(interface.calls(tokens[:prompt], 0))
-        for position in range(prompt, prompt + _STEPS):
+        for position in range(prompt, len(tokens)):
             calls += interface.calls([tokens[position]], position)
         return calls
 

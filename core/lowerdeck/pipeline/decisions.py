@@ -46,9 +46,12 @@ class Barrier:
 class Decisions:
     """With the method's canonical graph and its calibration data, these determine its plan."""
 
+    # By an op such as "aten.linear", the formats that the canonical graph was made for.
+    formats: Mapping[str, str] = field(default_factory=dict)
     # By `Origin.selector`, the formats of single ops.
     precision: Mapping[str, str] = field(default_factory=dict)
     in_float: frozenset[str] = frozenset()  # the names of ops that cannot be in integers
+    exact: frozenset[str] = frozenset()  # and of those that cannot be in fp16 either
     excluded: Exclusions = field(default_factory=dict)
     rewrites: tuple[OwnPass, ...] = ()  # of the canonical graph, by recovery
     tuning: Tuning = field(default_factory=Tuning)

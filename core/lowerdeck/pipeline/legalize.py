@@ -37,7 +37,7 @@ from lowerdeck.target import Target
 _Trail = tuple[tuple[Rewrite, Any], ...]
 _MAX_DEPTH = 8
 KEPT_REASON = "keep_on_host asks for it"
-_EXACT_REASON = "it counts or draws in floats, which needs fp32"
+_EXACT_REASON = "it counts, draws or turns a large angle in floats, which needs fp32"
 
 
 class Legalizer:

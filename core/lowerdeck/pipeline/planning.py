@@ -9,14 +9,16 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from lowerdeck.formats.targets import Targets
+from lowerdeck.frontend.selectors import selected
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import EXACT, mark
 from lowerdeck.ir.nodes import leaves
 from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, flat_program
-from lowerdeck.ir.treatments import treat
+from lowerdeck.ir.treatments import suggest_precision, treat
 from lowerdeck.passes.attention.fusion import take_attention_apart
+from lowerdeck.passes.canonical.first_rows import split_first_rows
 from lowerdeck.passes.canonical.forms import to_canonical_form
-from lowerdeck.passes.managing.checks import Numerics
 from lowerdeck.passes.managing.manager import OwnPass
 from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.pipeline.compiling import compile_partition
@@ -30,6 +32,7 @@ from lowerdeck.pipeline.sequence import canonicalize, placing
 from lowerdeck.pte import calls, notes
 from lowerdeck.quantize.boundary import Boundary, integer_boundary
 from lowerdeck.quantize.calibration import Calibration
+from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.target import Partition
 
 # The decisions that change neither the final graph nor its compiled partitions.
@@ -51,6 +54,7 @@ class Pipeline:
 
     def revised(self, **changes: Any) -> "Pipeline":
         """A copy with other decisions. Barriers last only as long as the graph that they are in."""
+        changes = {k: v for k, v in changes.items() if not _is_same(v, getattr(self.decisions, k))}
         is_late = changes.keys() <= _LATE
         changes = changes if is_late else {"barriers": (), **changes}
         revised = replace(self, decisions=replace(self.decisions, **changes))
@@ -58,15 +62,25 @@ class Pipeline:
         vars(revised).update({name: vars(self)[name] for name in kept})
         return revised
 
-    def rewritten(self, each: OwnPass, numerics: Numerics | None) -> "Pipeline":
+    def calibrated_by(self, calibration: Calibration) -> "Pipeline":
+        """A copy with other data, which keeps a final graph that has needed no ranges."""
+        copy = replace(self, calibration=calibration)
+        if "final" in vars(self) and not self.calibration.seen:
+            vars(copy)["final"] = self.final
+        return copy
+
+    def rewritten(self, each: OwnPass) -> "Pipeline":
         """A copy whose canonical graph has been through one more pass, and is not calibrated."""
         editor = Editor(copy_program(self.canonical))
-        replace(self.stages, numerics=numerics).run("canonicalize", [each], editor)
+        self.stages.run("canonicalize", [each], editor)
         revised = self.revised(rewrites=(*self.decisions.rewrites, each))
         return replace(revised, canonical=editor.finish(), calibration=self.calibration.afresh())
 
     def restarted(self, program: ExportedProgram, stages: StageRunner) -> "Pipeline":
         """The same for another working copy."""
+        for selector, name in self.decisions.formats.items():
+            for node in selected(program, selector):
+                suggest_precision(node, name)
         canonical = canonicalize(program, self.targets, self.host, stages, self.decisions.rewrites)
         return replace(self, canonical=canonical, stages=stages)
 
@@ -74,11 +88,14 @@ class Pipeline:
     def final(self) -> Editor:
         """A copy of the canonical graph with every op placed, laid out and quantized."""
         editor, decisions = Editor(copy_program(self.canonical)), self.decisions
-        for node in editor.graph.nodes if decisions.precision or decisions.in_float else ():
+        for node in editor.graph.nodes:
             if origin := node.meta.get("origin"):
                 chosen = decisions.precision.get(origin.selector)
                 if chosen := "float" if origin.name in decisions.in_float else chosen:
                     treat(node, precision=chosen)
+                if origin.name in decisions.exact:
+                    mark(node, EXACT)
+        split_first_rows(editor, decisions.precision)
         legalizer = Legalizer(editor, self.targets, self.host, decisions.excluded)
         for stage, passes in placing(legalizer, self.calibration, decisions.tuning).items():
             self.stages.run(stage, passes, editor)
@@ -143,3 +160,11 @@ class Pipeline:
         lower_body = functools.partial(self._lower_body, pins_draws)
         emitter = Emitter(editor, Boundary(), lower_body, in_body=True, pins_draws=pins_draws)
         return emitter.build(schedule(editor, self.targets, self.method), {})
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """A tuning holds tensors, which do not compare, so its entries count by their identity."""
+    if not isinstance(new, Tuning):
+        return new == old
+    pairs = zip(vars(new).values(), vars(old).values(), strict=True)
+    return all(a is b or not (a or b) for a, b in pairs)

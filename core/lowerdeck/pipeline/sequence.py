@@ -12,7 +12,7 @@ from lowerdeck.ir.program import copy_program
 from lowerdeck.passes.attention.fusion import ATTENTION, take_attention_apart, use_cache_kernels
 from lowerdeck.passes.canonical.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical.cleanup import merge_duplicates
-from lowerdeck.passes.canonical.exactness import mark_exact
+from lowerdeck.passes.canonical.exactness import mark_exact, mark_exact_angles
 from lowerdeck.passes.canonical.float_types import compute_in_fp32, has_other_floats
 from lowerdeck.passes.canonical.forms import to_canonical_form
 from lowerdeck.passes.canonical.mutation import drop_unread_state
@@ -72,6 +72,8 @@ def canonicalize(
         host.reads_channels_last and OwnPass("expose_input_layouts", expose_input_layouts),
         OwnPass(f"{target.name}.prepare", target.prepare),
         (other := targets.fallback) and OwnPass(f"{other.name}.prepare", other.prepare_as_fallback),
+        # By now a target may have made tables of them.
+        OwnPass("mark_exact_angles", mark_exact_angles),
         OwnPass("remove_permutes", cancel_across_reshapes),
         OwnPass("merge_duplicates", merge_duplicates),
     ]

@@ -77,10 +77,11 @@ class Assignment:
         for node in filter(self._shares_scale, self.ops):
             operands, grid = quantized_operands(self._editor, node), self.output(node)
             for operand in operands if len(operands) > 1 else ():
-                source, is_read_elsewhere = operand, len(operand.users) > 1
-                while source not in self.seen and source.target in MOVEMENT:
-                    source = arg(source)
-                    is_read_elsewhere |= len(source.users) > 1
+                chain = [operand]
+                while chain[-1].target in MOVEMENT:
+                    chain.append(arg(chain[-1]))
+                source = next((each for each in chain if each in self.seen), operand)
+                is_read_elsewhere = any(len(each.users) > 1 for each in chain)
                 is_computed = source in self.seen and source not in self._editor.constants
                 if grid and is_read_elsewhere and is_computed:
                     low, high = self.seen[source].bounds

@@ -5,7 +5,6 @@ import copy
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +23,7 @@ from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
 from lowerdeck.ir.origin import key_of
 from lowerdeck.ir.state import Sharing
-from lowerdeck.options import CalibrationMethod
+from lowerdeck.options import EXAMPLE, CalibrationMethod
 from lowerdeck.quantize.histogram import Histogram
 from lowerdeck.quantize.masks import MARGIN, MASKED_BELOW, without_mask
 from lowerdeck.quantize.tuning import Weighted
@@ -132,7 +131,9 @@ class Calibration:
     ) -> None:
         if isinstance(batches, Tensor):
             raise InputError("calibration must be an iterable of input tuples, not one tensor")
-        self._program, self._batches, self._method = program, replayable(batches), method
+        self._may_use_example = isinstance(batches, str)
+        self._batches = None if self._may_use_example else replayable(batches)
+        self._program, self._method = program, method
         self._example_inputs = example
         self.seen: dict[str, Statistics] = {}
         self._feed: Feed | None = None
@@ -141,7 +142,6 @@ class Calibration:
         self.kept: list[list[Any]] = []
         self.count = 0
         self.sharing = Sharing()
-        self.warning: str | None = None
 
     @property
     def samples(self) -> list[list[Any]]:
@@ -158,6 +158,10 @@ class Calibration:
     @property
     def has_data(self) -> bool:
         return self._batches is not None
+
+    @property
+    def has_made_up_ranges(self) -> bool:
+        return bool(self.seen) and not self.has_data
 
     def afresh(self) -> "Calibration":
         """A copy that has seen nothing, for a graph whose values have changed."""
@@ -184,6 +188,12 @@ class Calibration:
                     self._method, node in mask_carriers
                 )
             found[node] = self.seen[key_of(root)]
+        if fresh and not (self.has_data or self._may_use_example):
+            raise InputError(
+                "the target needs calibration data, to find the range of each value: give 16 or "
+                f'more real inputs as calibration, or calibration="{EXAMPLE}" to see only sizes '
+                "and cycles"
+            )
         if fresh:
             run = Evaluator(
                 editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
@@ -222,15 +232,9 @@ class Calibration:
         return self._batches
 
     def _example(self) -> list[Any]:
-        example = self._example_inputs
-        if example is None:
-            raise InputError("a quantized target needs calibration data or example inputs")
-        if self.warning is None:
-            self.warning = (
-                "no calibration data was given, so ranges come from the example inputs alone"
-            )
-            warnings.warn(self.warning, stacklevel=2)
-        return example
+        if self._example_inputs is None:
+            raise InputError("there is neither calibration data nor an example to take its place")
+        return self._example_inputs
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def quantize(placer: Placer, calibration: Calibration, tuning: Tuning) -> None:
     if mixed:
         apart = assignment.coarsened()  # Widening changes the formats that it reads.
         if mixed.widen(placer, assignment.seen):
-            assignment = assign()
+            assignment = assign(mixed.watched())
             apart |= assignment.coarsened()
         assignment = assign(apart=apart) if apart else assignment
     if placer.targets.main.integer_io:

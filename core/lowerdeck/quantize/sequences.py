@@ -23,13 +23,16 @@ class CallSequence:
 class SequenceCalibration(Calibration):
     """Takes its own method's batches. Between them, the others' calls are made in PyTorch.
 
-    A method with no call in the sequence is called on its example at the end of it. With no
+    A method that is calibrated on its example is called on it at the end of the sequence. With no
     sequence at all, the examples are called in the methods' order.
     """
 
-    def __init__(self, name: str, sequence: CallSequence, method: CalibrationMethod) -> None:
+    def __init__(
+        self, name: str, sequence: CallSequence, given: Any, method: CalibrationMethod
+    ) -> None:
+        """`given` is what the user gave for this method alone."""
         own = [batch for each, batch in sequence.calls or () if each == name]
-        super().__init__(sequence.sources[name], sequence.examples[name], own or None, method)
+        super().__init__(sequence.sources[name], sequence.examples[name], own or given, method)
         self._name, self._sequence = name, sequence
         self.sharing, self.sequence = Sharing(sequence.slots[name]), sequence.calls
 

@@ -1,5 +1,6 @@
 """A flow is a way to lower and run a case, with the tolerance that its results are held to."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -121,7 +122,8 @@ class TargetFlow(Flow):
             target,
             dynamic_shapes=shapes if model is sample.model else None,
             calibration=[sample.inputs],
-            **{"repair": True, **self.options},
+            # Untrained weights take any accuracy: the flow's own tolerance judges them.
+            **{"repair": True, "min_snr_db": -math.inf, **self.options},
         )
 
     def execute(self, lowered: "lowerdeck.Lowered", sample: Sample) -> list[Any]:

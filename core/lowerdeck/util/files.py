@@ -159,3 +159,19 @@ def require_writable(*paths: Path | None) -> None:
         if path.resolve() in taken and not path.is_char_device():
             raise InputError(f"cannot write {path}: two of the outputs have that name")
         taken.add(path.resolve())
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__pycache__", "__MACOSX")
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    """The file itself, or those of a folder all the way down, through links too."""
+    if not path.is_dir():
+        yield path
+    seen = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        new = (name for name in folders if os.path.realpath(Path(folder, name)) not in seen)
+        folders[:] = sorted(name for name in new if not is_clutter(name))
+        yield from (Path(folder, name) for name in sorted(names) if not is_clutter(name))

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lowerdeck.accuracy.judged import returned_values
 from lowerdeck.accuracy.tally import Tally
 from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import Executor
@@ -26,7 +27,10 @@ def evaluate(
 ) -> dict[str, Evaluation]:
     """Makes the calls in order, from the first state, and judges the methods in `metrics`."""
     subjects, model = {name: Subject(each) for name, each in methods.items()}, Chain(Subject.exact)
-    tallies = {name: Tally(name, methods[name].source, metric) for name, metric in metrics.items()}
+    tallies = {
+        name: Tally(name, methods[name].source, returned_values(methods[name].plan.editor), metric)
+        for name, metric in metrics.items()
+    }
     for count, (name, batch) in enumerate(progress.track(calls, "evaluating"), 1):
         method, label = methods[name], getattr(batch, "label", f"batch {count}")
         for inputs in checked_calls(method.source, batch, label, "test"):

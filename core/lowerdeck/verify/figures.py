@@ -56,18 +56,25 @@ def summary(calls: Sequence[OutputCheck], given: int) -> OutputCheck:
 
 
 def warnings_of(check: Check, report: Report) -> Iterator[str]:
-    """These are costs of the number formats, and not faults."""
+    """The costs of the number formats on the checked inputs, unless held-out data has told them."""
+    is_measured = any(each.method == check.method for each in report.accuracy)
     advice = "".join(
         f"; {x.module or x.op} ({x.source}) loses most" for x in check.worst_layers[:1]
     )
-    advice += "; try " + "recover=True, or " * (not report.recovery) + "min_snr_db= to widen layers"
+    advice += "; with calibration data and no floor, lower mends that" * (not is_measured)
     if check.not_run:
         yield f"{check.method} is verified only in part: {check.not_run}"
     for output in check.outputs:
-        if found := _shortfall(check, output):
+        if found := _poor_channel(check, output) if is_measured else _shortfall(check, output):
             yield f"quantization is poor: {found}{advice}"
         if output.unverified:
             yield f"{output.name} of {check.method} is unverified: {output.unverified}"
+
+
+def without_figures(output: OutputCheck) -> OutputCheck:
+    """For a right output whose figures come from the very inputs that set its ranges."""
+    bare = OutputCheck(None, None, None, output.name, unverified=output.unverified)
+    return output if output.problem else dataclasses.replace(bare, claims_nothing=True)
 
 
 def is_poor(check: Check) -> bool:
@@ -75,11 +82,16 @@ def is_poor(check: Check) -> bool:
 
 
 def _shortfall(check: Check, output: OutputCheck) -> str | None:
-    what, channel = f"{output.name} of {check.method}", output.worst_channel
+    what = f"{output.name} of {check.method}"
     if output.reference_snr_db is not None and output.reference_snr_db < POOR_QUANTIZATION_DB:
         return f"{what} is only {output.reference_snr_db:.1f} dB from float"
     if output.agreement is not None and output.agreement < _POOR_AGREEMENT:
         return f"{what} agrees with PyTorch in only {output.agreement:.0%} of its values"
+    return _poor_channel(check, output)
+
+
+def _poor_channel(check: Check, output: OutputCheck) -> str | None:
+    what, channel = f"{output.name} of {check.method}", output.worst_channel
     if channel and channel.snr_db < _POOR_CHANNEL_DB and output.reference_snr_db is not None:
         return f"{channel} of {what} is only {channel.snr_db:.1f} dB from float"
     return None

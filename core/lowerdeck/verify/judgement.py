@@ -27,7 +27,7 @@ _VALUE_SPREAD, _SLICE_SPREAD = 4.0, 3.0
 # Of the integers that rounding can change, this share more may change on a device.
 _UNSEEN_FLIPS = 0.05
 # Below this, being no further from float than the quantized reference says next to nothing.
-BLIND_DB = 10.0
+BLIND_DB, _NEAR_DB = 10.0, 20.0
 # An fp16 output that is this near to float hides no wrong pass worth looking for.
 _CLEARLY_RIGHT_DB = 45.0
 # Targets flush subnormal numbers to zero, and keep roots from zero by the smallest normal one.
@@ -210,7 +210,9 @@ def _judge_quantized(output: Output) -> Verdict:
                 problem = f"is wrong at index {index} of axis {axis}, by {level[index]:.3g} (RMS)"
                 return dataclasses.replace(whole, problem=problem)
     is_blind = max(whole.snr_db or 0, whole.reference_snr_db or 0) < BLIND_DB
-    if whole.problem or is_blind:
+    # A fault that small would be lost in the noise, and to agree so well is no luck.
+    is_near = is_blind and compare.snr_db(actual[known], reference[known]) >= _NEAR_DB
+    if whole.problem or (is_blind and not is_near):
         return _judge_against_reference(output, whole, known)
     return whole
 

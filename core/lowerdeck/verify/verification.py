@@ -39,7 +39,9 @@ class Verification:
         """Fills in each check's `worst_layers`, which costs several more runs."""
         for verifier, found in self.groups:
             for check in (each for each in found.checks if not each.worst_layers):
-                call = next(c for c in verifier.calls if c.subject.method.name == check.method)
+                own = [c for c in verifier.calls if c.subject.method.name == check.method]
+                # The example is often only noise.
+                call = next((c for c in own if c.label and not c.is_made_up), own[0])
                 if verifier.is_quantized and (figures.is_poor(check) or not only_if_poor):
                     losses = layer_losses(call.subject.final, call.inputs)[:_LAYERS_SHOWN]
                     check.worst_layers = [LayerLoss(o.op, o.module, o.source, x) for o, x in losses]
@@ -99,7 +101,11 @@ def verify(
         verifiers = [Verifier(list({method.name: method for method, _ in requests}.values()))]
         verifiers[0].add_calls(requests, repeat)
     executor = functools.cache(load) if load else None
-    return Verification([(each, findings_of(each, executor)) for each in verifiers])
+    found = Verification([(each, findings_of(each, executor)) for each in verifiers])
+    for check in found.checks if calls is None else ():
+        if methods[check.method].pipeline.calibration.has_made_up_ranges:
+            check.outputs = list(map(figures.without_figures, check.outputs))
+    return found
 
 
 def findings_of(verifier: Verifier, load: Callable[[], Executor] | None) -> Findings:

@@ -28,6 +28,9 @@ def closeness(actual, expected):
 """
 
 
+pytestmark = pytest.mark.defaults
+
+
 def cosine(actual, expected):
     return F.cosine_similarity(actual, expected, -1)
 
@@ -41,7 +44,7 @@ def one_bad_layer():
 
 def test_evaluate_gives_the_figures_of_the_emitted_program():
     model, data = Transformer().eval(), batches(2, 12, 8)
-    lowered = lowerdeck.lower(model, data[0], INT8, calibration=data)
+    lowered = lowerdeck.lower(model, data[0], INT8, calibration=data, verify=False)
     found = lowered.evaluate(((x, torch.tensor([1, 0])) for (x,) in data), cosine)
     actual, expected = (
         torch.cat([lowered.run(*x)[0] for x in data]),
@@ -87,7 +90,7 @@ def test_evaluate_names_bad_input(data, metric, message):
 
 def test_only_the_ops_at_fault_are_widened_and_the_choice_repeats():
     model, data = one_bad_layer(), batches(16, 64)
-    plain = lowerdeck.lower(model, data[0], INT8, calibration=data)
+    plain = lowerdeck.lower(model, data[0], INT8, calibration=data, verify=False)
     lowered = lowerdeck.lower(model, data[0], INT8, calibration=iter(data), min_snr_db=30)
     assert plain.evaluate(data).snr_db < 25 and lowered.evaluate(batches(16, 64)).snr_db > 30
     assert {selector.split("@")[0] for selector in lowered.report.widened} == {"2", "3"}
@@ -127,13 +130,6 @@ def test_a_floor_out_of_reach_fails_with_the_best_figure():
 def test_half_a_floor_is_refused(options):
     with pytest.raises(InputError, match=r"metric|finite"):
         lowerdeck.lower(nn.Linear(8, 4), (torch.ones(2, 8),), INT8, **options)
-
-
-def test_the_warning_says_what_to_try():
-    data = batches(2, 12, 8)
-    lowered = lowerdeck.lower(Transformer(outlier=300).eval(), data[0], INT8, calibration=data)
-    with pytest.warns(UserWarning, match="quantization is poor.*recover=True, or min_snr_db="):
-        lowered.verify()
 
 
 def test_the_command_saves_its_choice_and_judges_on_test_data(cli, tmp_path, monkeypatch):

@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lowerdeck.cli.building.words import lowering_of
 from safetensors.torch import save_file
 
 from lowerdeck import InputError
-from lowerdeck.cli.building import recipes, state, summary
+from lowerdeck.cli.building import recipes, settings, state, summary
 from lowerdeck.execute.stock import StockExecutor
 from toolkit import needs_runner, needs_target
 
@@ -392,17 +391,17 @@ def lowering(tmp_path, text):
     (path := tmp_path / "pyproject.toml").write_text(
         f"[project]\nname = 'x'\n[tool.lowerdeck.jobs.a]\nmodel = 'm.pt2'\n{text}"
     )
-    return lowering_of(*recipes.read(path))
+    return settings.read(*recipes.read(path))
 
 
 def test_keys_are_the_flags_of_lower(tmp_path):
-    found = lowering(
+    found, model, own = lowering(
         tmp_path,
         "verify = false\nexternal-weights = false\npass = ['p.py:a', 'p.py:b']\nblock_size = 64\n"
         "precision = { head = 'float' }\netrecord = '{job}.etrecord'\nmax-detections = 7",
     )
-    assert found.arguments == ["m.pt2", "--block-size=64"]
-    assert not found.verify and not found.external_weights
+    assert (model, own) == ("m.pt2", {"xnnpack-fp32": {"block_size": 64}})
+    assert not found.flags.verify and not found.flags.external_weights
     assert [str(path) for path in found.outputs] == ["build/a.pte", "a.etrecord"]
     assert (found.flags.passes, found.flags.precision) == (["p.py:a", "p.py:b"], ["head=float"])
     assert found.flags.max_detections == 7 and found.flags.repair

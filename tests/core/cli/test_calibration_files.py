@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from scipy.io import wavfile
 
+import lowerdeck
 from lowerdeck import InputError
-from lowerdeck.execute.tensor_files import CalibrationFiles
+from lowerdeck.execute.data_files import CalibrationFiles
 from toolkit import export
 
 PIXELS = torch.arange(4 * 6 * 3, dtype=torch.uint8).reshape(4, 6, 3) * 3
@@ -132,3 +133,20 @@ def test_command_takes_a_function_and_a_bound(cli, tmp_path):
     assert status == 0, errors
     (method,) = json.loads(printed)["methods"]
     assert method["outputs"][0]["shape"] == [2]
+
+
+def test_a_folder_is_read_all_the_way_down_and_the_rest_is_named(tmp_path):
+    data, elsewhere = tmp_path / "data", tmp_path / "elsewhere"
+    data.mkdir()
+    picture(data / "preview.png")
+    for suffix in ("bmp", "tiff", "webp"):
+        picture(data / "cats" / f"a.{suffix}", lossless=True)
+    picture(elsewhere / "b.png")
+    (data / "dogs").symlink_to(elsewhere)
+    (elsewhere / "loop").symlink_to(data)
+    (data / "notes.txt").write_text("cats and dogs")
+    np.save(data / "labels.npy", np.arange(4))
+    torch.testing.assert_close(read(data, PIXELS), [[PIXELS]] * 5)
+    source = CalibrationFiles([data], program := export(lambda x: x + 1, PIXELS))
+    (warning,) = lowerdeck.lower(program, calibration=source).report.warnings[-1:]
+    assert warning.startswith("5 files") and warning.endswith("not labels.npy, notes.txt")

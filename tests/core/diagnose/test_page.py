@@ -1,6 +1,7 @@
 """The page of `lowerdeck explain`, in a real browser, at a phone's width and a laptop's."""
 
 import functools
+import math
 import re
 import shutil
 
@@ -44,10 +45,14 @@ def explanation():
         # One huge weight that meets a dead channel leaves few steps for the layer's others.
         model.block.widen.bias[0] = -100
         model.block.narrow.weight[:, 0] = 40
-    requests = [Options(XnnpackTarget(name)) for name in ("xnnpack-fp32", "xnnpack-int8")]
     unseen = [(torch.randn(1, 3, 8, 8),) for _ in range(4)]
     program = export(model, torch.randn(1, 3, 8, 8))
-    return explain.explain(requests, program, True, lambda lowered: lowered.evaluate(unseen))
+    data = {"calibration": [program.example_inputs[0]], "test_data": unseen}
+    options = [
+        Options(XnnpackTarget(name), min_snr_db=-math.inf, **data)
+        for name in ("xnnpack-fp32", "xnnpack-int8")
+    ]
+    return explain.explain(options, program, True)
 
 
 @pytest.fixture(scope="module")

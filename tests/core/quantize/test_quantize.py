@@ -17,7 +17,7 @@ from torchao.quantization.quant_primitives import MappingType, choose_qparams_af
 
 import lowerdeck
 from lowerdeck import InputError, VerificationError
-from lowerdeck.execute.tensor_files import CalibrationFiles
+from lowerdeck.execute.data_files import CalibrationFiles
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.schemes import Activations
 from lowerdeck.ir import ops

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from lowerdeck.accuracy.recovery.gains import ROW_NORMS, gain_of
 from lowerdeck.accuracy.recovery.layers import Shared, channel_axis, owns_weights
-from lowerdeck.accuracy.samples import Call, run_call
+from lowerdeck.accuracy.runs import Call, run_call
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg, aten, is_float, is_size, rank_of

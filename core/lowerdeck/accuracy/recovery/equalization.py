@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from lowerdeck.accuracy.recovery.channels import FIXED, Channels, Scaled
 from lowerdeck.accuracy.recovery.layers import Shared, channel_axis
-from lowerdeck.accuracy.samples import Call, real_part
+from lowerdeck.accuracy.runs import Call, real_part
 from lowerdeck.accuracy.sensitivity import observe_effects
 from lowerdeck.formats.schemes import Scheme, Weights
 from lowerdeck.ir.editor import Editor

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from lowerdeck.accuracy.recovery.axes import kept_axes
 from lowerdeck.accuracy.recovery.layers import Shared, owns_weights
-from lowerdeck.accuracy.samples import Call, values_of
+from lowerdeck.accuracy.runs import Call, values_of
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.nodes import arg, aten, rank_of, shape_of, sole_user
@@ -28,7 +28,7 @@ def centering(
         return None
     means = dict.fromkeys(layers, torch.zeros(()))
     for call in calls:
-        for layer, keys in values_of(Evaluator, editor, call, layers).items():
+        for layer, keys in zip(layers, values_of(Evaluator, editor, call, layers), strict=True):
             mean = keys.reshape(-1, keys.shape[-1]).mean(0).nan_to_num(0, 0, 0)
             means[layer] = means[layer] + mean / len(calls)
     by_position = {at: means[node] for at, node in enumerate(editor.graph.nodes) if node in means}

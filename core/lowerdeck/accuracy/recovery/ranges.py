@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lowerdeck.accuracy.samples import Call, real_part
+from lowerdeck.accuracy.runs import Call, real_part
 from lowerdeck.accuracy.sensitivity import observe_effects
 from lowerdeck.ir.origin import key_of
 from lowerdeck.pipeline.planning import Pipeline

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from lowerdeck.accuracy.recovery.layers import came_quantized
 from lowerdeck.accuracy.recovery.rounding import Moments, Rounder, nearest, tamed
-from lowerdeck.accuracy.samples import Call, arguments
+from lowerdeck.accuracy.runs import Call, arguments, for_every_row, whole
 from lowerdeck.formats.weights import BIAS, WEIGHT
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
@@ -34,6 +34,8 @@ class _Lockstep:
     def __init__(self, final: Editor, calls: Sequence[Call]) -> None:
         self._final, self._calls = final, calls
         self._runs = UnroundedRun(final.program), Evaluator(final.program)
+        for run in self._runs:
+            run.overrides = for_every_row(final)
         # Weights and biases that have been fitted, in place of the graph's own.
         self.fitted: dict[Node, Callable[[], Tensor]] = {}
 
@@ -62,12 +64,13 @@ class _Lockstep:
         ]
         weights = {source: self._constant(source, side) for source in held}
         for values in self._values[side]:
-            run.env = {source: values.get(source) for source in node.all_input_nodes} | weights
+            run.env = {source: whole(values.get(source)) for source in node.all_input_nodes}
+            run.env |= weights
             yield run.run_node(node)
         run.env = {}
 
     def _of(self, node: Node, side: int) -> list[Tensor]:
-        return [values[node] for values in self._values[side]]
+        return [whole(values[node]) for values in self._values[side]]
 
     def _constant(self, node: Node, side: int) -> Tensor:
         if side == 0:
@@ -80,7 +83,10 @@ class _Lockstep:
     def _step(self, node: Node) -> None:
         if node.op == "placeholder" or node.target is ops.DEQUANTIZE_CONSTANT:
             return
-        spent = self._runs[0].user_to_last_uses.get(node, ())
+        # What only the output reads, such as a cache's new value, is not needed here.
+        spent = [
+            s for s in node.all_input_nodes if max(u for u in s.users if u.op != "output") is node
+        ]
         for side, calls in enumerate(self._values):
             for result, values in zip(self.results(node, side), calls, strict=True):
                 values[node] = result

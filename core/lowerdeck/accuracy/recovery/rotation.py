@@ -17,7 +17,7 @@ from lowerdeck.accuracy.recovery.axes import kept_axes
 from lowerdeck.accuracy.recovery.gains import ROW_NORMS, fold_gains, gain_of, spell_out_gain
 from lowerdeck.accuracy.recovery.layers import Shared, channel_axis, owns_weights
 from lowerdeck.accuracy.recovery.spreading import spreading
-from lowerdeck.accuracy.samples import Call, run_call
+from lowerdeck.accuracy.runs import Call, few_of, run_call
 from lowerdeck.formats.weights import has_weights, weight_position
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
@@ -73,7 +73,7 @@ def _largest_rows(
             found.setdefault(node, []).append(rows[rows.norm(dim=1).argmax()].clone())
 
     with torch.no_grad():
-        for call in calls[:: -(len(calls) // -_CALLS)]:
+        for call in few_of(calls, editor, _CALLS):
             run_call(Evaluator(editor.program, keep), editor, call)
     return {node: torch.stack(rows) for node, rows in found.items()}
 

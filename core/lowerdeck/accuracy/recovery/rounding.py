@@ -17,7 +17,7 @@ from lowerdeck.quantize.weights import fitted_scale, integer_range, storable
 _SCALES = {4: (1.0, 1.12, 1.06, 0.95, 0.9, 0.85, 0.8, 0.74), 8: (1.0, 0.9, 0.8, 0.65, 0.5)}
 _COLUMNS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**22
 _MOST_TIMES_USUAL = 2.0
-_DAMPING, _TABLE_DAMPING, _DOUBT_IN_ROUNDING, _DOUBT_IN_AMENDS = 0.01, 0.3, 0.1, 2.0
+_DAMPING, _TABLE_DAMPING, _DOUBT_IN_ROUNDING, _DOUBT_IN_AMENDS = 0.01, 0.3, 1.5, 5.0
 
 
 @dataclass
@@ -78,11 +78,9 @@ class Rounder:
     def __init__(self, moments: Moments, is_table: bool = False) -> None:
         """The entries of a table are read as they are too, so they may not stray far."""
         level = moments.rough.diagonal(0, 1, 2).mean(1).clamp(min=1e-30)[:, None, None]
-        self._order = (moments.rough / level).diagonal(0, 1, 2).sum(0).argsort()
-        rough, back = (
-            (moments.rough / level)[:, self._order][..., self._order],
-            self._order.argsort(),
-        )
+        self._order = (moments.rough.diagonal(0, 1, 2) / level[:, 0]).sum(0).argsort()
+        rough = moments.rough.index_select(1, self._order).index_select(2, self._order).div_(level)
+        back = self._order.argsort()
         power = rough.diagonal(0, 1, 2)
         typical = power.median(1, keepdim=True).values
         damping = (_DAMPING + is_table * _TABLE_DAMPING) * typical + 1e-4 * (1 + power)
@@ -92,9 +90,8 @@ class Rounder:
         self._factor = factor / factor.diagonal(0, 1, 2)[:, None]
         self._matter = factor.diagonal(0, 1, 2).square()[:, back]
         # What the weights would have to change by, to give float's outputs from rough inputs.
-        lost = (moments.lost / level).mT[:, self._order]
-        factor = _cholesky(rough, damping + _DOUBT_IN_AMENDS * chance)
-        self._amends = torch.cholesky_solve(lost, factor)[:, back].mT
+        self._lost = moments.lost.index_select(2, self._order).div_(level)
+        self._doubting, self._back = _cholesky(rough, damping + _DOUBT_IN_AMENDS * chance), back
 
     def round(self, data: Tensor, counts: list[int], weights: Weights) -> Rounding:
         groups = len(self._factor)
@@ -104,7 +101,7 @@ class Rounder:
                 torch.cat([x.integers for x in parts]), torch.cat([x.scale for x in parts])
             )
         aim = data.reshape(groups, len(data) // groups, -1)
-        aim = aim + aim @ self._amends
+        aim = aim + torch.cholesky_solve((aim @ self._lost).mT, self._doubting)[:, self._back].mT
         matter = self._matter[:, None].expand(aim.shape).reshape(data.shape)
         scale = searched_scale(aim.reshape(data.shape), counts, weights, matter)
         steps = ops.DEQUANTIZE_CONSTANT(torch.ones_like(data), scale, 0, 0).reshape(aim.shape)
@@ -130,5 +127,7 @@ class Rounder:
 
 def _cholesky(matrix: Tensor, damping: Tensor) -> Tensor:
     """Sums in float32 can leave a matrix just short of definite, which more damping mends."""
-    factor, failures = torch.linalg.cholesky_ex((matrix + damping.diag_embed()).double())
-    return _cholesky(matrix, 10 * damping) if failures.any() else factor.float()
+    damped = matrix.clone()
+    damped.diagonal(0, 1, 2).add_(damping)
+    factor, failures = torch.linalg.cholesky_ex(damped)
+    return _cholesky(matrix, 10 * damping) if failures.any() else factor

@@ -1,9 +1,11 @@
-"""Tries each way to win accuracy back, and keeps those that help on held-out calls."""
+"""Tries each way to win accuracy back, and keeps those that help on held-out calls.
 
-import ctypes
+First come rewrites of the float graph, and then the tuning of ranges, roundings and biases.
+Single ops are widened in between, since tuning makes up for the errors that it sees.
+"""
+
 import dataclasses
 import functools
-import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -12,10 +14,12 @@ from lowerdeck.accuracy.recovery.equalization import equalization
 from lowerdeck.accuracy.recovery.gains import fold_gains
 from lowerdeck.accuracy.recovery.keys import centering
 from lowerdeck.accuracy.recovery.layers import Shared
+from lowerdeck.accuracy.recovery.quality import quality_db
 from lowerdeck.accuracy.recovery.ranges import CLIPPING_WEIGHTS, weighted_ranges
 from lowerdeck.accuracy.recovery.refit import corrected_biases, rounded_weights
 from lowerdeck.accuracy.recovery.rotation import rotate_streams
-from lowerdeck.accuracy.samples import Judge, Samples
+from lowerdeck.accuracy.runs import few_of, free_memory
+from lowerdeck.accuracy.samples import Samples
 from lowerdeck.formats import placement
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir.editor import Editor
@@ -29,31 +33,39 @@ from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.report import RecoveryStep
 from lowerdeck.util import progress
 
+Pipelines = Mapping[str, Pipeline]
 # A smaller gain may be chance.
-_LEAST_GAIN_DB = 0.05
-_BYTES_WORTH_COLLECTING = 2**22
+_LEAST_GAIN_DB, _SUSPECT_DB = 0.05, 6.0
+_REWRITES = ("rotate", "fold_gains", "center_keys", "equalize")
+_CALLS_TO_EQUALIZE = 192
 
 
-def recover(
-    pipelines: Mapping[str, Pipeline], samples: Mapping[str, Samples]
-) -> dict[str, Pipeline]:
-    """Copies that lose less. Weights that methods share are rounded once, and are not rewritten."""
+def rewritten(pipelines: Pipelines, samples: Mapping[str, Samples]) -> Pipelines:
+    """Copies whose float graphs quantize better. Weights that methods share stay as they are."""
     held = [Editor(each.canonical).constants.values() for each in pipelines.values()]
     counts = Counter(address for own in held for address in {data.data_ptr() for data in own})
     shared, done = {address for address, count in counts.items() if count > 1}, {}
-    inherited = Tuning()
     for name, pipeline in pipelines.items():
-        # Single ops are widened afterwards, so that giving their `precision` repeats the result.
-        plain = pipeline.revised(precision={}) if pipeline.decisions.precision else pipeline
-        done[name] = _Recovery(plain, samples[name], shared).run(inherited)
+        # Without the formats of single ops, so that giving those as `precision` repeats the result.
+        search = _Recovery(pipeline.revised(precision={}), samples[name])
+        done[name] = search.rewritten(shared).revised(precision=pipeline.decisions.precision)
+    return done
+
+
+def tuned(pipelines: Pipelines, samples: Mapping[str, Samples]) -> Pipelines:
+    """Copies with new ranges, roundings and biases. A weight that methods share is rounded once."""
+    done, inherited = {}, Tuning()
+    for name, pipeline in pipelines.items():
+        steps = tuple(each for each in pipeline.decisions.recovery if each.step in _REWRITES)
+        plain = pipeline.revised(tuning=Tuning(), recovery=steps)
+        done[name] = _Recovery(plain, samples[name]).tuned(inherited)
         inherited = done[name].decisions.tuning
     # Also for a method that dropped the step, or its weights would be stored twice.
     return {
-        name: each.revised(
-            tuning=dataclasses.replace(each.decisions.tuning, roundings=inherited.roundings),
-            precision=pipelines[name].decisions.precision,
+        name: x.revised(
+            tuning=dataclasses.replace(x.decisions.tuning, roundings=inherited.roundings)
         )
-        for name, each in done.items()
+        for name, x in done.items()
     }
 
 
@@ -66,13 +78,17 @@ def schemes_by_origin(final: Editor) -> dict[Origin, Scheme]:
 
 
 class _Recovery:
-    def __init__(self, pipeline: Pipeline, samples: Samples, shared: Shared) -> None:
-        self._best, self._samples, self._shared = pipeline, samples, shared
-        self._judge, self._steps = Judge(samples.held_out), list[RecoveryStep]()
-        self._quality = self._judge.quality_db(self._final)
+    def __init__(self, pipeline: Pipeline, samples: Samples) -> None:
+        self._best, self._samples, self._steps = (
+            pipeline,
+            samples,
+            list(pipeline.decisions.recovery),
+        )
+        self._judge = functools.partial(quality_db, samples.comparison)
+        self._quality = self._judge(self._final)
 
-    def run(self, inherited: Tuning) -> Pipeline:
-        shared, calls = self._shared, self._samples.fitting
+    def rewritten(self, shared: Shared) -> Pipeline:
+        calls = self._samples.fitting
         turn = functools.partial(
             rotate_streams, calls=calls, shared=shared, precision=self._in_8_bits()
         )
@@ -84,15 +100,21 @@ class _Recovery:
         self._begin("center_keys")
         if has_ranges and (center := centering(Editor(self._best.canonical), calls, shared)):
             self._rewrite("center_keys", center)
-        schemes = schemes_by_origin(self._final)
+        schemes, canonical = schemes_by_origin(self._final), Editor(self._best.canonical)
         self._begin("equalize")
-        if move := equalization(Editor(self._best.canonical), schemes, calls, shared):
-            self._free_memory()
+        if move := equalization(
+            canonical, schemes, few_of(calls, canonical, _CALLS_TO_EQUALIZE), shared
+        ):
+            free_memory(self._final)
             self._rewrite("equalize", move)
+        return self._best.revised(recovery=tuple(self._steps))
+
+    def tuned(self, inherited: Tuning) -> Pipeline:
+        calls = self._samples.fitting
         self._tune("ranges", lambda: weighted_ranges(self._best, calls, CLIPPING_WEIGHTS))
         self._tune("round", lambda: rounded_weights(self._final, calls, self._with(inherited)))
         self._tune("biases", lambda: corrected_biases(self._final, calls, self._tuning))
-        self._free_memory()
+        free_memory(self._final)
         return self._best.revised(recovery=tuple(self._steps))
 
     @property
@@ -116,29 +138,26 @@ class _Recovery:
 
     def _begin(self, name: str) -> None:
         progress.announce(f"recover: {name}")
-        self._free_memory()
-
-    def _free_memory(self) -> None:
-        """Graphs have cycles, so the weights of those that were dropped wait for the collector."""
-        if sum(data.nbytes for data in self._final.constants.values()) > _BYTES_WORTH_COLLECTING:
-            gc.collect()
-            # glibc keeps what a pass over the data has freed, and the next weights go elsewhere.
-            getattr(ctypes.pythonapi, "malloc_trim", id)(0)
+        free_memory(self._final)
 
     def _rewrite(self, name: str, edit: Callable[[Editor], object]) -> bool:
         outcome: list[object] = []
-        each = OwnPass(name, lambda editor: outcome.append(edit(editor)))
-        try:
-            rewritten = self._best.rewritten(each, self._numerics())
-        except ResultChanged as error:
-            # Some models make much of float's own rounding.
-            step = RecoveryStep(name, self._best.method, self._quality, None, False, str(error))
-            self._steps.append(step)
+        each, start = OwnPass(name, lambda editor: outcome.append(edit(editor))), self._best
+        candidate, before = start.rewritten(each), self._quality
+        if outcome[0] is False:
             return False
-        return outcome[0] is not False and self._keep_if_better(name, [rewritten])
+        is_kept = self._keep_if_better(name, [candidate])
+        # A rewrite that is dropped for losing a little need not be checked.
+        is_to_check = is_kept or not (self._steps[-1].after_db or 0) > before - _SUSPECT_DB
+        if is_to_check and (difference := self._numerics(start).difference(candidate.canonical)):
+            # Some models make much of float's own rounding.
+            problem = str(ResultChanged(name, [], difference))
+            self._steps[-1] = RecoveryStep(name, start.method, before, None, False, problem)
+            self._best, self._quality = start, before
+        return self._best is not start
 
-    def _numerics(self) -> Numerics:
-        program, call = self._best.canonical, self._samples.held_out[0]
+    def _numerics(self, pipeline: Pipeline) -> Numerics:
+        program, call = pipeline.canonical, self._samples.held_out[0]
         fixed, wanted = Editor(program).constants, user_inputs(program)
         given = [node for node, _ in inputs_with_specs(program) if node not in fixed]
         return Numerics(program, [x for node, x in zip(given, call, strict=True) if node in wanted])
@@ -152,8 +171,8 @@ class _Recovery:
         """Of several, the first that is worse than the one before it ends the search."""
         quality, best = -math.inf, self._best
         for each in candidates:
-            self._free_memory()
-            if (found := self._judge.quality_db(each.final)) <= quality:
+            free_memory(self._final)
+            if (found := self._judge(each.final)) <= quality:
                 break
             quality, best = found, each
         helps = quality > self._quality + _LEAST_GAIN_DB

@@ -62,7 +62,7 @@ def attempt(recipe: Recipe, result: summary.Result, config: Path) -> Attempt:
         result.status = summary.OVER_BUDGET
         return Attempt(result)
     result.status, result.outputs = summary.BUILT, list(map(str, written))
-    made = [path.absolute() for each in written for path in state.files_under(each)]
+    made = [path.absolute() for each in written for path in files.files_under(each)]
     own = [path.absolute() for path in written]
     read = {p: stamp for p, stamp in reads.stamps().items() if not any(map(p.is_relative_to, own))}
     outputs = _by_name({path: state.stamp(path) for path in made})
@@ -133,7 +133,7 @@ def _watched_files(recipe: Recipe) -> Iterator[Path]:
     for path in map(Path, map(str, state.listed(recipe.settings.get("watch")))):
         if not path.exists():
             raise InputError(f"watch: there is no file or folder {path}")
-        yield from state.files_under(path)
+        yield from files.files_under(path)
 
 
 def _by_name(stamps: Mapping[Path, state.Stamp]) -> dict[str, state.Stamp]:

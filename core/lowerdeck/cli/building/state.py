@@ -9,7 +9,7 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -172,13 +172,9 @@ def _link(path: Path | str) -> str:
 
 def names_in(folder: Path | str) -> set[str]:
     try:
-        return {name for name in os.listdir(folder) if not is_clutter(name)}
+        return {name for name in os.listdir(folder) if not files.is_clutter(name)}
     except OSError:
         return set()
-
-
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
 
 
 def own_code() -> list[Path]:
@@ -193,17 +189,6 @@ def own_code() -> list[Path]:
     ]
 
 
-def files_under(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    seen = set()
-    for folder, folders, names in os.walk(path, followlinks=True):
-        seen.add(os.path.realpath(folder))
-        new = (name for name in folders if os.path.realpath(Path(folder, name)) not in seen)
-        folders[:] = sorted(name for name in new if not is_clutter(name))
-        yield from (Path(folder, name) for name in sorted(names) if not is_clutter(name))
-
-
 def _tools() -> str:
     """Python, each installed package, and our own code, which in a checkout keeps its version."""
     digest = hashlib.sha256(sys.version.encode())
@@ -215,6 +200,6 @@ def _tools() -> str:
         for path in sorted(Path(folder).glob("*.pth")):
             digest.update(_contents(path).encode())
     for root in own_code():
-        for path in files_under(root):
+        for path in files.files_under(root):
             digest.update(os.fsencode(path.relative_to(root)) + _contents(path).encode())
     return digest.hexdigest()

@@ -100,7 +100,7 @@ def trust_loaded_packages() -> None:
 def note_options(runner: Any) -> None:
     """Note the files and folders that a runner's options name, since CMake reads them unseen."""
     for value in vars(runner).values():
-        for path in state.files_under(value) if isinstance(value, Path) else ():
+        for path in files.files_under(value) if isinstance(value, Path) else ():
             _watching[0].note(path)
 
 

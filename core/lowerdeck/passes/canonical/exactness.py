@@ -11,7 +11,7 @@ from lowerdeck.ir.draws import GENERATORS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import EXACT, mark
 from lowerdeck.ir.nodes import aten, dtype_of, is_float, is_tensor, leaves
-from lowerdeck.ir.opsets import HEAVY, NORMS
+from lowerdeck.ir.opsets import HEAVY, NORMS, PERIODIC
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import results
 
@@ -35,6 +35,18 @@ def mark_exact(editor: Editor, outputs_may_be_float: bool) -> None:
     needed = {node for node in counted if node.target in _STEPS or not _gives_floats(node)}
     if outputs_may_be_float:
         needed |= (counted - of_frames) & {r for r in results(editor.graph) if is_float(r)}
+    _mark_with_sources(nodes, needed, counted)
+
+
+def mark_exact_angles(editor: Editor) -> None:
+    """Marks the sines of positions or time steps, which turn many times over their range."""
+    nodes = [node for node in editor.graph.nodes if node.op == "call_function"]
+    if any(node.target in PERIODIC for node in nodes):
+        counted, of_frames = _from_integers(editor, nodes)
+        _mark_with_sources(nodes, {n for n in counted - of_frames if n.target in PERIODIC}, counted)
+
+
+def _mark_with_sources(nodes: list[Node], needed: set[Node], counted: set[Node]) -> None:
     for node in reversed(nodes):
         if node in needed:
             mark(node, EXACT)
