@@ -83,7 +83,7 @@ def _row(name: str, repeat: int) -> tuple[dict[str, str], float, float]:
         _instructions(CorstoneRunner, ours, work),
     )
     cadence = lowerdeck.lower(
-        work.model, work.example, "cadence-int8", calibration=work.calibration
+        work.model, work.example, "cadence-int8", calibration=work.calibration, min_snr_db=-math.inf
     )
     xtensa = _instructions(XtensaRunner, cadence.buffer, work)
     arenas = (sum(Pte(pte).plans["forward"].non_const_buffer_sizes) for pte in (theirs, ours))

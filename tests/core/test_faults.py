@@ -120,7 +120,7 @@ def test_two_lowerings_in_one_folder_give_the_same_bytes(tmp_path):
     command = [sys.executable, "-m", "lowerdeck", "lower", f"{ROOT}/examples/demo.py:classifier"]
     processes = [
         subprocess.Popen(
-            [*command, "-t", "xnnpack-int8", "-o", f"{seed} é.pte"],
+            [*command, "-t", "xnnpack-int8", "--calibration=example", "-o", f"{seed} é.pte"],
             cwd=tmp_path,
             env=os.environ | {"PYTHONHASHSEED": seed},
         )

@@ -30,6 +30,8 @@ Choice = dict[Origin, Scheme]
 _ROUND_SHARE, _CALLS_TO_ESTIMATE, _HALVINGS = 0.7, 4, 4
 # Doubling the time of all ops counts as this much of doubling the file.
 _TIME_WEIGHT = 0.25
+# A rounding with less than this share of the mean noise stays, even if widening it is free.
+_NEGLIGIBLE = 0.02
 _PASSING = (*MOVEMENT, *placement.CONVERSIONS)
 
 
@@ -43,13 +45,15 @@ class Widening:
     ) -> None:
         """`fixed` has the selectors of the single ops whose format the user has chosen."""
         self._pipeline, self._calls = pipeline, few_of(calls, pipeline.final, _CALLS_TO_ESTIMATE)
+        ours = pipeline.decisions.formats
         self._free = {
             origin
             for node in pipeline.canonical.graph.nodes
             if (origin := node.meta.get("origin")) and origin.selector not in fixed
             if not treatment_of(node).keep_on_host
             and origin.name not in pipeline.decisions.in_float
-            if not treatment_of(node).precision or origin.name.endswith(TURNED)
+            if treatment_of(node).precision in (None, ours.get(origin.op.rpartition(".")[0]))
+            or origin.name.endswith(TURNED)
         }
         self._refused = set[tuple[Origin, Scheme]]()
         self._on_host = _on_host(pipeline.final)
@@ -104,6 +108,8 @@ class Widening:
         shares, costs = self._estimated[1], Costs(final)
         moves = [(self._move(site), noise) for site, noise in shares.items() if noise > 0]
         moves = [(move, noise) for move, noise in moves if self._is_new(move)]
+        least = _NEGLIGIBLE * sum(noise for _, noise in moves) / max(len(moves), 1)
+        moves = [(move, noise) for move, noise in moves if noise >= least]
         moves.sort(key=lambda pair: _price(costs.of(pair[0])) / pair[1])
         share = 1 if self.budget else _ROUND_SHARE
         left, best = share * sum(noise for _, noise in moves), list[Choice]()

@@ -1,4 +1,4 @@
-"""With default settings, a quantized program is measured on held-out data, and mended or refused."""
+"""By default, a quantized program is measured on held-out data, and mended or refused."""
 
 import math
 
@@ -179,4 +179,4 @@ def running_phase(pitch, layer):
 def test_sines_of_large_angles_are_not_quantized(function, draw, target):
     model, data = Lambda(function, layer=nn.Linear(32, 8)), [(draw(),) for _ in range(4)]
     lowered = lower(model, data, target_or_skip(target), verify=False)
-    assert snr_db(lowered.run(x := draw())[0], model(x)) > 30
+    assert snr_db(lowered.run(*data[1])[0], model(*data[1])) > 30

@@ -61,8 +61,7 @@ def test_methods_share_a_buffer(target, first):
 
 def test_calibration_sees_what_another_method_has_left():
     models = {name: each for name, each in methods().items() if name != "step"}
-    with pytest.warns(UserWarning, match="no calibration data"):
-        from_examples = lower(models, "xnnpack-int8")
+    from_examples = lower(models, "xnnpack-int8", calibration="example")
     by_method = lower(models, "xnnpack-int8", calibration={"fill": [(X,)], "read": [(X,)]})
     expected = [each(X).detach() for each in models.values()][-1]
     for lowered in (from_examples, by_method):

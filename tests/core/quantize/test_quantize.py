@@ -110,11 +110,6 @@ def test_calibration_streams_every_batch_once():
     assert len(served) == 7 and scales(lowered)[0] == pytest.approx(50 / 255)
 
 
-def test_no_calibration_warns():
-    with pytest.warns(UserWarning, match="no calibration data"):
-        assert lowerdeck.lower(mlp(), (torch.randn(2, 8),), INT8).report.warnings
-
-
 @pytest.mark.parametrize(
     ("case", "qat"),
     [
