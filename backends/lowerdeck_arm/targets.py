@@ -77,6 +77,7 @@ class ArmTarget(Target):
     rules = RULES
     rewrites = REWRITES
     dynamic_shapes = False
+    longest_unrolled = 32
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)

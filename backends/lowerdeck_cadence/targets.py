@@ -33,6 +33,7 @@ class CadenceTarget(Target):
     rewrites = REWRITES
     executor = "lowerdeck-c-kernels"
     dynamic_shapes = False
+    longest_unrolled = 32
     mixes = False
 
     def __post_init__(self) -> None:

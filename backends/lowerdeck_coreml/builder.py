@@ -15,6 +15,7 @@ from torch.fx import Node
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, WeightEncoding
 from lowerdeck.formats.half import HALF_MAX, require_fits_half
+from lowerdeck.ir.buckets import BUCKETS
 from lowerdeck.ir.program import results
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
@@ -113,7 +114,8 @@ class Builder:
         inputs = [stored[value.node] for value in called.inputs]
         outputs = [(stored[value.node], _stored_type(value)) for value in called.outputs]
         states = {stored[node]: stored[results(node.graph)[at]] for node, at in held.items()}
-        return build_function(self._tensors, inputs, outputs, states, self.settings)
+        buckets = partition.ops[0].node.graph.owning_module.meta.get(BUCKETS, ())  # type: ignore[union-attr]
+        return build_function(self._tensors, inputs, outputs, states, self.settings, buckets)
 
     def _view(self, value: Value, dtype: str) -> Tensor:
         encoding = value.encoding

@@ -58,6 +58,8 @@ def _admitted(feature: Any, tensor: torch.Tensor) -> np.ndarray:
     ):
         allowed = ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in ranges)
         raise ExecutionError(f"the Core ML model takes [{allowed}], not {list(array.shape)}")
+    if shapes and array.shape not in shapes:
+        raise ExecutionError(f"the Core ML model takes {shapes}, not {array.shape}")
     if array.dtype == np.int64 and not np.array_equal(array, array.astype(np.int32)):
         raise ExecutionError(
             "an int64 value does not fit the int32 that Core ML computes in; "

@@ -58,6 +58,7 @@ def build_function(
     outputs: Sequence[tuple[Tensor, str]],
     states: Mapping[Tensor, Tensor],
     settings: Settings,
+    buckets: Sequence[Mapping[Any, int]] = (),
 ) -> Any:
     """Each output comes with the type of ExecuTorch's tensor for it.
 
@@ -65,12 +66,14 @@ def build_function(
     """
     with quiet():
         mb.name_count.clear()
-        return _Replay(settings).function(tensors, inputs, outputs, states)
+        return _Replay(settings, _enumerated(inputs, buckets, settings.ios)).function(
+            tensors, inputs, outputs, states
+        )
 
 
 class _Replay:
-    def __init__(self, settings: Settings) -> None:
-        self._ios = settings.ios
+    def __init__(self, settings: Settings, enumerated: Mapping[Tensor, Any]) -> None:
+        self._ios, self._enumerated = settings.ios, enumerated
         self._may_use_neural_engine = settings.compute_units in ("all", "cpu_and_ne")
         self._vars: dict[Tensor, Any] = {}
         self._symbols: dict[sympy.Expr, Any] = {}
@@ -92,7 +95,7 @@ class _Replay:
             sizes = self._blaming(tensor, lambda shape: list(map(_declared_size, shape)), shape)
             builtin = types.string_to_builtin(dtype)
             placeholders[name] = mb.placeholder(tuple(map(self._dimension, shape)), builtin)
-            declared.append(ct.TensorType(name, sizes, builtin))
+            declared.append(ct.TensorType(name, self._enumerated.get(tensor, sizes), builtin))
         for index, tensor in enumerate(states):
             shape = self._state_shape(tensor)
             placeholders[f"state_{index}"] = mb.state_tensor_placeholder(shape, types.fp16)
@@ -231,3 +234,23 @@ def _declared_size(size: Size) -> Any:
     least = expr.subs({s: 1 if span.lower <= 2 else span.lower for s, span in ranges.items()})
     lower = max(int(min(bounds.lower, least)), 1)
     return ct.RangeDim(lower, int(bounds.upper), example_size(size))
+
+
+def _enumerated(
+    inputs: Sequence[Tensor], buckets: Sequence[Mapping[Any, int]], ios: int
+) -> dict[Tensor, Any]:
+    """The listed shapes of each dynamic input, if all can have those. Else all have ranges.
+
+    Before iOS18 only one input may list shapes. From then on, all must list as many.
+    """
+    found: dict[Tensor, Any] = {}
+    for tensor in (each for each in inputs if not is_static(each.shape or ())):
+        sizes = [
+            sympy.sympify(n if isinstance(n, int) else n.node.expr) for n in tensor.shape or ()
+        ]
+        shapes = [tuple(size.subs(bucket) for size in sizes) for bucket in buckets]
+        is_known = all(size.is_Integer for shape in shapes for size in shape)
+        if not (is_known and 1 < len(set(shapes)) == len(shapes)) or (found and ios < 18):
+            return {}
+        found[tensor] = ct.EnumeratedShapes([tuple(map(int, shape)) for shape in shapes])
+    return found

@@ -41,8 +41,9 @@ _QUANTIZABLE = {
 @dataclass(frozen=True)
 class CoreMLTarget(Target):
     name: str = "coreml-fp16"
-    minimum_deployment_target: DeploymentTarget = field(
-        default="iOS17", metadata={"help": "the oldest OS that must load the model"}
+    minimum_deployment_target: DeploymentTarget | None = field(
+        default=None,
+        metadata={"help": "the oldest OS that must load it: iOS17, or iOS18 to share weights"},
     )
     compute_units: ComputeUnits = field(
         default="all", metadata={"help": "the processors that Core ML may choose from"}
@@ -53,16 +54,17 @@ class CoreMLTarget(Target):
     mlpackages: bool = field(
         default=False, metadata={"help": "also save each partition as an .mlpackage, for Xcode"}
     )
-    share_weights: bool = field(
-        default=False, metadata={"help": "compile methods together, to store their weights once"}
+    share_weights: bool | None = field(
+        default=None, metadata={"help": "compile methods together, to store their weights once"}
     )
 
     rules = RULES
     rewrites = REWRITES
     executor = executor_name()
+    enumerates_sizes = True
     options_to_share_weights: ClassVar = {
-        "share_weights": True,
         "minimum_deployment_target": "iOS18",
+        "share_weights": True,
     }
 
     def __post_init__(self) -> None:
@@ -71,7 +73,7 @@ class CoreMLTarget(Target):
             ("minimum_deployment_target", get_args(DeploymentTarget)),
             ("compute_units", get_args(ComputeUnits)),
         ):
-            if (given := getattr(self, option)) not in choices:
+            if (given := getattr(self, option)) not in (*choices, None):
                 raise InputError(f"{option} must be one of {', '.join(choices)}, not {given!r}")
         if self.int8_activations and self.name != "coreml-int8":
             raise InputError(f"int8_activations is an option of coreml-int8, not of {self.name}")
@@ -89,7 +91,7 @@ class CoreMLTarget(Target):
 
     @property
     def _ios(self) -> int:
-        return int(self.minimum_deployment_target.removeprefix("iOS"))
+        return int((self.minimum_deployment_target or "iOS17").removeprefix("iOS"))
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -120,7 +122,7 @@ class CoreMLTarget(Target):
         return Builder(self._settings)
 
     def link(self, methods: Sequence[Sequence[Delegate]]) -> None:
-        linking.link(methods, self._settings, self.share_weights)
+        linking.link(methods, self._settings, bool(self.share_weights))
 
     def check(self, op: Op) -> None:
         wide = is_marked(op.node, passes.NEEDS_INT64)

@@ -34,6 +34,7 @@ class CortexMTarget(Target):
     executor = "lowerdeck-c-kernels"
     partners = ("ethos-u-simulator",)
     dynamic_shapes = False
+    longest_unrolled = 32
 
     def __post_init__(self) -> None:
         BACKEND.require_target(self.name)

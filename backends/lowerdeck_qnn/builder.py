@@ -10,6 +10,7 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.formats.half import HALF_MAX, require_fits_half
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
@@ -157,7 +158,7 @@ class Builder:
                 tensor = self.add("Reshape", [tensor], tensor.shaped(tensor.shape))
             outputs.append(tensor)
             last = written
-        return Graph(partition.method, self.calls, inputs, outputs)
+        return Graph(method_of(partition.method), self.calls, inputs, outputs)
 
 
 def computed(value: Value) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowerdeck.errors import ExecutionError, MissingExecutor
 from lowerdeck.execute import stock
+from lowerdeck.execute.own_kernels import require_no_own_kernels
 from lowerdeck.execute.remote import RemoteExecutor
 from lowerdeck.pte import Pte
 from lowerdeck.worker import Worker, WorkerDied
@@ -25,6 +26,7 @@ class Emulator(RemoteExecutor):
     def __init__(self, pte: Pte, artifacts: Mapping[str, bytes]) -> None:
         if sdk.BACKEND_ID not in stock.stock_delegates():
             raise MissingExecutor(f"this build of the ExecuTorch runtime has no {sdk.BACKEND_ID}")
+        require_no_own_kernels(pte.kernels, "the runtime around QNN's emulator")
         data, folder = _with_own_signatures(unshared(pte, artifacts)), sdk.library_folder()
         worker = _worker(folder, options.soc_of(pte))
         super().__init__(worker, functools.partial(_load, folder, data))

@@ -47,8 +47,8 @@ class QnnTarget(Target):
     integer_io: bool = field(
         default=False, metadata={"help": "take and return integers, which the caller converts"}
     )
-    share_weights: bool = field(
-        default=False, metadata={"help": "compile methods together, to store their weights once"}
+    share_weights: bool | None = field(
+        default=None, metadata={"help": "compile methods together, to store their weights once"}
     )
 
     rules = RULES

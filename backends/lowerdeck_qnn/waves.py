@@ -46,7 +46,7 @@ def _positions_behind(editor: Editor, node: Node, steps: int) -> Any:
 
 
 def _is_affine(editor: Editor, node: Node) -> bool:
-    if node.target in MOVEMENT or node.target is aten.cat.default:
+    if node.target in MOVEMENT or node.target in (aten.cat.default, aten.repeat.default):
         return True
     is_outer_product = node.target is aten.matmul.default and shape_of(arg(node))[-1] == 1
     if is_outer_product or node.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor):

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from lowerdeck.driver.program import Program
+from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import Executor
+from lowerdeck.ir.buckets import by_method, method_of
 from lowerdeck.ir.program import user_inputs
-from lowerdeck.ir.signature import flatten_inputs
 from lowerdeck.options import Metric
+from lowerdeck.pipeline.method import choose
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pte import choose_method, companions
 from lowerdeck.report import Check, Evaluation
@@ -50,6 +52,7 @@ class Lowered:
         if etrecord is not None:
             from lowerdeck.pte import exir
 
+            self._require_no_buckets("an ETRecord")
             programs = {name: m.with_debug_handles() for name, m in self._methods.items()}
             others[Path(etrecord)] = exir.etrecord(programs, self._program.emit())
         companions.save(Path(path), self.buffer, self.weights, self.artifacts, others)
@@ -77,7 +80,8 @@ class Lowered:
         With `calls=`, on just those calls, in order, from the first state. Each is a tuple of
         inputs, or a pair of a method's name and that. With neither, it gives what `lower` found.
         """
-        start, name = time.perf_counter(), method and choose_method(list(self._methods), method)
+        start, named = time.perf_counter(), by_method(self._methods)
+        name = method and choose_method(list(named), method)
         check = functools.partial(verify, load=self._load_repeatable, default_method=name)
         with TORCH:
             if self._is_sequence(inputs, keyword_inputs):
@@ -87,11 +91,11 @@ class Lowered:
                 found = check(self._methods, calls=[(chosen.name, flat)], repeat=True)
             elif self._verification and name in (
                 None,
-                *(c.method for c in self._verification.checks),
+                *(method_of(c.method) for c in self._verification.checks),
             ):
                 found = self._verification
             else:
-                found = check({name: self._methods[name]} if name else self._methods)
+                found = check({x.name: x for x in named[name]} if name else self._methods)
             found.rank_layers()
             seconds = self.report.seconds
             seconds["verify"] = seconds.get("verify", 0) + time.perf_counter() - start
@@ -100,7 +104,9 @@ class Lowered:
         for warning in found.warnings(self.report):
             warnings.warn(warning, stacklevel=2)
         is_reused = found is self._verification
-        return [each for each in found.checks if not is_reused or name in (None, each.method)]
+        return [
+            each for each in found.checks if not is_reused or name in (None, method_of(each.method))
+        ]
 
     def evaluate(
         self, batches: Iterable[Any], metric: Metric | None = None, *, method: str | None = None
@@ -110,7 +116,7 @@ class Lowered:
         `batches` are as for calibration. One may be a pair of another method's name and its
         inputs, which is run for the state that it leaves. `metric(actual, expected)` is averaged.
         """
-        judged = choose_method(list(self._methods), method)
+        judged = choose_method(list(by_method(self._methods)), method)
         calls = named_calls(self._methods, batches, judged)
         with TORCH:
             found = evaluate(self._methods, self._load_repeatable(), calls, {judged: metric})
@@ -123,8 +129,11 @@ class Lowered:
         return not inputs and list(keywords) == ["calls"] and "calls" not in names
 
     def _request(self, name: str | None, arguments: tuple[Any, Any]) -> Request:
-        chosen = self._methods[choose_method(list(self._methods), name)]
-        return chosen, flatten_inputs(chosen.source, *arguments)
+        return choose(self._methods, name, *arguments)
+
+    def _require_no_buckets(self, what: str) -> None:
+        if any(name != method_of(name) for name in self._methods):
+            raise InputError(f"{what} holds one graph for each method, so it cannot have buckets")
 
     def _running_on(self, load: Callable[[], Executor]) -> "Lowered":
         """The same program, whose `run` and `verify` use another executor."""
@@ -143,6 +152,7 @@ class Lowered:
         """An `EdgeProgramManager` in which each delegate holds its partition's real subgraph."""
         from lowerdeck.pte import exir
 
+        self._require_no_buckets("an edge program")
         with TORCH:
             programs = {
                 name: m.pipeline.emit(m.plan, functools.partial(real_subgraph, m.plan.editor))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -40,6 +40,9 @@ class Options:
     calibration_method: CalibrationMethod = option("histogram", str, "histogram or minmax.")
     test_data: Iterable[Any] | None = option(
         None, list[Path], "More data, as for calibration, to judge the program on."
+    )
+    buckets: Mapping[str, Sequence[int]] | None = option(
+        None, list[str], "The only sizes of a Dim, each compiled, behind one method.", "DIM=16,64"
     )
     keep_on_host: Any = option(None, list[str], f"Not to delegate: {_SELECTOR}.")
     precision: Mapping[Any, str] | None = option(
@@ -86,6 +89,12 @@ class Options:
             raise InputError(f"verify must be True, False or a list of calls, not {self.verify!r}")
         if (most := self.max_detections) is not None and (type(most) is not int or most < 1):
             raise InputError(f"max_detections must be a whole number, 1 or more, not {most!r}")
+        for name, sizes in self.buckets.items() if isinstance(self.buckets, Mapping) else ():
+            is_list = isinstance(sizes, Collection) and all(type(n) is int and n > 0 for n in sizes)
+            if not (is_list and sizes):
+                raise InputError(f"buckets: {name} needs a list of sizes from 1 on, not {sizes!r}")
+        if not isinstance(self.buckets, Mapping | None):
+            raise InputError("buckets maps the name of each Dim to its sizes")
         if self.metric is None and self.min_metric is not None:
             raise InputError("min_metric needs a metric")
         if self.metric is not None and self.min_metric is None and self.test_data is None:

@@ -25,6 +25,9 @@ class Runner(ABC):
     def kernels(self) -> Collection[str]:
         """The kernels that this runner can link. Lowering for it keeps the host to these."""
 
+    def check_program(self, pte: Pte) -> None:  # noqa: B027
+        """Raise if a program that has only this runner's kernels still cannot be built."""
+
     def check_delegates(self, pte: Pte) -> None:  # noqa: B027
         """Raise `LoweringError` for a delegate that it cannot run. Lowering for it asks this."""
 

@@ -112,6 +112,10 @@ class Target(ABC):
     dynamic_shapes: ClassVar[bool] = True
     # Whether a cheap op between float neighbours is better left in float, if the target has float.
     keeps_cheap_ops_float: ClassVar[bool] = True
+    # Whether one delegate serves all sizes of `buckets`, which are in the graph's metadata.
+    enumerates_sizes: ClassVar[bool] = False
+    # The most steps of a recurrent layer that it gets as one graph. More are a loop on the host.
+    longest_unrolled: ClassVar[int] = 128
     # Whether it can be in one program with another target's delegate.
     mixes: ClassVar[bool] = True
     # Whether it runs on the host's own processor, so that a host op between its calls costs little.
@@ -121,6 +125,7 @@ class Target(ABC):
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
     # The options with which it stores once the weights that several methods have, if it needs any.
+    # Each that the user left at None is then set.
     options_to_share_weights: ClassVar[Mapping[str, Any]] = {}
 
     @property

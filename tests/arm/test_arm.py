@@ -209,7 +209,8 @@ def test_options_reach_vela(cli, tmp_path):
     broken.write_text(f"no section\n{ini}")
 
     def lower(*flags):
-        return cli("lower", "examples/demo.py:classifier", "-t", "ethos-u55", "--no-verify", *flags)
+        options = ("-t", "ethos-u55", "--no-verify", "--calibration=example", *flags)
+        return cli("lower", "examples/demo.py:classifier", *options)
 
     def cost(*flags):
         return json.loads(lower("--json", *flags)[1])["cost"]

@@ -177,7 +177,7 @@ def test_page(run_page):
 @needs_runner("mps2")
 def test_explain_counts_the_instructions_of_each_layer():
     model = nn.Sequential(nn.Linear(8, 64), nn.Flatten(), nn.Linear(128, 128), nn.Linear(128, 2))
-    request = Options(CortexMTarget(), runner=Mps2Runner())
-    lowered = request.lower(export(model, torch.randn(1, 2, 8)))
+    request = Options(CortexMTarget(), runner=Mps2Runner(), calibration="example")
+    lowered = lowerdeck.lower(export(model, torch.randn(1, 2, 8)), **request.as_arguments())
     counts = layer_costs(request, lowered)["costs"]["instructions"]
     assert sorted(counts, key=counts.get)[-2:] == ["linear", "linear_1"] and counts["linear_2"]

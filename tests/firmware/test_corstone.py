@@ -134,7 +134,14 @@ def test_other_mac_count_is_refused_unless_the_board_has_it(cli, tmp_path):
     torch.export.save(export(model, *inputs), tmp_path / "m.pt2")
     path, flags = tmp_path / "m.pte", ("--runner", "corstone-300", "--npu-macs", "256")
     status, _, err = cli(
-        "lower", tmp_path / "m.pt2", "-tethos-u55", "--macs=256", *flags, "-o", path
+        "lower",
+        tmp_path / "m.pt2",
+        "-tethos-u55",
+        "--macs=256",
+        "--calibration=example",
+        *flags,
+        "-o",
+        path,
     )
     assert status == 0, err
     assert "--npu-macs 256" in cli("runner", "build", path, *flags[:2])[2]

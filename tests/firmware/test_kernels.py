@@ -5,13 +5,13 @@ The programs come from ExecuTorch's own emitter, and each op is called as the ke
 
 import random
 
-import lowerdeck.exir  # noqa: F401  (registers the quantized ops)
 import pytest
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.utils import _pytree as pytree
 
+import lowerdeck.pte.exir  # noqa: F401  (registers the quantized ops)
 from lowerdeck import ExecutionError
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda

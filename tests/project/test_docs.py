@@ -13,6 +13,7 @@ GENERAL = [page for page in PAGES if page.parent.name not in ("backends", "suppo
 
 
 @pytest.mark.parametrize("page", GENERAL, ids=lambda page: page.name)
+@pytest.mark.defaults
 def test_examples_run(page, run_page):
     run_page(page)
 

@@ -60,6 +60,7 @@ def test_wheel_lowers_and_its_host_runner_reproduces_run(sources, tmp_path):
         "demo.py:classifier",
         "-t",
         "xnnpack-int8",
+        "--calibration=x.npy",
         "--keep-on-host",
         "linear",
         "-o",

@@ -82,8 +82,7 @@ def rsqrt(op: Op, out: Builder) -> None:
         return
     # That kernel gives NaN for zero, and the square root's does for infinity.
     require(not op.scheme.half, "XNNPACK's fp16 kernels give NaN at an end of its range")
-    x = guards.clamped(out, x, -math.inf, guards.LARGEST_SQUARE)
-    one, root = out.constant(op, torch.ones([])), out.unary("SquareRoot", x, like(x, x.shape))
+    one, root = out.constant(op, torch.ones([])), guards.square_root(op, out, x)
     out.add("Div", input1_id=one, input2_id=root, output_id=out.write(op))
 
 

@@ -42,6 +42,8 @@ class Job:
             raise InputError(f"{command} takes one method, and {self.model_name} has several")
         if any(isinstance(each.target, dict) for each in self.options):
             raise InputError(f"{command} takes one method, so its target needs no method's name")
+        if any(each.buckets for each in self.options):
+            raise InputError(f"{command} takes one size, so it has no --buckets")
         return self.model
 
 
@@ -84,6 +86,7 @@ def load_options(
     loaders: dict[str, Callable[[Any], Any]] = {
         "calibration": lambda paths: EXAMPLE if _means_example(paths) else read(paths),
         "test_data": read,
+        "buckets": lambda texts: dict(map(_parse_bucket, texts)),
         "precision": lambda texts: dict(map(_parse_precision, texts)),
         "metric": load_object,
         "fallback": lambda text: _target(text, settings),
@@ -154,6 +157,13 @@ def _parse_precision(text: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"--precision takes WHAT=PRECISION, such as head=float, not {text!r}")
     return selector, name
+
+
+def _parse_bucket(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.partition("=")
+    if not all(size.strip().isdecimal() for size in sizes.split(",")):
+        raise InputError(f"--buckets takes DIM=SIZE,SIZE, such as tokens=16,64, not {text!r}")
+    return name, list(map(int, sizes.split(",")))
 
 
 def _parse_constant(text: str) -> tuple[str, Any]:

@@ -31,6 +31,12 @@ def suite(
     wheel: Annotated[
         bool, typer.Option("--wheel", help="Add the operator tests of the executorch wheel.")
     ] = False,
+    opinfo: Annotated[
+        bool,
+        typer.Option(
+            "--opinfo", help="Run PyTorch's operator database in place of the built-in cases."
+        ),
+    ] = False,
     cases: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="Run these cases in place of the built-in ones."),
@@ -73,6 +79,7 @@ def suite(
             cases = [
                 *(cases or ()),
                 *[f"lowerdeck.suite.cases.fuzz:cases:{seed},{fuzz}"] * bool(fuzz),
+                *["lowerdeck.suite.cases.opinfo:cases"] * opinfo,
             ]
             given = {
                 "flow": flow or flow_names(backend),

@@ -117,7 +117,7 @@ def _choices(options: Options) -> dict[str, Any]:
         return getattr(value, "name", None) or getattr(value, "__name__", "given")
 
     plain, given = Options().as_arguments(), options.as_arguments() | {"target": None}
-    given["calibration"] = None if options.calibration is None else "given"
+    given |= {name: "given" for name in ("calibration", "test_data") if given[name] is not None}
     return {key: shown(value) for key, value in given.items() if value and value != plain[key]}
 
 

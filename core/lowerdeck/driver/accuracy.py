@@ -10,6 +10,7 @@ from lowerdeck.accuracy.judged import judged_values, returned_values
 from lowerdeck.driver.mending import Search
 from lowerdeck.driver.program import Program
 from lowerdeck.errors import AccuracyError, InputError
+from lowerdeck.ir.buckets import by_method, method_of
 from lowerdeck.pipeline.method import Methods
 from lowerdeck.report import Evaluation
 from lowerdeck.util.stopwatch import Stopwatch
@@ -54,7 +55,9 @@ def _hold_to_floor(
     report.evaluation = report.evaluation or found[0]
     if short := {x.method: why for x in (*tested, *found) if (why := floor.shortfall(x))}:
         search = Search(methods, program.options, stopwatch)
-        wider = search.widened(search.starts, list(short))
+        wider = search.widened(
+            search.starts, [x for x in methods if {x, method_of(x)} & set(short)]
+        )
         if any(x.decisions.precision != methods[n].decisions.precision for n, x in wider.items()):
             search.finish(search.tuned(wider) if report.recovery else wider)
         name, why = min(short.items())
@@ -90,7 +93,7 @@ def _useless(program: Program, checked: Verification, name: str, why: str) -> Ac
 
 def _without_picks(program: Program, found: Evaluation) -> Evaluation:
     """What `argmax` or `nms` picks is right or wholly wrong, so its decibels say little."""
-    final = program.methods[found.method].plan.editor
+    final = by_method(program.methods)[method_of(found.method)][0].plan.editor
     is_plain = set(judged_values(final)) <= set(returned_values(final))
     return found if is_plain else replace(found, quality_db=None)
 

@@ -2,24 +2,31 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import InputError
+from lowerdeck.execute.batches import choose_bucket
+from lowerdeck.execute.own_kernels import is_users_kernel
+from lowerdeck.formats.targets import Targets
+from lowerdeck.frontend.buckets import Bucketed, ResizedBatches
 from lowerdeck.frontend.export import export, module_of, restore_size_facts, with_first_state
 from lowerdeck.frontend.lowerable import check_lowerable
 from lowerdeck.frontend.preparation import working_copy
-from lowerdeck.frontend.selectors import Selection
+from lowerdeck.frontend.selectors import Selection, selected
 from lowerdeck.frontend.shared_state import hold_state, shared_slots
-from lowerdeck.frontend.target_choice import targets_by_method
+from lowerdeck.frontend.target_choice import sharing_weights, targets_by_method
+from lowerdeck.ir.buckets import Sizes, method_of
 from lowerdeck.ir.evaluate import private_copy
 from lowerdeck.ir.guards import Guards
 from lowerdeck.ir.signature import example_inputs, flatten_inputs, named_call, split_arguments
 from lowerdeck.ir.state import Slots
+from lowerdeck.ir.treatments import treat
 from lowerdeck.options import Options
 from lowerdeck.passes.lengths.bounds import MAX_DETECTIONS
 from lowerdeck.passes.managing.stages import StageRunner
@@ -30,6 +37,9 @@ from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.sequence import canonicalize
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
+from lowerdeck.runners import Runner
+from lowerdeck.target import Target
+from lowerdeck.util.replay import replayable
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.export_check import guards_against_one, require_state_in_buffers
 
@@ -44,14 +54,29 @@ def methods_of(
     targets = targets_by_method(list(models), options.target, options.fallback)
     selection = Selection(options, list(models.values()))
     selection.require_formats(targets.values())
-    sources, examples = {}, {}
+    sources, examples, sizes = {}, {}, dict[str, list[Sizes]]()
     with stopwatch.stage("export"):
-        for name, each in models.items():
-            sources[name] = export(each, inputs.get(name), keywords.get(name), shapes.get(name))
-            examples[name] = _example(sources[name], inputs.get(name), keywords.get(name))
-            static = (target.name for target in targets[name] if not target.dynamic_shapes)
-            check_lowerable(sources[name], next(static, None))
-            restore_size_facts(sources[name])
+        requests = {
+            n: (x, inputs.get(n), keywords.get(n), shapes.get(n)) for n, x in models.items()
+        }
+        for name, source, sizes[name] in _exported(requests, options.buckets or {}, targets):
+            own = (None, None) if sizes[name] else (inputs.get(name), keywords.get(name))
+            sources[name], examples[name] = source, _example(source, *own)
+            static = (each.name for each in targets[method_of(name)] if not each.dynamic_shapes)
+            check_lowerable(source, next(static, None))
+            restore_size_facts(source)
+    if any(sizes.values()) or (len(models) > 1 and _share_weights(sources.values())):
+        targets = {name: sharing_weights(each) for name, each in targets.items()}
+    targets = {name: targets[method_of(name)] for name in sources}
+    if any(sizes.values()):
+        batches = {
+            name: each if isinstance(each, str | Tensor) else replayable(each)
+            for name, each in batches.items()
+        }
+        batches = {
+            n: ResizedBatches.of(batches.get(method_of(n)), x, sizes[n]) for n, x in sources.items()
+        }
+        calls = calls and [(choose_bucket(sources, name, batch), batch) for name, batch in calls]
     programs = {name: working_copy(each, options.passes, stages) for name, each in sources.items()}
     slots = shared_slots(programs)
     selection.require_matches(programs.values())
@@ -60,6 +85,10 @@ def methods_of(
         program.graph_module.meta[MAX_DETECTIONS] = options.max_detections
         hold_state(program, slots[name])
         selection.apply(program)
+        if name != method_of(name) and not targets[name].main.shares_processor:
+            # Each size's delegates hold their own weights, and the host holds a table once.
+            for node in selected(program, "aten.embedding"):
+                treat(node, keep_on_host=True)
         return program
 
     def prepare(name: str, stages: StageRunner) -> ExportedProgram:
@@ -68,8 +97,7 @@ def methods_of(
     modules = {name: module_of(each) for name, each in sources.items()}
     for name, program in programs.items():
         sources[name] = with_first_state(sources[name], treated(name, program))
-    main, runner = next(iter(targets.values())).main, options.chosen_runner
-    host = Host(main.host_kernels(runner.kernels() if runner else None), main.check_on_host)
+    host = _host_of(next(iter(targets.values())).main, options.chosen_runner)
     sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
     methods, decisions = {}, Decisions(precision=selection.single_ops)
     for name, program in programs.items():
@@ -91,6 +119,40 @@ def methods_of(
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(source, example, pipeline, again, guards, module, slots[name])
     return methods
+
+
+def _host_of(target: Target, runner: Runner | None) -> Host:
+    if runner is None:
+        return Host(target.host_kernels(None), target.check_on_host, takes_own_kernels=True)
+    own = filter(is_users_kernel, runner.kernels())
+    return Host({*target.host_kernels(runner.kernels()), *own}, target.check_on_host)
+
+
+def _exported(
+    requests: Mapping[str, tuple[Any, ...]],
+    buckets: Mapping[str, Any],
+    targets: Mapping[str, Targets],
+) -> Iterator[tuple[str, ExportedProgram, list[Sizes]]]:
+    """Each method, or each of its buckets, with the sizes that it is for if they are listed."""
+    unused = set(buckets)
+    for name, request in requests.items():
+        bucketed = Bucketed(*request, buckets) if buckets else None  # type: ignore[call-arg]
+        if not (bucketed and bucketed.listed):
+            yield name, export(*request), []
+            continue
+        unused -= bucketed.listed.keys()
+        is_one = all(each.enumerates_sizes for each in targets[name])
+        yield from bucketed.all_sizes(name) if is_one else bucketed.each_size(name)
+    if unused:
+        raise InputError(
+            f"buckets: dynamic_shapes has no Dim called {min(unused)}. In a saved program, name "
+            "an axis as INPUT.AXIS"
+        )
+
+
+def _share_weights(programs: Iterable[ExportedProgram]) -> bool:
+    held = [{x.data_ptr() for x in each.state_dict.values() if x.ndim > 1} for each in programs]
+    return sum(map(len, held)) > len(set().union(*held))
 
 
 def _calls_in_order(data: Any, model: Any) -> list[tuple[str, Any]] | None:

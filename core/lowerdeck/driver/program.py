@@ -2,12 +2,12 @@
 
 import functools
 
-from lowerdeck import registry
 from lowerdeck.driver.summary import delegates_by_target, summarize
-from lowerdeck.errors import MissingExecutor, UnsupportedError
+from lowerdeck.errors import UnsupportedError
 from lowerdeck.execute import loading
 from lowerdeck.execute.data_files import left_out_of
-from lowerdeck.execute.stock import Executor, stock_kernels
+from lowerdeck.execute.own_kernels import needs_pytorch
+from lowerdeck.execute.stock import Executor
 from lowerdeck.ir.draws import has_draws
 from lowerdeck.options import Options
 from lowerdeck.pipeline.linking import as_linked
@@ -17,9 +17,6 @@ from lowerdeck.pte.emitter import Emitted, emit_program
 from lowerdeck.runners import Runner
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
-
-# The namespaces of ExecuTorch's own kernels. Any other is a backend's or the user's.
-_STOCK_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed")
 
 
 class Program:
@@ -67,6 +64,8 @@ class Program:
                     f"{next(ops, 'the program')} needs {kernel}, which "
                     f"{first.targets.main.name}'s host lacks"
                 )
+        if runner:
+            runner.check_program(Pte(self.buffer))
 
     def emit(self, pins_draws: bool = False) -> Emitted:
         with TORCH:
@@ -90,9 +89,6 @@ class Program:
         return self.emit(pins_draws=True).to_bytes()
 
     def _load(self, buffer: bytes, weights: bytes | None) -> Executor:
-        known = {*_STOCK_NAMESPACES, *(name for b in registry.backends() for name in b.loaders)}
-        for kernel in self.report.kernels:
-            if kernel.partition("::")[0] not in known and kernel not in stock_kernels():
-                raise MissingExecutor(f"the runtime here has no kernel {kernel}")
         needs = [delegate.backend_id for delegate in self.delegates]
+        needs += filter(needs_pytorch, self.report.kernels)
         return loading.load(buffer, needs, self.artifacts, weights)

@@ -15,6 +15,7 @@ from lowerdeck.errors import (
     UnsupportedError,
 )
 from lowerdeck.formats import placement
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
 from lowerdeck.ir.nodes import dtype_of, is_tensor, tensor_inputs
 from lowerdeck.ir.origin import origin_of
@@ -96,7 +97,7 @@ def _first_failure(program: Program) -> tuple[LoweredMethod, ExecutionError] | N
         return None
     for name, method in program.methods.items():
         try:
-            executor.run(name, method.as_stored(method.trial_inputs))
+            executor.run(method_of(name), method.as_stored(method.trial_inputs))
         except ExecutionError as error:
             model = Evaluator(method.source)
             model.around_model = as_refusal
@@ -114,6 +115,8 @@ def _blame_host_op(method: LoweredMethod) -> None:
     wanted = {source for node in suspects for source in tensor_inputs(node)}
     values = isolation.reference_values(method.plan, method.trial_inputs, wanted)
     for node in suspects:
+        if not all(source in values for source in tensor_inputs(node)):
+            continue
         try:
             isolation.run_host_op(method, node, values)
         except Refusal:

@@ -9,10 +9,13 @@ from torch.fx import Node
 from lowerdeck.driver.report_warnings import warnings_about
 from lowerdeck.formats import placement
 from lowerdeck.ir import ops
+from lowerdeck.ir.buckets import by_method
+from lowerdeck.ir.guards import tests_of
 from lowerdeck.ir.nodes import op_name
 from lowerdeck.ir.opsets import LAYERS, MOVEMENT
 from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.program import is_text, results, user_inputs, user_outputs, written_inputs
+from lowerdeck.ir.regions import OPENERS
 from lowerdeck.ir.treatments import treatment_of
 from lowerdeck.pipeline.decisions import Fault
 from lowerdeck.pipeline.method import LoweredMethod
@@ -44,7 +47,8 @@ def summarize(
     executors = dict.fromkeys(target.executor for target, _ in costs)
     plans = {name: method.plan for name, method in methods.items()}
     warned = [each for method in methods.values() for each in warnings_about(method)]
-    computing = [plan for plan in emitted.execution_plan if plan.name in methods]
+    named = by_method(methods)
+    computing = [plan for plan in emitted.execution_plan if plan.name in named]
     arenas = [
         sizes for plan in emitted.execution_plan if (sizes := plan.non_const_buffer_sizes[1:])
     ]
@@ -63,14 +67,16 @@ def summarize(
         pass_seconds=stopwatch.pass_seconds,
         cost={key: value for _, cost in reversed(costs) for key, value in cost.items()},
         on_fallback=[f for name, plan in plans.items() for f in _on_fallback(name, plan)],
-        methods=[_interface(methods[plan.name], plan) for plan in computing],
+        methods=[_interface(named[plan.name], plan) for plan in computing],
         warnings=list(dict.fromkeys(warned)),
         recovery=[step for m in methods.values() for step in m.decisions.recovery],
         repairs=[repair for method in methods.values() for repair in repairs_of(method)],
     )
 
 
-def _interface(method: LoweredMethod, emitted: Any) -> Method:
+def _interface(buckets: list[LoweredMethod], emitted: Any) -> Method:
+    method = buckets[-1]
+
     def ports(names: list[str], indices: list[int]) -> list[Port]:
         values = (describe_value(emitted.values[index].val) for index in indices)
         return [_port(name, value) for name, value in zip(names, values, strict=True)]
@@ -85,6 +91,7 @@ def _interface(method: LoweredMethod, emitted: Any) -> Method:
     for port, name in zip(outputs, written, strict=False):
         port.writes = name
     guards = dict.fromkeys([*method.guards.ranges, *method.guards.conditions])
+    guards |= {" or ".join(tests_of([x.source for x in buckets])): None} if buckets[1:] else {}
     main, spare = method.pipeline.targets.main, method.pipeline.targets.fallback
     return Method(
         emitted.name, inputs, outputs, list(guards), main.name, spare.name if spare else None
@@ -110,7 +117,8 @@ def delegates_by_target(
         of = method.pipeline.targets.of
         return [delegate for part, delegate in method.plan.compiled() if of(part.scheme) == target]
 
-    return [(each, [own(each, method) for method in methods.values()]) for each in targets]
+    named = by_method(methods).values()
+    return [(x, [[d for each in sizes for d in own(x, each)] for sizes in named]) for x in targets]
 
 
 def _partitions(method: LoweredMethod) -> list[PartitionSummary]:
@@ -150,7 +158,7 @@ def host_reasons(plan: Plan) -> dict[Origin, str]:
         if (
             isinstance(step, Node)
             and placement.is_op(step)
-            and step.target not in (*placement.CONVERSIONS, ops.PIXELS)
+            and step.target not in (*placement.CONVERSIONS, ops.PIXELS, *OPENERS)
         ):
             pieces.setdefault(origin_of(step), []).append(step)
     # Data movement is often on the host only because the piece that computes is.

@@ -1,5 +1,6 @@
 """Turns data, as a DataLoader or a file has it, into calls that a model takes."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx import Node
 
 from lowerdeck.errors import InputError
 from lowerdeck.execute.input_names import bind, named_values
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_size
 from lowerdeck.ir.signature import flatten_inputs, size_range, split_arguments
@@ -30,6 +32,23 @@ def calls_in(program: ExportedProgram, batch: Any) -> Iterator[list[Any]]:
     else:
         for call in cut(values, nodes) if len(values) == len(nodes) else [values]:
             yield flatten_inputs(program, call, {})
+
+
+def choose_bucket(programs: Mapping[str, ExportedProgram], method: str, batch: Any) -> str:
+    """The name of the one of a method's programs that is for this batch's sizes."""
+    names = [name for name in programs if method in (name, method_of(name))]
+    for name in names:
+        with contextlib.suppress(InputError):
+            if len(names) == 1 or len(list(calls_in(programs[name], batch))) == 1:
+                return name
+    for name in reversed(names):
+        with contextlib.suppress(InputError):
+            list(calls_in(programs[name], batch))
+            return name
+    shapes = [list(x.shape) for _, x in named_values(batch) if isinstance(x, Tensor)]
+    raise InputError(
+        f"inputs of sizes {', '.join(map(str, shapes))} fit none of {', '.join(names)}"
+    )
 
 
 def inputs_among(content: Any, names: Sequence[str], in_file: bool = False) -> list[Any]:

@@ -1,36 +1,38 @@
 """Runs a .pte whose delegates the Python runtime lacks.
 
-The saved program is cut at each delegate call. The stock runtime runs the instructions in between,
-as methods of their own, and the delegate's backend serves the call. Delegates that the stock
-runtime has, such as a fallback target's, stay among those instructions.
+The saved program is cut at each delegate call, and at the jumps around one. The stock runtime runs
+the instructions in between, as methods of their own, and the delegate's backend serves the call.
+Delegates that the stock runtime has, such as a fallback target's, stay among those instructions.
 """
 
 import copy
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lowerdeck.errors import ExecutionError
+from lowerdeck.execute.own_kernels import in_pytorch, needs_pytorch
 from lowerdeck.execute.stock import StockExecutor, stock_delegates
 from lowerdeck.pte import (
     Pte,
     TensorInfo,
     describe_value,
-    is_built_in,
     kernel_name,
     offset_of,
     schema,
 )
-from lowerdeck.pte.container import DTYPES, write_pte
+from lowerdeck.pte.container import DTYPES, SCALAR_TYPES, write_pte
 
 _VIEW = "executorch_prim::et_view.default"
 _WRITE_ROW = "executorch_prim::et_copy_index.tensor"
 _ALIGNMENT = 64
 _STATE_ARENA = 2
+_NUMBERS = {schema.Int: torch.int64, schema.Bool: torch.bool, schema.Double: torch.float64}
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,8 @@ class Server:
     run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
-@dataclass
-class _Stage:
-    run: Callable[[list[Any]], Sequence[Any]]
-    reads: list[int]
-    writes: list[int]
+# Does its part on a method's values, by their indices. It gives the next stage's position, if any.
+_Stage = Callable[[dict[int, Any]], int | None]
 
 
 class HybridExecutor:
@@ -87,23 +86,23 @@ class HybridExecutor:
         self._host = StockExecutor(data, stateless=True)
 
     def run(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        plan, (setup, *stages) = self._pte.plans[method], self._stages[method]
+        plan, (setup, stages) = self._pte.plans[method], self._stages[method]
         if method not in self._values:
-            self._values[method] = dict(zip(setup.writes, setup.run([]), strict=True))
+            setup(self._values.setdefault(method, {}))
         values, shared = self._values[method], self._in_arena[method]
         for offset, index in shared.items():
             own = values[index]
             first = own if plan.values[index].val.data_buffer_idx else torch.zeros_like(own)
             values[index] = self._arena.get(offset, first).reshape(own.shape)
         values.update(zip(plan.inputs, inputs, strict=True))
-        for stage in stages:
-            results = stage.run([values[index] for index in stage.reads])
-            values.update(zip(stage.writes, results, strict=True))
+        position: int | None = 0
+        while position is not None:
+            position = stages[position](values)
         self._arena.update((offset, values[index]) for offset, index in shared.items())
         return [values[index] for index in plan.outputs]
 
-    def _split(self, plan: Any) -> list[_Stage]:
-        """The first stage gives the buffers' initial values, and is run once."""
+    def _split(self, plan: Any) -> tuple[_Stage, dict[int, _Stage]]:
+        """A stage that gives the buffers' first values, and the others by their positions."""
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
         servers = {
             id(c): self._server(plan, c)
@@ -111,58 +110,117 @@ class HybridExecutor:
             if isinstance(c, schema.DelegateCall)
             and plan.delegates[c.delegate_index].id in self._backends
         }
+        for at, call in enumerate(calls):
+            if (name := _name(plan, call)) and needs_pytorch(name):
+                # Like a delegate's, its arguments then end with its outputs, each given once.
+                calls[at] = dataclasses.replace(call, args=call.args[:-1])
+                servers[id(calls[at])] = Server(*in_pytorch(name))
         written = {c.args[0] for c in calls if _name(plan, c).endswith("_")} - set(plan.inputs)
         state = sorted({*written, *self._in_arena[plan.name].values()})
         calls = _with_explicit_views(plan, calls, servers, state)
         _separate_memory(plan)
-        touched = [_tensors(plan, _arguments(call)) for call in calls]
-        last_use = {index: at for at, indices in enumerate(touched) for index in indices}
-        # No method can take a size as an input, so each segment works the earlier ones out again.
-        sizes = [at for at, call in enumerate(calls) if _computes_size(plan, call)]
-        lasting = [*state, *plan.outputs, *(index for at in sizes for index in touched[at])]
-        last_use.update(dict.fromkeys(lasting, len(calls)))
+        plan.operators.append(schema.Operator("aten::_local_scalar_dense", ""))
+        results = (index for index in map(_result, calls) if index is not None)
+        numbers = {index for index in results if type(plan.values[index].val) in _NUMBERS}
+        touched = [
+            {*_tensors(plan, x := _arguments(c)), *_numbers(plan, x, numbers)} for c in calls
+        ]
+        last_use = _last_uses(calls, touched) | dict.fromkeys([*state, *plan.outputs], len(calls))
+        driven = _driven(calls, {at for at, call in enumerate(calls) if id(call) in servers})
+        landings = (getattr(calls[at], "destination_instruction", 0) for at in driven)
+        starts = sorted({0, len(calls), *driven, *(at + 1 for at in driven), *landings})
+        stacks = {call.args[0] for call in calls if _name(plan, call) == _WRITE_ROW}
+        stages, known = dict[int, _Stage](), {*plan.inputs, *state}
+        for start, end in itertools.pairwise(starts):
+            seen, call = set[int]().union(*touched[start:end]), calls[start]
+            own = {index for index in seen if index in numbers or not _is_fixed(plan, index)}
+            if start not in driven:
+                body = [_retargeted(each, (-start).__add__) for each in calls[start:end]]
+                live = {index for index in own if last_use[index] >= end}
+                stages[start] = self._segment(plan, body, own & (known | stacks), live, end)
+                known |= live
+            elif id(call) in servers:
+                stages[start] = self._served(plan, call, servers[id(call)], end)
+                known |= own
+            else:
+                stages[start] = self._jump(plan, call, end, is_known=bool(own))
+        fixed = {index for index in plan.outputs if index not in known}
+        stages[len(calls)] = self._segment(plan, [], (), fixed, None)
+        return self._segment(plan, [], (), state, None), stages
 
-        stages, known, start = [self._segment(plan, [], [], state)], {*plan.inputs, *state}, 0
-        for end in [*(at for at, call in enumerate(calls) if id(call) in servers), len(calls)]:
-            earlier = [at for at in sizes if at < start]
-            seen = {index for at in [*earlier, *range(start, end)] for index in touched[at]}
-            handed = calls[end].args if end < len(calls) else plan.outputs
-            fixed = {index for index in handed if index not in known and _is_fixed(plan, index)}
-            live = {
-                index for index in seen if last_use[index] >= end and not _is_fixed(plan, index)
-            }
-            body = [calls[at] for at in earlier]
-            body += [_retargeted(call, (len(earlier) - start).__add__) for call in calls[start:end]]
-            stages.append(self._segment(plan, body, sorted(seen & known), sorted(live | fixed)))
-            known |= live
-            if end < len(calls):
-                server = servers[id(calls[end])]
-                stages.append(
-                    _Stage(
-                        _contiguous(server),
-                        handed[: server.input_count],
-                        handed[server.input_count :],
-                    )
-                )
-                known |= set(stages[-1].writes)
-            start = end + 1
-        return stages
+    def _served(self, plan: Any, call: Any, server: Server, then: int) -> _Stage:
+        reads, writes = (
+            call.args[: server.input_count],
+            _tensors(plan, call.args[server.input_count :]),
+        )
+        fixed = {index for index in _tensors(plan, reads) if _is_fixed(plan, index)}
+        constants = self._segment(plan, [], (), fixed, None)
 
-    def _segment(self, plan: Any, calls: list[Any], reads: list[int], writes: list[int]) -> _Stage:
+        def read(values: dict[int, Any], index: int) -> Any:
+            value = plan.values[index].val if index >= 0 else schema.Null()
+            if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
+                return [read(values, item) for item in value.items]
+            return values[index] if index in values else describe_value(value)
+
+        def run(values: dict[int, Any]) -> int:
+            constants(values)
+            for index, x in zip(writes, server.run([read(values, i) for i in reads]), strict=True):
+                values[index] = x.clone(memory_format=torch.contiguous_format)
+            return then
+
+        return run
+
+    def _jump(self, plan: Any, call: Any, otherwise: int, is_known: bool) -> _Stage:
+        test = call.cond_value_index
+        constant = self._segment(plan, [], (), [test] * (not is_known), None)
+
+        def run(values: dict[int, Any]) -> int:
+            constant(values)
+            return otherwise if values[test] else call.destination_instruction
+
+        return run
+
+    def _segment(
+        self, plan: Any, calls: list[Any], reads: Iterable[int], writes: Iterable[int], then: Any
+    ) -> _Stage:
+        """Some instructions as a method. That takes a number only as a tensor."""
+        reads, writes, name = sorted(reads), sorted(writes), f"segment_{len(self._segments)}"
+        if not writes:
+            return lambda values: then
+        inputs, unpacking = list(reads), list[Any]()
+        for at, index in enumerate(reads):
+            if kind := _NUMBERS.get(type(plan.values[index].val)):
+                inputs[at] = _new_scalar(plan, kind)
+                unpacking.append(schema.KernelCall(len(plan.operators) - 1, [inputs[at], index]))
+        calls = [*unpacking, *(_retargeted(call, len(unpacking).__add__) for call in calls)]
         # The runtime sets up every delegate that a method lists, so each lists only its own.
-        delegates, calls = list[Any](), list(calls)
+        delegates = list[Any]()
         for at, call in enumerate(calls):
             if isinstance(call, schema.DelegateCall):
                 calls[at] = dataclasses.replace(call, delegate_index=len(delegates))
                 delegates.append(plan.delegates[call.delegate_index])
-        name, instructions = f"segment_{len(self._segments)}", list(map(schema.Instruction, calls))
+        instructions = list(map(schema.Instruction, calls))
         chain = dataclasses.replace(plan.chains[0], instructions=instructions, stacktrace=None)
         self._segments.append(
             dataclasses.replace(
-                plan, name=name, inputs=reads, outputs=writes, chains=[chain], delegates=delegates
+                plan, name=name, inputs=inputs, outputs=writes, chains=[chain], delegates=delegates
             )
         )
-        return _Stage(lambda inputs: self._host.run(name, inputs) if writes else [], reads, writes)
+
+        def given(values: dict[int, Any], index: int, holder: int) -> Any:
+            like = describe_value(plan.values[holder].val)
+            if index not in values:  # Only a branch that was not taken writes it before.
+                return torch.zeros(like.shape, dtype=like.dtype)
+            return (
+                values[index] if index == holder else torch.tensor(values[index], dtype=like.dtype)
+            )
+
+        def run(values: dict[int, Any]) -> Any:
+            arguments = [given(values, *pair) for pair in zip(reads, inputs, strict=True)]
+            values.update(zip(writes, self._host.run(name, arguments), strict=True))
+            return then
+
+        return run
 
     def _server(self, plan: Any, call: Any) -> Server:
         site = DelegateSite.of(self._pte, plan, call)
@@ -179,10 +237,50 @@ def _in_state_arena(pte: Pte, plan: Any) -> dict[int, int]:
     return found
 
 
-def _contiguous(server: Server) -> Callable[[list[Any]], list[Any]]:
-    return lambda inputs: [
-        x.clone(memory_format=torch.contiguous_format) for x in server.run(inputs)
-    ]
+def _driven(calls: Sequence[Any], served: set[int]) -> set[int]:
+    """The positions of the served calls, and of the jumps that no one segment can hold."""
+    jumps = {at: c.destination_instruction for at, c in enumerate(calls) if _is_jump(c)}
+    found, count = set(served), -1
+    while len(found) > count:
+        count, edges = len(found), {*found, *(at + 1 for at in found)}
+        edges |= {jumps[at] for at in found - served}
+        for at, to in jumps.items():
+            if any(min(at, to) < edge < max(at + 1, to) for edge in edges):
+                found.add(at)
+    return found
+
+
+def _last_uses(calls: Sequence[Any], touched: Sequence[set[int]]) -> dict[int, int]:
+    """What a loop reads from before, and the stacks that it fills, last for all of its rounds."""
+    last = {index: at for at, indices in enumerate(touched) for index in indices}
+    for end, call in enumerate(calls):
+        if _is_jump(call) and (start := call.destination_instruction) <= end:
+            for index in set[int]().union(*touched[:start]) & set[int]().union(*touched[start:end]):
+                last[index] = max(last[index], end + 1)
+    return last
+
+
+def _is_jump(call: Any) -> bool:
+    return isinstance(call, schema.JumpFalseCall)
+
+
+def _result(call: Any) -> int | None:
+    return None if _is_jump(call) else next(reversed(_arguments(call)), None)
+
+
+def _numbers(plan: Any, indices: Sequence[int], computed: Container[Any]) -> list[int]:
+    values = ((index, plan.values[index].val) for index in indices)
+    flat = (i for at, v in values for i in (v.items if isinstance(v, schema.IntList) else [at]))
+    return [index for index in flat if index in computed]
+
+
+def _new_scalar(plan: Any, dtype: torch.dtype) -> int:
+    sizes = plan.non_const_buffer_sizes
+    tensor = schema.Tensor(scalar_type=SCALAR_TYPES[dtype], sizes=[], dim_order=b"")
+    tensor.allocation_info = schema.AllocationDetails(1, sizes[1] % 2**32, sizes[1] >> 32)
+    sizes[1] += _ALIGNMENT
+    plan.values.append(schema.EValue(tensor))
+    return len(plan.values) - 1
 
 
 def _is_fixed(plan: Any, index: int) -> bool:
@@ -212,10 +310,6 @@ def _tensors(plan: Any, indices: Sequence[int]) -> list[int]:
 
 def _name(plan: Any, call: Any) -> str:
     return kernel_name(plan.operators[call.op_index]) if isinstance(call, schema.KernelCall) else ""
-
-
-def _computes_size(plan: Any, call: Any) -> bool:
-    return is_built_in(_name(plan, call)) and "::et_" not in _name(plan, call)
 
 
 def _retargeted(call: Any, change: Callable[..., int]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from lowerdeck import registry
 from lowerdeck.errors import MissingExecutor
 from lowerdeck.execute import stock
+from lowerdeck.execute.hybrid import HybridExecutor
 from lowerdeck.pte import Pte, weights_file
 from lowerdeck.pte.registered import load_llm_kernels
 from lowerdeck.util import files
@@ -23,10 +24,13 @@ def load(
     """A backend's loader takes a `Pte` and the artifacts. Without one, the stock runtime does.
 
     `needs` is `Pte.needs`, which a caller that has just emitted the program knows without reading.
+    It may also name the user's own kernels, which PyTorch is to run.
     """
     if "llama" in needs:
         load_llm_kernels()
         needs = [name for name in needs if name != "llama"]
+    own = [name for name in needs if "::" in name]
+    needs = [name for name in needs if name not in own]
     for backend in registry.backends():
         for delegate in set(needs) & set(backend.loaders):
             if missing := backend.missing:
@@ -36,6 +40,9 @@ def load(
             return _OneAtATime(pkgutil.resolve_name(backend.loaders[delegate])(whole, artifacts))
     if unknown := sorted(set(needs) - set(stock.stock_delegates())):
         raise MissingExecutor(f"nothing installed can run {unknown[0]}")
+    if own:
+        whole = Pte(pte) if weights is None else weights_file.joined(Pte(pte), weights)
+        return _OneAtATime(HybridExecutor(whole, {}))
     return stock.StockExecutor(pte, weights)
 
 

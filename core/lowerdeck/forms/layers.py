@@ -48,15 +48,16 @@ def convolution(
 
     def convolve(x: Tensor) -> Tensor:
         args = (x, weight, fixed_bias, *options, transposed, extra, groups)
-        if transposed or not is_static(x.shape):
-            return emit(aten.convolution.default, *args)
+        # PyTorch's own inference would ask which of its CPU kernels a dynamic size gets.
+        axes = zip(x.shape[2:], weight.shape[2:], *options, extra, strict=True)
         sizes = [
-            (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1
-            for size, kernel, step, pad, gap in zip(
-                x.shape[2:], weight.shape[2:], *options, strict=True
-            )
+            (size - 1) * step - 2 * pad + gap * (kernel - 1) + more + 1
+            if transposed
+            else (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1
+            for size, kernel, step, pad, gap, more in axes
         ]
-        result = TensorType((x.shape[0], weight.shape[0], *sizes), x.dtype)
+        channels = weight.shape[1] * groups if transposed else weight.shape[0]
+        result = TensorType((x.shape[0], channels, *sizes), x.dtype)
         return emit_typed(result, aten.convolution.default, *args)
 
     y = batched(convolve, x, spatial)

@@ -12,7 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lowerdeck.errors import Refusal, require
 from lowerdeck.forms.elementwise import cast, promoted
 from lowerdeck.forms.table import FORMS, form, form_each
+from lowerdeck.ir import regions
 from lowerdeck.ir.lengths import from_data
+from lowerdeck.ir.loops import open_branch, open_loop
 from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.shapes import Shape, TensorType, is_static, same_shape, same_size, settled
 from lowerdeck.ir.tracer import emit, emit_typed, is_constant, result_of
@@ -265,6 +267,11 @@ def without_autocast(
     return body(*args)
 
 
+@form(aten._linalg_check_errors.default)
 @form(aten._assert_tensor_metadata.default, aten._assert_async.default, aten._assert_async.msg)
 def dropped_assertion(*args: Any, **kwargs: Any) -> None:
     """ExecuTorch has no kernels for these, and drops them too."""
+
+
+form(regions.branch)(open_branch)
+form(regions.loop)(open_loop)

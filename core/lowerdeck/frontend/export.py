@@ -19,6 +19,8 @@ from torch.utils import _pytree as pytree
 from lowerdeck import constants
 from lowerdeck.errors import InputError
 from lowerdeck.frontend.checkpoints import use_affine_weights, with_plain_tensors
+from lowerdeck.frontend.dims import export_over_ranges
+from lowerdeck.frontend.fake_quantize import with_fixed_scales
 from lowerdeck.ir.eager import Snapshot
 from lowerdeck.ir.guards import dynamic_sizes
 from lowerdeck.ir.nodes import shape_of
@@ -31,6 +33,7 @@ from lowerdeck.ir.stand_ins import exportable
 _DEBUGGING_HINT = re.compile(r"(For (more|extended|C\+\+) |The error above occurred).*")
 _MOST_LINES, _LONGEST_LINE = 10, 400
 _modules: "weakref.WeakKeyDictionary[ExportedProgram, Snapshot]" = weakref.WeakKeyDictionary()
+_shapes: "weakref.WeakKeyDictionary[ExportedProgram, Any]" = weakref.WeakKeyDictionary()
 
 
 def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -46,26 +49,38 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
         raise InputError(
             f"the model must be an nn.Module or an ExportedProgram, not {type(model).__name__}"
         )
-    if inputs is None and keywords is None:
-        raise InputError("a module needs example inputs")
-    args, kwargs = split_arguments(() if inputs is None else inputs)
-    kwargs |= dict(keywords or {})
+    args, kwargs = arguments_of(inputs, keywords)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     # Export would take one tensor given twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _own_copy, (args, kwargs))
+    model = with_fixed_scales(model)
     snapshot = Snapshot(model)
     with _watched(snapshot), exportable(), warnings.catch_warnings():
         # Whether such an attribute matters is found out by calling the model.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         use_affine_weights(model)
         try:
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+            program = export_over_ranges(model, args, kwargs, dynamic_shapes)
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"the model does not export: {_explanation(error)}") from error
     program = with_plain_tensors(program)
-    _modules[program] = snapshot
+    _modules[program], _shapes[program] = snapshot, dynamic_shapes
     return program
+
+
+def arguments_of(inputs: Any, keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if inputs is None and keywords is None:
+        raise InputError("a module needs example inputs")
+    args, kwargs = split_arguments(() if inputs is None else inputs)
+    return args, kwargs | dict(keywords or {})
+
+
+def shapes_of(program: ExportedProgram) -> Any:
+    """Its `dynamic_shapes`, if `export` here made the program."""
+    return _shapes.get(program)
 
 
 def require_distinct_examples(program: ExportedProgram) -> None:

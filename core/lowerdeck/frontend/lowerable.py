@@ -31,12 +31,14 @@ def check_lowerable(program: ExportedProgram, static_target: str | None) -> None
             raise InputError(
                 f"the model is in training mode, as {origin_of(node)} shows: {TRAINING_ADVICE}"
             )
+        if is_tensor(node) and node.meta["val"].dtype is torch.complex32:
+            raise InputError(f"{origin_of(node)} gives complex32, which the runtime cannot compute")
     for node in filter(is_tensor, user_inputs(program)):
         for dim, size in enumerate(shape_of(node)):
             if static_target and not isinstance(settled(size), int):
                 raise InputError(
                     f"{static_target} takes no dynamic shapes, and dimension {dim} of input "
-                    f"{node.name} is dynamic: export the model with fixed sizes"
+                    f"{node.name} is dynamic: list its sizes with buckets, or give it one size"
                 )
             if isinstance(size, torch.SymInt) and size_range(size)[1] == int_oo:
                 raise InputError(

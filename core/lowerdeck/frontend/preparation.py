@@ -11,6 +11,7 @@ from lowerdeck.ir.origin import record_origins
 from lowerdeck.ir.program import copy_program, placeholders
 from lowerdeck.ir.shapes import fake_mode_of
 from lowerdeck.ir.stand_ins import exportable
+from lowerdeck.passes.canonical.control_flow import inline_control_flow
 from lowerdeck.passes.canonical.mutation import remove_mutation
 from lowerdeck.passes.managing.adapter import holding, name_of
 from lowerdeck.passes.managing.manager import OwnPass, Pass, PassRunner
@@ -24,8 +25,9 @@ def working_copy(
     program = copy_program(source)
     theirs = [OwnPass(name_of(each), functools.partial(_run_users_pass, each)) for each in passes]
     ours = OwnPass("remove_mutation", remove_mutation)
+    flat = OwnPass("inline_control_flow", inline_control_flow)
     with exportable():  # Removing mutation may trace the program again.
-        (runner or StageRunner()).run("canonicalize", [ours, *theirs], program)
+        (runner or StageRunner()).run("canonicalize", [ours, *theirs, flat], program)
     record_origins(program.graph)
     return program
 

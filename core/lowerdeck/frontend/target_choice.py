@@ -1,6 +1,8 @@
 """Turns the `target` and `fallback` arguments into each method's targets."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lowerdeck import registry
@@ -26,6 +28,20 @@ def targets_by_method(methods: Sequence[str], target: Any, fallback: Any) -> dic
             raise InputError(f"{each.main.name} cannot be its own fallback")
     _require_mixable([target for each in found.values() for target in each])
     return found
+
+
+def sharing_weights(targets: Targets) -> Targets:
+    """With the options that store weights once, as far as the user has left those open."""
+
+    def sharing(target: Target) -> Target:
+        for name, value in target.options_to_share_weights.items():
+            with contextlib.suppress(InputError):  # The user's other options may rule it out.
+                target = (
+                    replace(target, **{name: value}) if getattr(target, name) is None else target
+                )
+        return target
+
+    return Targets(*map(sharing, targets))
 
 
 def _by_method(methods: Sequence[str], given: Any, option: str) -> dict[str, Target]:

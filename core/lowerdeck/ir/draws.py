@@ -5,6 +5,7 @@ PyTorch, both are run with their draws *pinned* to one fixed sequence.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -162,9 +163,15 @@ class _Pinned(TorchDispatchMode):
         if op is torch.ops.higher_order.cond:
             with self:
                 return args[1 if args[0] else 2](*args[3])
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            args = [functools.partial(self._within, x) if callable(x) else x for x in args]
         if op not in DRAWS:
             return op(*args, **kwargs or {})
         with self:
             args, kwargs = spell_out(op, args, kwargs or {})
             drawn = DRAWS[op](*args, **kwargs)
         return args[0].copy_(drawn) if op._schema.is_mutable else drawn
+
+    def _within(self, body: Callable[..., Any], *operands: Any) -> Any:
+        with self:
+            return body(*operands)

@@ -14,11 +14,12 @@ from lowerdeck import constants
 from lowerdeck.ir.nodes import aten, dtype_of, leaves, map_nested, shape_of
 from lowerdeck.ir.origin import key_of, origin_of
 from lowerdeck.ir.program import inputs_with_specs, sync_signature
+from lowerdeck.ir.regions import REGION
 from lowerdeck.ir.shapes import Shape, TensorType, fake_mode_of, is_static, make_val
 from lowerdeck.ir.sizes import size_node
 from lowerdeck.ir.type_memo import TypeMemo
 
-INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack", "custom")
+INHERITED = ("stack_trace", "nn_module_stack", "torch_fn", "source_fn_stack", "custom", REGION)
 
 
 class Editor:

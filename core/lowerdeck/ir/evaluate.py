@@ -14,6 +14,7 @@ from lowerdeck.errors import first_line
 from lowerdeck.ir.draws import pinning
 from lowerdeck.ir.nodes import leaves, map_nested
 from lowerdeck.ir.program import user_outputs
+from lowerdeck.ir.regions import CLOSERS, Region, Regions, end_loop, has_regions
 from lowerdeck.ir.state import Sharing
 
 Visitor = Callable[[Node, Any], None]
@@ -50,6 +51,12 @@ class Evaluator(Interpreter):
         self.around_draws = pinning(program)
         self.overrides: Mapping[Node, Callable[..., Any]] = {}  # in place of these nodes' ops
         self.inputs_after: list[Any] = []  # the last call's inputs, with what it wrote to them
+        # Whether it also runs what the data skips, so that each op gets some values.
+        self.runs_skipped: Callable[[Node], bool] = lambda opener: False
+        self._is_guessing = False
+        self.regions = Regions(self.graph) if has_regions(self.graph) else None
+        if self.regions:
+            self.user_to_last_uses = self.regions.last_uses()
         self._in_place = any(map(_writes_in_place, program.graph.nodes))
         if self._in_place:
             self._state = map_nested(private_copy, self._state)
@@ -78,6 +85,61 @@ class Evaluator(Interpreter):
             {s: self._state[name] for name, s in slots if name in self._state}
         )
         return map_nested(private_copy, user_outputs(self._program, values))
+
+    def run(self, *flat: Any, **options: Any) -> Any:
+        if self.regions is None:
+            return super().run(*flat, **options)
+        self.env, self.args_iter = {}, iter(flat)
+        self.run_region(self.regions.top)
+        return self.env[self.graph.output_node()]
+
+    def run_region(self, region: Region) -> None:
+        for node in region.nodes:
+            self.env[node] = self.close(node) if node.target in CLOSERS else self.run_node(node)
+            for spent in self.user_to_last_uses.get(node, ()):
+                self.env.pop(spent, None)
+
+    def close(self, closer: Node) -> list[Any]:
+        """Runs a condition or a loop, and gives its results."""
+        assert self.regions is not None
+        inner = self.regions.closed_by(closer)
+        if closer.target is end_loop:
+            return self._loop(*inner)
+        for region in inner:
+            test, taken_if, operands, _ = self._read(region.opener.args)  # type: ignore[union-attr]
+            if bool(test) == taken_if:
+                found = self._enter(region, operands)
+            else:
+                self._guess(region, operands)
+        return found
+
+    def _loop(self, region: Region) -> list[Any]:
+        test, carried, rows, fixed = self._read(region.opener.args)  # type: ignore[union-attr]
+        kept: list[list[Any]] = []
+        if not (rows or test):
+            self._guess(region, [*carried, *fixed])
+        while len(kept) < len(rows[0]) if rows else test and not (self._is_guessing and kept):
+            found = self._enter(region, [*carried, *(x[len(kept)] for x in rows), *fixed])
+            test = rows or found.pop(0)
+            carried = found[: len(carried)]
+            kept.append(found[len(carried) :])
+        return [*carried, *map(torch.stack, zip(*kept, strict=True))]
+
+    def _enter(self, region: Region, operands: list[Any]) -> list[Any]:
+        self.env[region.opener] = [True, *operands]  # type: ignore[index]
+        self.run_region(region)
+        return self._read(region.results)
+
+    def _guess(self, region: Region, operands: list[Any]) -> None:
+        """The test may be there to keep these operands out, so nothing here has to end or work."""
+        if region.opener and self.runs_skipped(region.opener):
+            was_guessing, self._is_guessing = self._is_guessing, True
+            with contextlib.suppress(IndexError, RuntimeError):
+                self._enter(region, operands)
+            self._is_guessing = was_guessing
+
+    def _read(self, arguments: Any) -> Any:
+        return map_nested(lambda x: self.env[x] if isinstance(x, Node) else x, arguments)
 
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)

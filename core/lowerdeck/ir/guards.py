@@ -43,6 +43,22 @@ class Guards:
             raise InputError(f"the model was exported only for inputs where {broken}")
 
 
+def tests_of(buckets: Sequence[ExportedProgram]) -> list[str]:
+    """For each of a method's programs, the guard that tells its sizes from the others'."""
+    inputs = [list(filter(is_tensor, user_inputs(each))) for each in buckets]
+    shapes = [[tuple(map(settled, shape_of(node))) for node in nodes] for nodes in inputs]
+    varies = [len(set(map(str, column))) > 1 for column in zip(*shapes, strict=True)]
+    return [
+        " and ".join(
+            f"{node.name}.shape[{dim}] == {size}"
+            for node, shape, is_tested in zip(nodes, own, varies, strict=True)
+            for dim, size in enumerate(shape if is_tested else ())
+            if isinstance(size, int)
+        )
+        for nodes, own in zip(inputs, shapes, strict=True)
+    ]
+
+
 def _holds(condition: str, names: dict[str, Any]) -> bool:
     try:
         # The text is PyTorch's own or ours, and PyTorch runs its guards in the same way.

@@ -69,3 +69,11 @@ def name_as_before(fresh: set[sympy.Symbol], result: Any, before: Any) -> None:
                 expr = sympy.sympify(known) if isinstance(known, int) else known.node.expr
                 environment: Any = size.node.shape_env
                 environment._set_replacement(size.node.expr, expr, "lowerdeck")
+
+
+def new_length(environment: Any, least: int, most: int) -> torch.SymInt:
+    """A size that the data decides, within these bounds."""
+    with new_symbols(environment):
+        length = environment.create_unbacked_symint()
+    environment._constrain_range(length.node.expr, least, most)
+    return length

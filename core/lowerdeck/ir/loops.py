@@ -1,64 +1,68 @@
-"""Loops for rewrites, whose graph would otherwise grow with the data. They run on the host."""
+"""Conditions and loops for rewrites and passes. Each function is traced once, as a region."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
 
-from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.program import flat_program
-from lowerdeck.ir.shapes import TensorType, make_val, type_of
-from lowerdeck.ir.tracer import Function, Traced, Tracer, current_tracer
+from lowerdeck.ir import regions
+from lowerdeck.ir.shapes import TensorType, type_of
+from lowerdeck.ir.tracer import Traced, current_tracer
+
+Step = Callable[..., Sequence[Tensor]]
+TOKEN = TensorType((), torch.bool)
+
+
+def open_branch(test: Any, taken_if: bool, operands: Sequence[Any], is_skipped: bool) -> list[Any]:
+    """The token, and the operands as the branch has them. Constants stay constants."""
+    passed = [x for x in operands if isinstance(x, Traced)]
+    arguments, types = (test, taken_if, passed, is_skipped), [TOKEN, *map(type_of, passed)]
+    token, *inside = current_tracer().record(regions.branch, arguments, {}, types)
+    return [token, *_in_place_of(operands, inside)]
+
+
+def open_loop(test: Any, first: Sequence[Tensor], rows: Sequence[Tensor], fixed: Any) -> list[Any]:
+    """The token, the carried values, one of each of the rows, and the fixed values."""
+    passed = [x for x in fixed if isinstance(x, Traced)]
+    each = [TensorType(type_of(x).shape[1:], x.dtype) for x in rows]
+    types = [TOKEN, *map(type_of, first), *each, *map(type_of, passed)]
+    inside = current_tracer().record(regions.loop, (test, [*first], [*rows], passed), {}, types)
+    count = len(inside) - len(passed)
+    return [*inside[:count], *_in_place_of(fixed, inside[count:])]
+
+
+def only_if(test: Any, work: Step, instead: Step, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The results of `work`, where it is needed. Both functions take the operands."""
+    arguments: list[Any] = []
+    for taken_if, function in ((True, work), (False, instead)):
+        token, *inside = open_branch(test, taken_if, operands, True)
+        arguments += [token, list(function(*inside))]
+    return current_tracer().record(regions.merge, arguments, {}, list(map(type_of, arguments[1])))
 
 
 def while_loop(
-    test: Function, step: Function, state: Sequence[Tensor], fixed: Sequence[Tensor]
+    test: Callable[..., Tensor], step: Step, state: Sequence[Tensor], fixed: Sequence[Tensor]
 ) -> list[Tensor]:
     """Both functions take the state and then the fixed tensors. `step` gives the next state."""
-    types = list(map(type_of, (*state, *fixed)))
-    arguments = (_body(test, types), _body(step, types), tuple(state), tuple(fixed))
-    loop = torch.ops.higher_order.while_loop
-    return current_tracer().record(loop, arguments, {}, types[: len(state)])
+    token, *inside = open_loop(test(*state, *fixed), state, [], fixed)
+    following = list(step(*inside))
+    arguments: Any = (token, test(*following, *inside[len(state) :]), following, [])
+    return current_tracer().record(regions.end_loop, arguments, {}, list(map(type_of, state)))
 
 
-def scan(
-    step: Function, state: Sequence[Tensor], rows: Tensor, fixed: Sequence[Tensor]
-) -> list[Tensor]:
-    """`step` takes the state, one row and the fixed tensors, and gives the next state.
+def scan(step: Step, state: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    """`step` takes the state and one row, and gives the next state.
 
     Returns the last state, and then the state's first tensor as it was after each row.
     """
-
-    def step_and_keep(*operands: Tensor) -> list[Tensor]:
-        following = step(*operands)
-        return [*following, following[0].clone()]
-
-    carried = list(map(type_of, state))
-    row = TensorType(tuple(rows.shape[1:]), rows.dtype)
-    body = _body(step_and_keep, [*carried, row, *map(type_of, fixed)])
-    kept = TensorType((rows.shape[0], *state[0].shape), state[0].dtype)
-    arguments = (body, list(state), [rows], tuple(fixed))
-    return current_tracer().record(torch.ops.higher_order.scan, arguments, {}, [*carried, kept])
+    token, *inside = open_loop(None, state, [rows], [])
+    following = list(step(*inside))
+    types = [*map(type_of, state), TensorType((rows.shape[0], *state[0].shape), state[0].dtype)]
+    arguments = (token, None, following, following[:1])
+    return current_tracer().record(regions.end_loop, arguments, {}, types)
 
 
-def _body(function: Function, types: Sequence[TensorType]) -> Node:
-    """The function as a graph of its own. It can use no tensor but its arguments."""
-    outer, graph = current_tracer(), Graph()
-    inputs = [graph.placeholder(f"operand_{position}") for position in range(len(types))]
-    for node, kind in zip(inputs, types, strict=True):
-        node.meta["val"] = make_val(outer.editor.fake_mode, kind)
-    output = graph.output(())
-    editor = Editor(flat_program(outer.editor.program, graph), like=outer.editor)
-    with graph.inserting_before(output), Tracer(editor, {}).recording(outer.like):
-        result: Any = function(*map(Traced, inputs))
-    assert not editor.constants
-    output.args = (result.node if isinstance(result, Traced) else tuple(x.node for x in result),)
-
-    root, own = outer.editor.program.graph_module, outer.editor.graph
-    name = next(n for i in range(len(root._modules) + 1) if not hasattr(root, n := f"loop_{i}"))
-    root.add_module(name, GraphModule(torch.nn.Module(), graph))
-    # Before every op, where undoing a rewrite does not have to step over it.
-    with own.inserting_before(next(node for node in own.nodes if node.op != "placeholder")):
-        return own.get_attr(name)
+def _in_place_of(operands: Sequence[Any], traced: Sequence[Tensor]) -> list[Any]:
+    inside = iter(traced)
+    return [next(inside) if isinstance(x, Traced) else x for x in operands]

@@ -42,7 +42,7 @@ class Origin:
     def source(self) -> str:
         """The innermost line that the user wrote, or else the innermost line."""
         frames = _FRAME.findall(self.stack_trace)
-        own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+        own = [frame for frame in frames if not frame[0].startswith((*LIBRARIES, "<eval"))]
         return ":".join((own or frames)[-1]) if frames else "unknown"
 
     def __str__(self) -> str:

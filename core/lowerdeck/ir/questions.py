@@ -10,7 +10,8 @@ from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
 
 from lowerdeck.ir.guards import Guards, dynamic_sizes
 from lowerdeck.ir.nodes import is_tensor, shape_of
@@ -18,7 +19,8 @@ from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.shapes import example_size
 from lowerdeck.ir.stand_ins import answering
 
-_MOST_SIZES = 5000
+_MOST_SIZES = 100_000
+_FUNCTIONS = dict(SYMPY_INTERP)
 
 
 class SizeQuestions:
@@ -51,19 +53,20 @@ class SizeQuestions:
         bounds = [self._environment.var_to_range[symbol] for symbol in symbols]
         if math.prod(each.upper - each.lower + 1 for each in bounds) > _MOST_SIZES:
             return None
-        answers = set()
+        # Python's own integers are a hundred times quicker than sympy's.
+        code = compile(PythonPrinter().doprint(question), "<question>", "eval")
+        answers, names = set(), list(map(str, symbols))
         for sizes in itertools.product(*(range(each.lower, each.upper + 1) for each in bounds)):
-            values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True))
             try:
-                answer = question.xreplace(values)
+                answer = eval(code, _FUNCTIONS, dict(zip(names, sizes, strict=True)))
             except ZeroDivisionError:
                 # A tensor is empty at this size, where no stride or split matters.
                 continue
-            if answer not in answers and self._is_allowed(values):
+            if answer not in answers and self._is_allowed(dict(zip(symbols, sizes, strict=True))):
                 answers.add(answer)
             if len(answers) > 1:
                 return None
-        return next(iter(answers), None)
+        return sympy.sympify(answers.pop()) if answers else None
 
     @functools.cached_property
     def _sizes(self) -> list[tuple[int, int | None, Any]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes import shape_prop
 from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 
@@ -40,7 +41,28 @@ def exportable() -> Iterator[None]:
         # Export fails deep inside a packed sequence, with an error that does not name it.
         stack.enter_context(_replaced(rnn, "_packed_sequence_init", _refuse_packing))
         stack.enter_context(_one_nms_for_all_classes())
+        stack.enter_context(_layouts_unguarded())
         yield
+
+
+@contextlib.contextmanager
+def _layouts_unguarded() -> Iterator[None]:
+    """PyTorch would guard on sizes only to choose a CPU kernel, or to note a layout."""
+    choose, ask = "_select_conv_backend", "is_contiguous_for_memory_format_or_false"
+    with (
+        _replaced(torch._C, choose, _without_guards(getattr(torch._C, choose))),
+        _replaced(shape_prop, ask, _without_guards(getattr(shape_prop, ask))),
+    ):
+        yield
+
+
+def _without_guards(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        environment = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        with environment.suppress_guards() if environment else contextlib.nullcontext():
+            return function(x, *args, **kwargs)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -51,6 +73,7 @@ def answering(environment: ShapeEnv, evaluate: Callable[..., Any]) -> Iterator[N
         _replaced(environment, "evaluate_expr", evaluate),
         # It would print a traceback for each open question, which is only a refusal to us.
         _replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        _layouts_unguarded(),
     ):
         yield
 

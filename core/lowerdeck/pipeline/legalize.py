@@ -1,5 +1,6 @@
 """Places every op: on the target as it is, on the target in pieces, or on the host."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -19,10 +20,11 @@ from lowerdeck.forms import FORMS
 from lowerdeck.ir import marks
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import bounds_of, lengths_around
-from lowerdeck.ir.nodes import is_composite, is_size, tensor_inputs
+from lowerdeck.ir.nodes import is_composite, is_size, is_tensor, rank_of, tensor_inputs
 from lowerdeck.ir.ops import AS_STORED, plain_op
 from lowerdeck.ir.opsets import HEAVY, MOVEMENT, RECURRENT
 from lowerdeck.ir.origin import Origin, origin_of
+from lowerdeck.ir.regions import MARKERS
 from lowerdeck.ir.tracer import Tracer, between, from_pytorch
 from lowerdeck.ir.treatments import treat, treatment_of
 from lowerdeck.passes.layout.lone_movement import islands
@@ -31,13 +33,14 @@ from lowerdeck.pipeline.decisions import Exclusions
 from lowerdeck.pipeline.host.faults import faults_of
 from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.rewrites import Rewrite
+from lowerdeck.rewrites.custom import own_definition
 from lowerdeck.rules import Op
 from lowerdeck.target import Target
 
 _Trail = tuple[tuple[Rewrite, Any], ...]
 _MAX_DEPTH = 8
 KEPT_REASON = "keep_on_host asks for it"
-_EXACT_REASON = "it counts, draws or turns a large angle in floats, which needs fp32"
+_EXACT_REASON = "it needs fp32, to count, draw, solve, turn a large angle or decide a jump"
 
 
 class Legalizer:
@@ -134,6 +137,9 @@ class Legalizer:
 
     def _place(self, node: Node, trail: _Trail, on_host: str | None = None) -> None:
         """With `on_host`, the node is to stay on the host for that reason."""
+        if node.target in MARKERS:
+            placement.put_on_host(node, "the host makes the jumps, around the ops of its body")
+            return
         if "not_canonical" in node.meta and _has_size_for_a_tensor(node):
             # Only its form makes a tensor of the size, and no rule or kernel can do without.
             raise Refusal(node.meta["not_canonical"])
@@ -169,7 +175,8 @@ class Legalizer:
             def place(piece: Node, deeper: _Trail = deeper, cheap: str | None = cheap) -> None:
                 self._place(piece, deeper, on_host if piece.target in HEAVY else cheap)
 
-            failure = self._rewrite(node, rewrite, place)
+            with marks.marked(node, marks.EXACT) if rewrite.exact else contextlib.nullcontext():
+                failure = self._rewrite(node, rewrite, place)
             if failure is None:
                 if not trail:
                     self._gather_on_host(_pieces_after(mark, origin), reason)
@@ -247,7 +254,7 @@ class Legalizer:
     def _rewrites(self, node: Node, trail: _Trail, target: Target) -> Iterator[Rewrite]:
         op = node.target
         if len(trail) < _MAX_DEPTH:
-            candidates = [*target.rewrites.of(op), *_torch_decompositions(op)]
+            candidates = [*target.rewrites.of(op), *_torch_decompositions(op), *own_definition(op)]
             yield from (rewrite for rewrite in candidates if (rewrite, op) not in trail)
 
     def _rewrite(
@@ -260,6 +267,11 @@ class Legalizer:
             if isinstance(result, list | tuple):
                 used = {user.args[1] for user in node.users}
                 require(used <= set(range(len(result))), "the rewrite lacks an output")
+                ranks = ((result[user.args[1]], user) for user in filter(is_tensor, node.users))  # type: ignore[index]
+                require(
+                    all(is_tensor(x) and rank_of(x) == rank_of(user) for x, user in ranks),
+                    "the rewrite gives another output",
+                )
                 result = [item if index in used else None for index, item in enumerate(result)]
         except Refusal as refusal:
             self._tracer.undo(mark, node)

@@ -1,5 +1,6 @@
 """One method of a lowered program, with what it takes to run it and to lower it again."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,16 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from lowerdeck.errors import Revise
+from lowerdeck.errors import InputError, Revise
 from lowerdeck.execute.stock import Executor
 from lowerdeck.frontend.shared_state import hold_state
 from lowerdeck.ir import ops
+from lowerdeck.ir.buckets import by_method, method_of
 from lowerdeck.ir.eager import Eager, Snapshot
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.guards import Guards
+from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.origin import Origin
 from lowerdeck.ir.program import (
     copy_program,
@@ -26,17 +29,18 @@ from lowerdeck.ir.program import (
     user_outputs,
     written_inputs,
 )
-from lowerdeck.ir.signature import zero_inputs
+from lowerdeck.ir.signature import flatten_inputs, zero_inputs
 from lowerdeck.ir.state import Slots
 from lowerdeck.passes.canonical.float_types import HALVES, compute_in_fp32, has_other_floats
 from lowerdeck.passes.canonical.mutation import remove_mutation
 from lowerdeck.passes.managing.checks import Numerics
+from lowerdeck.passes.managing.dialects import graph_modules
 from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.pipeline.decisions import Decisions
 from lowerdeck.pipeline.plan import Plan
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.sequence import foreign_floats
-from lowerdeck.pte import kernel_of
+from lowerdeck.pte import choose_method, kernel_of
 from lowerdeck.quantize.pt2e import without_rounding
 
 
@@ -101,8 +105,11 @@ class LoweredMethod:
         """The model's own graph, marked with the handles that the emitted calls carry."""
         program = self.prepare(StageRunner())
         for node in program.graph.nodes:
-            if origin := node.meta.pop("origin", None):
+            if origin := node.meta.get("origin"):
                 node.meta["debug_handle"] = origin.handle
+        for module in graph_modules(nest_regions(program).graph_module):
+            for node in module.graph.nodes:
+                node.meta.pop("origin", None)
         return program
 
     def op_that_needs(self, kernel: str) -> Origin | None:
@@ -131,7 +138,7 @@ class LoweredMethod:
     def run(self, executor: Executor, inputs: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
         """The model's outputs, and the new values of the inputs that it writes to, by position."""
         final = self.plan.editor.program
-        values = iter(executor.run(self.pipeline.method, self.as_stored(inputs)))
+        values = iter(executor.run(method_of(self.name), self.as_stored(inputs)))
         # The runtime returns those new values first.
         written = {position: next(values) for position in written_inputs(final)}
         outputs = [
@@ -146,3 +153,19 @@ class LoweredMethod:
 
 
 Methods = Mapping[str, LoweredMethod]
+
+
+def choose(
+    methods: Methods, name: str | None, args: Any, kwargs: Any
+) -> tuple[LoweredMethod, list[Any]]:
+    """The method of that name, or its bucket for these arguments, and the flat inputs."""
+    name = name if name in methods else choose_method(list(by_method(methods)), name)
+    own = [each for key, each in methods.items() if name in (key, method_of(key))]
+    for method in own[:-1]:
+        with contextlib.suppress(InputError):
+            return method, flatten_inputs(method.source, args, kwargs)
+    try:
+        return own[-1], flatten_inputs(own[-1].source, args, kwargs)
+    except InputError as error:
+        others = f", or else fit {' or '.join(each.name for each in own[:-1])}"
+        raise InputError(f"{error}{others * (len(own) > 1)}") from None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch.fx import Node
 
@@ -11,6 +11,7 @@ from lowerdeck.formats.targets import Targets
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, is_size, is_tensor
+from lowerdeck.ir.regions import CLOSERS, Regions, has_regions
 from lowerdeck.rules import Op, value_of
 from lowerdeck.target import Partition
 from lowerdeck.util.bisection import first_failing
@@ -20,11 +21,30 @@ Step = Node | Partition
 
 def schedule(editor: Editor, targets: Targets, method: str) -> list[Step]:
     """The host's nodes and the partitions, in an order in which they can run."""
+    regions = Regions(editor.graph) if has_regions(editor.graph) else None
+    reads = (lambda node: _through_rows(regions.reads(node))) if regions else operands
+
+    def in_order(nodes: Iterable[Node]) -> Iterator[Step]:
+        for step in _grouped(editor, targets, method, nodes, reads):
+            if regions and isinstance(step, Node) and step.target in CLOSERS:
+                for region in regions.closed_by(step):
+                    yield region.opener  # type: ignore[misc]
+                    yield from in_order(region.nodes)
+            yield step
+
+    return list(in_order(regions.top.nodes if regions else editor.graph.nodes))
+
+
+def _grouped(
+    editor: Editor,
+    targets: Targets,
+    method: str,
+    nodes: Iterable[Node],
+    reads: Callable[[Node], Iterable[Node]],
+) -> list[Step]:
     steps: list[Step] = []
-    nodes = (n for n in editor.graph.nodes if n.op == "call_function")
-    for place, members in by_place(
-        (n for n in nodes if n.target not in placement.ATTACHED), _place, operands
-    ):
+    nodes = (n for n in nodes if n.op == "call_function" and n.target not in placement.ATTACHED)
+    for place, members in by_place(nodes, _place, reads):
         heads = [node for node in members if place and placement.is_op(node)]
         if reason := heads and targets.of(placement.scheme_of(heads[0])).not_worth_delegating(
             heads
@@ -63,7 +83,11 @@ def by_place(
 
 def operands(node: Node) -> list[Node]:
     """What a node reads, looking through a dynamic quantize, which is a part of its reader."""
-    return [arg(s) if s.target is ops.FAKE_QUANTIZE_ROWS else s for s in node.all_input_nodes]
+    return _through_rows(node.all_input_nodes)
+
+
+def _through_rows(sources: Iterable[Node]) -> list[Node]:
+    return [arg(s) if s.target is ops.FAKE_QUANTIZE_ROWS else s for s in sources]
 
 
 def make_partition(

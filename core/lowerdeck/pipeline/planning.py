@@ -6,19 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
 
 from lowerdeck.formats.targets import Targets
 from lowerdeck.frontend.selectors import selected
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import EXACT, mark
-from lowerdeck.ir.nodes import leaves
-from lowerdeck.ir.origin import record_origins
-from lowerdeck.ir.program import copy_program, flat_program
+from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.treatments import suggest_precision, treat
-from lowerdeck.passes.attention.fusion import take_attention_apart
 from lowerdeck.passes.canonical.first_rows import split_first_rows
-from lowerdeck.passes.canonical.forms import to_canonical_form
 from lowerdeck.passes.managing.manager import OwnPass
 from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.pipeline.compiling import compile_partition
@@ -30,7 +25,7 @@ from lowerdeck.pipeline.partition import schedule, with_barrier
 from lowerdeck.pipeline.plan import Plan
 from lowerdeck.pipeline.sequence import canonicalize, placing
 from lowerdeck.pte import calls, notes
-from lowerdeck.quantize.boundary import Boundary, integer_boundary
+from lowerdeck.quantize.boundary import integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.tuning import Tuning
 from lowerdeck.target import Partition
@@ -136,30 +131,11 @@ class Pipeline:
     def emit(
         self, plan: Plan, describe: Describe | None = None, pins_draws: bool = False
     ) -> ExportedProgram:
-        lower_body = functools.partial(self._lower_body, pins_draws)
-        emitter = Emitter(plan.editor, plan.boundary, lower_body, pins_draws=pins_draws)
+        emitter = Emitter(plan.editor, plan.boundary, pins_draws)
         program = emitter.build(plan.steps, plan.delegates, describe)
         program.graph_module.meta[calls.LACKS_COPY] = "aten::copy_" not in self.host
         program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
         return program
-
-    def _lower_body(self, pins_draws: bool, body: GraphModule) -> ExportedProgram:
-        """The body of a control-flow op runs wholly on the host."""
-        graph = Graph()
-        graph.output(tuple(leaves(graph.graph_copy(body.graph, {}))))
-        program = flat_program(self.canonical, graph, root=body)
-        record_origins(graph)
-        for node in graph.nodes:
-            if "origin" in node.meta:
-                treat(node, keep_on_host=True)
-        editor = Editor(program)
-        to_canonical_form(editor)
-        take_attention_apart(editor)
-        Legalizer(editor, Targets(self.targets.main), self.host, {}).run()
-        editor.finish()
-        lower_body = functools.partial(self._lower_body, pins_draws)
-        emitter = Emitter(editor, Boundary(), lower_body, in_body=True, pins_draws=pins_draws)
-        return emitter.build(schedule(editor, self.targets, self.method), {})
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from lowerdeck.formats.schemes import FP32
 from lowerdeck.formats.targets import Targets
@@ -13,10 +14,12 @@ from lowerdeck.passes.attention.fusion import ATTENTION, take_attention_apart, u
 from lowerdeck.passes.canonical.batch_norm import fold_into_weights
 from lowerdeck.passes.canonical.cleanup import merge_duplicates
 from lowerdeck.passes.canonical.exactness import mark_exact, mark_exact_angles
+from lowerdeck.passes.canonical.experts import split_experts
 from lowerdeck.passes.canonical.float_types import compute_in_fp32, has_other_floats
 from lowerdeck.passes.canonical.forms import to_canonical_form
 from lowerdeck.passes.canonical.mutation import drop_unread_state
 from lowerdeck.passes.canonical.pixels import take_pixels_as_integers
+from lowerdeck.passes.canonical.recurrences import loop_recurrences
 from lowerdeck.passes.canonical.splitting import split_sliced_layers
 from lowerdeck.passes.layout.permutes import cancel_across_reshapes
 from lowerdeck.passes.lengths.bounds import bound_lengths
@@ -59,10 +62,13 @@ def canonicalize(
         and host.works_on_caches
         and OwnPass("use_cache_kernels", use_cache_kernels),
         not target.rules.get(ATTENTION) and OwnPass("take_attention_apart", take_attention_apart),
+        host.takes_new_ops and OwnPass("loop_recurrences", lambda e: _loop_recurrences(e, target)),
         OwnPass("split_complex_values", lambda e: split_complex_values(e, _widest(target))),
         OwnPass("mark_energies", lambda e: mark_energies(e.graph, FP32 in target.named_schemes)),
         OwnPass("mark_exact", lambda editor: mark_exact(editor, not target.integer_io)),
         OwnPass("fuse_batch_norm", fold_into_weights),
+        host.takes_new_ops
+        and OwnPass("split_experts", lambda e: split_experts(e, target.shares_processor)),
         takes_bytes
         and host.takes_new_ops
         and OwnPass("take_pixels_as_integers", take_pixels_as_integers),
@@ -114,3 +120,11 @@ def _widest(target: Target) -> str | None:
         return None
     widest = max(target.named_schemes, key=lambda scheme: scheme.width)
     return widest.name if widest.activations and widest != target.schemes[0] else "float"
+
+
+def _loop_recurrences(editor: Editor, target: Target) -> None:
+    def precision(node: Node) -> str | None:
+        best = target.schemes_for(node)[0]
+        return None if best == target.schemes[0] else best.name
+
+    loop_recurrences(editor, target.longest_unrolled, precision)

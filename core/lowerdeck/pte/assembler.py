@@ -148,6 +148,14 @@ class Assembler:
             self.call("executorch_prim::et_view.default", base, sizes, ref)
         return ref
 
+    def alias(self, base: Any, like: Any) -> Any:
+        """A dynamic input, as a tensor of the shape of `like` if that is fixed."""
+        if not (
+            self.is_tensor(base) and self._values[base].shape_dynamism and is_static(like.shape)
+        ):
+            return base
+        return self.tensor(like, self._planned[base], list(self._values[base].dim_order))
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Ref) and isinstance(self._values[value], schema.Tensor)
 
@@ -165,7 +173,9 @@ class Assembler:
         self.call(kernel, *operands, result := self.variable())
         return result
 
-    def size(self, tensor: Ref, dim: int) -> Ref:
+    def size(self, tensor: Ref, dim: int) -> Any:
+        if not (value := self._values[tensor]).shape_dynamism:
+            return value.sizes[dim]
         return self.compute("aten::sym_size.int", tensor, dim)
 
     def copy(self, source: Any, destination: Ref) -> None:
@@ -241,7 +251,7 @@ def _describe(like: Any, order: Sequence[int] = ()) -> Any:
         raise LoweringError(f"a .pte cannot hold a tensor of {dtype}", "emit")
     tensor = schema.Tensor(
         scalar_type=SCALAR_TYPES[dtype],
-        sizes=list(map(_upper_bound, shape)),
+        sizes=list(map(upper_bound, shape)),
         dim_order=bytes(order or range(len(shape))),
         shape_dynamism=0 if is_static(shape) else _DYNAMIC,
     )
@@ -253,7 +263,7 @@ def _bytes_of(tensor: Any) -> int:
     return math.prod(tensor.sizes) * DTYPES[tensor.scalar_type].itemsize
 
 
-def _upper_bound(size: Any) -> int:
+def upper_bound(size: Any) -> int:
     """Where PyTorch finds none, the example's size stands in, and the runtime refuses more."""
     most = bounds_of(size)[1]
     return example_size(size) if most is None else most

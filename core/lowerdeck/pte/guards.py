@@ -27,8 +27,11 @@ class GuardWriter:
         self._size = functools.cache(code.size)
 
     def write(self, guard: str) -> None:
+        self._require(self.holds(guard))
+
+    def holds(self, guard: str) -> Any:
         self._guard = guard
-        self._require(self._value(ast.parse(guard, mode="eval").body))
+        return self._value(ast.parse(guard, mode="eval").body)
 
     def _require(self, holds: Any) -> None:
         self._code.compute(_CHECK, holds, True, self._guard)

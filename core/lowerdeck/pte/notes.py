@@ -10,6 +10,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import InputError
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.nodes import is_tensor
 from lowerdeck.ir.program import user_inputs
 from lowerdeck.pte.container import PteFile
@@ -24,6 +25,7 @@ EXTERNAL_KEYS = "lowerdeck.external_keys"
 
 def about(programs: Mapping[str, ExportedProgram]) -> dict[str, bytes]:
     """The notes for a program with these methods."""
+    programs = {method_of(name): each for name, each in programs.items()}
     names = {k: [n.name for n in user_inputs(p) if is_tensor(n)] for k, p in programs.items()}
     grids = {k: p.graph_module.meta.get(INTEGER_IO) for k, p in programs.items()}
     found = {

@@ -21,7 +21,8 @@ from lowerdeck.ir.draws import has_draws
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator, private_copy
 from lowerdeck.ir.nodes import arg, aten
-from lowerdeck.ir.origin import key_of
+from lowerdeck.ir.origin import key_of, origin_of
+from lowerdeck.ir.regions import branch
 from lowerdeck.ir.state import Sharing
 from lowerdeck.options import EXAMPLE, CalibrationMethod
 from lowerdeck.quantize.histogram import Histogram
@@ -194,12 +195,30 @@ class Calibration:
                 f'more real inputs as calibration, or calibration="{EXAMPLE}" to see only sizes '
                 "and cycles"
             )
-        if fresh:
-            run = Evaluator(
-                editor.program, lambda n, value: fresh[n].observe(value) if n in fresh else None
-            )
-            (self._feed or self._feed_all)(run, editor)
+        if fresh and (unreached := self._observe(editor, fresh, _only_saves_work)):
+            # A branch that the data never takes gets its ranges from what it would have been given.
+            unreached = self._observe(editor, unreached, lambda opener: True)
+            for node in unreached:
+                raise InputError(
+                    f"no calibration sample reaches {origin_of(node)}: add some that do"
+                )
         return found
+
+    def _observe(
+        self, editor: Editor, wanted: dict[Node, Statistics], runs_skipped: Callable[[Node], bool]
+    ) -> dict[Node, Statistics]:
+        """One pass over the data. It gives those of `wanted` that were not computed."""
+        unreached = dict(wanted)
+
+        def visit(node: Node, value: Tensor) -> None:
+            if node in wanted:
+                wanted[node].observe(value)
+                unreached.pop(node, None)
+
+        run = Evaluator(editor.program, visit)
+        run.runs_skipped = runs_skipped
+        (self._feed or self._feed_all)(run, editor)
+        return unreached if run.regions else {}
 
     def _feed_all(self, run: Evaluator, editor: Editor) -> None:
         run.sharing = self.sharing
@@ -235,6 +254,10 @@ class Calibration:
         if self._example_inputs is None:
             raise InputError("there is neither calibration data nor an example to take its place")
         return self._example_inputs
+
+
+def _only_saves_work(opener: Node) -> bool:
+    return opener.target is branch and arg(opener, 3)
 
 
 @contextlib.contextmanager

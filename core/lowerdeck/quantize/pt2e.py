@@ -18,6 +18,7 @@ from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.shapes import type_of
 from lowerdeck.ir.treatments import GivenWeights, suggest_precision, treat, treatment_of
+from lowerdeck.passes.canonical.folding import fold_node
 from lowerdeck.passes.canonical.mutation import remove_mutation
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
@@ -44,8 +45,9 @@ def came_quantized(program: ExportedProgram) -> bool:
 def import_scales(editor: Editor, keep_dynamic: bool) -> None:
     """Weights become floats that remember their scale, and each Q/DQ pair one fake quantize."""
     dynamic: list[Node] = []
-    for node in list(editor.graph.nodes):
+    for node in (each for each in list(editor.graph.nodes) if not each._erased):
         if not (_is(node, "quantize") or _is(node, "dequantize")):
+            fold_node(editor, node)  # Training scales a weight by its batch norm, and rounds that.
             continue
         node.args, node.kwargs = spell_out(node.target, node.args, node.kwargs)
         if all(source in editor.constants for source in node.all_input_nodes):
@@ -135,6 +137,10 @@ def _replace_pair(editor: Editor, node: Node, encoding: Encoding, low: int, high
     with editor.graph.inserting_before(node):
         if _is_narrow(encoding, low, high):
             source = _limits(editor, node, encoding, low, high)
+            if arg(source).op == "placeholder":  # No layer is there for the clamp to fuse into.
+                grid = (arg(source), encoding.scale, encoding.zero_point, encoding.dtype)
+                with editor.graph.inserting_before(source):
+                    source.update_arg(0, editor.call(ops.FAKE_QUANTIZE, grid, {}, node))
         args = (source, encoding.scale, encoding.zero_point, encoding.dtype)
         editor.replace(
             node, editor.call(ops.FAKE_QUANTIZE, args, {}, node, type_of(source.meta["val"]))
@@ -194,7 +200,10 @@ def without_rounding(program: ExportedProgram, saturating: bool = True) -> Expor
     program = copy_program(program)
     remove_mutation(program)
     editor = Editor(program)
-    for node in [node for node in editor.graph.nodes if _is(node, "dequantize")]:
+    fixed = set(editor.constants)  # A weight that is rounded in the graph stays rounded.
+    for node in (each for each in editor.graph.nodes if each.op == "call_function"):
+        fixed.update([node] * fixed.issuperset(node.all_input_nodes))
+    for node in [n for n in editor.graph.nodes if _is(n, "dequantize") and n not in fixed]:
         if pair := _static_pair(editor, node):
             with editor.graph.inserting_before(node):
                 clamps = saturating or _is_narrow(*pair)

@@ -5,14 +5,17 @@ from lowerdeck.rewrites import (  # noqa: F401
     attention,
     complex_numbers,
     convolution,
+    counting,
     detection,
     frames,
     indexing,
+    linear_algebra,
     movement,
     pooling,
     recurrent,
     scans,
     selection,
+    special,
 )
 from lowerdeck.rewrites.table import REWRITES, Rewrite, Rewrites
 

@@ -59,3 +59,16 @@ def masked_put_as_where(x: Tensor, indices: list[Any], values: Tensor, accumulat
     require(not others and mask.dtype == torch.bool and values.numel() == 1, "not one masked value")
     mask, value = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), values.reshape([])
     return torch.where(mask, x + value if accumulate else value, x)
+
+
+@REWRITES.add(aten.put.default)
+def put_as_flat_index(x: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    flat = [each.reshape(each.numel()) for each in (x, index, values)]
+    return flat[0].index_put([flat[1]], flat[2], accumulate).reshape(x.shape)
+
+
+@REWRITES.add(aten.diagonal_scatter.default)
+def diagonal_as_flat_index(x: Tensor, values: Tensor, *place: int) -> Tensor:
+    require(is_static(x.shape), "its sizes are dynamic")
+    index = torch.arange(x.numel()).reshape(x.shape).diagonal(*place)
+    return put_as_flat_index(x, index, values.to(x.dtype), False)

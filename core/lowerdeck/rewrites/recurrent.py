@@ -50,12 +50,11 @@ def _looped(
     op: Any, x: Tensor, state: list[Tensor], weights: list[Any], reverse: bool
 ) -> tuple[Tensor, list[Tensor]]:
     input_weight, state_weight, input_bias, state_bias, *projection = weights
-    bias = torch.zeros(state_weight.shape[0], dtype=x.dtype) if state_bias is None else state_bias
 
     def step(*operands: Tensor) -> list[Tensor]:
-        before, (given, bias, weight, *project) = operands[: len(state)], operands[len(state) :]
-        after = _step(op, given, before[0].mm(weight) + bias, list(before))
-        return [after[0].mm(*project), *after[1:]] if project else after
+        *before, given = operands
+        after = _step(op, given, F.linear(before[0], state_weight, state_bias), before)
+        return [F.linear(after[0], *projection), *after[1:]] if projection else after
 
     require(bounds_of(x.shape[0])[0], "it may have no steps: add torch._check(x.shape[DIM] >= 1)")
     # The runtime's loop cannot resize what it carries, so a dynamic batch is filled to its bound.
@@ -63,8 +62,7 @@ def _looped(
     require(most is not None, "its batch has no upper bound")
     steps = padded_to(F.linear(x, input_weight, input_bias), 1, most)
     first = [padded_to(each, 0, most) for each in state]
-    fixed = [bias, *(weight.t() for weight in (state_weight, *projection))]
-    *last, outputs = scan(step, first, steps.flip(0) if reverse else steps, fixed)
+    *last, outputs = scan(step, first, steps.flip(0) if reverse else steps)
     outputs = cut_to(outputs.flip(0) if reverse else outputs, 1, batch)
     return outputs, [cut_to(each, 0, batch) for each in last]
 

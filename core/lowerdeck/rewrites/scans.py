@@ -108,3 +108,9 @@ def index_reduce_as_scatter(
     require(x.ndim, "it has no dimensions")
     spread = index.reshape(-1, *[1] * (x.ndim - dim % x.ndim - 1)).expand(source.shape)
     return reducing_scatter_by_sorting(x, dim, spread, source, how, include_self)
+
+
+@REWRITES.add(aten.scatter.reduce, aten.scatter.value_reduce, for_host=True)
+def scatter_with_reduction(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str) -> Tensor:
+    source = source if isinstance(source, Tensor) else torch.full_like(index, source, dtype=x.dtype)
+    return reducing_scatter_by_sorting(x, dim, index, source, "sum" if reduce == "add" else "prod")

@@ -21,6 +21,8 @@ class Rewrite:
     fragile: bool = False
     # It needs the host's exact arithmetic, so only its matrix products may go to a target.
     for_host: bool = False
+    # Even its matrix products need fp32.
+    exact: bool = False
     # It is as accurate as the op and as others with this trait, so the target's costs may choose.
     by_cost: bool = False
 

@@ -49,6 +49,8 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
         )
         if flow.refuses_random_programs and case.startswith("fuzz/"):
             result.expected, result.expected_reason = Outcome.REFUSED, "its host has few kernels"
+        if case.startswith("opinfo/"):
+            result.expected, result.expected_reason = Outcome.REFUSED, "not every op is lowered"
         return result
     needed_db = flow.needed_db(sample, len(expected))
     if any(hasattr(weight, "__tensor_flatten__") for weight in sample.model.parameters()):

@@ -82,7 +82,8 @@ def vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
         return target.vendor_fault(part.delegate, part.stored_inputs(values))
 
     for whole, delegate in plan.compiled():
-        if problem := fault(CompiledPart(plan.editor, whole, delegate)):
+        part = CompiledPart(plan.editor, whole, delegate)
+        if isolation.was_reached(whole, values) and (problem := fault(part)):
             at = first_faulty_op(
                 plan.editor, targets, whole, lambda x: fault(compiled_part(method, x))
             )
@@ -93,7 +94,7 @@ def vendor_fault(method: LoweredMethod, inputs: Sequence[Any]) -> Cause | None:
 def _wrong_ops(method: LoweredMethod, inputs: Sequence[Any]) -> Iterator[tuple[Origin, float, str]]:
     plan, on_host = method.plan, set(isolation.host_ops(method.plan))
     values, needed_db = isolation.reference_values(plan, inputs), float_bar(plan.editor.program)
-    for step in plan.steps:
+    for step in (each for each in plan.steps if isolation.was_reached(each, values)):
         for each in step.ops if isinstance(step, Partition) else [step] * (step in on_host):
             node = each.node if isinstance(each, Op) else each
             try:
@@ -120,7 +121,7 @@ def _wrong_wholes(
     method: LoweredMethod, values: dict[Node, Any], needed_db: float
 ) -> Iterator[tuple[Origin, float, str]]:
     """A vendor's compiler may go wrong only when it sees the pieces of an op together."""
-    for step in method.plan.steps:
+    for step in (each for each in method.plan.steps if isolation.was_reached(each, values)):
         pieces: dict[Origin, list[Op]] = defaultdict(list)
         for op in step.ops if isinstance(step, Partition) else ():
             pieces[op.origin].append(op)

@@ -8,7 +8,9 @@ from torch import Tensor
 from lowerdeck.accuracy.judged import returned_values
 from lowerdeck.accuracy.tally import Tally
 from lowerdeck.errors import InputError
+from lowerdeck.execute.batches import choose_bucket
 from lowerdeck.execute.stock import Executor
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.signature import named_call
 from lowerdeck.options import Metric
 from lowerdeck.pipeline.method import LoweredMethod
@@ -27,16 +29,19 @@ def evaluate(
 ) -> dict[str, Evaluation]:
     """Makes the calls in order, from the first state, and judges the methods in `metrics`."""
     subjects, model = {name: Subject(each) for name, each in methods.items()}, Chain(Subject.exact)
+    own = {**{method_of(name): each for name, each in methods.items()}, **methods}
     tallies = {
-        name: Tally(name, methods[name].source, returned_values(methods[name].plan.editor), metric)
+        name: Tally(name, own[name].source, returned_values(own[name].plan.editor), metric)
         for name, metric in metrics.items()
     }
+    sources = {name: each.source for name, each in methods.items()}
     for count, (name, batch) in enumerate(progress.track(calls, "evaluating"), 1):
-        method, label = methods[name], getattr(batch, "label", f"batch {count}")
+        method = methods[choose_bucket(sources, name, batch)]
+        label = getattr(batch, "label", f"batch {count}")
         for inputs in checked_calls(method.source, batch, label, "test"):
             method.guards.require(inputs)
             actual, _ = method.run(executor, inputs)
-            expected = model(subjects[name], inputs)[: len(actual)]
+            expected = model(subjects[method.name], inputs)[: len(actual)]
             if name in tallies:
                 tallies[name].add(actual, list(map(_in_type_of, expected, actual)))
     found = {name: tally.total() for name, tally in tallies.items()}
@@ -50,7 +55,13 @@ def named_calls(names: Collection[str], batches: Any, default: str) -> Iterator[
     if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
         raise InputError("test data must be an iterable of input tuples")
     given = map(named_call, batches)
-    return ((choose_method(list(names), name or default), batch) for name, batch in given)
+    return (
+        (
+            choose_method(list(dict.fromkeys(map(method_of, names))), name or method_of(default)),
+            batch,
+        )
+        for name, batch in given
+    )
 
 
 def _in_type_of(expected: Any, actual: Any) -> Any:

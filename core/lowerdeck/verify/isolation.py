@@ -1,6 +1,6 @@
 """Runs one partition, or one host op, as a program of its own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,20 @@ from lowerdeck.execute.stock import Executor, StockExecutor
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import Encoding, encoding_of
 from lowerdeck.ir import ops
+from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.evaluate import Evaluator
 from lowerdeck.ir.extract import extract
 from lowerdeck.ir.nodes import arg, is_tensor, tensor_inputs
 from lowerdeck.ir.program import flat_program
+from lowerdeck.ir.regions import MARKERS
 from lowerdeck.ir.shapes import TensorType, make_fake
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.pipeline.compiling import try_to_compile
 from lowerdeck.pipeline.host import kernels as host
 from lowerdeck.pipeline.host.graph import call_partition
 from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pipeline.partition import schedule
+from lowerdeck.pipeline.partition import Step, schedule
 from lowerdeck.pipeline.plan import Plan
 from lowerdeck.pte.emitter import emit_program
 from lowerdeck.target import Delegate, Partition
@@ -49,7 +51,7 @@ class CompiledPart:
         if (sizes := [value.shape for value in inputs]) != self._sizes:
             self._executor = _load_partition(self._source, part, self.delegate, inputs, shapes)
             self._sizes = sizes
-        return self._executor.run(part.method, _laid_out(part, inputs))
+        return self._executor.run(method_of(part.method), _laid_out(part, inputs))
 
     def run(self, values: Mapping[Node, Any]) -> list[torch.Tensor]:
         """Takes and gives real numbers. `values` also has its outputs, for their shapes."""
@@ -65,6 +67,14 @@ def compiled_part(method: LoweredMethod, partition: Partition) -> CompiledPart |
     """Some of a method's ops as one partition, if the vendor takes them by themselves."""
     delegate = try_to_compile(method.pipeline.targets, partition)
     return CompiledPart(method.plan.editor, partition, delegate) if delegate else None
+
+
+def was_reached(step: Step, values: Container[Node]) -> bool:
+    """A branch that was not taken has no values, if it cannot be run on what it would get."""
+    nodes = (
+        [value.node for value in step.outputs] if isinstance(step, Partition) else outputs_of(step)
+    )
+    return all(node in values for node in nodes)
 
 
 def _laid_out(partition: Partition, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -101,7 +111,7 @@ def _load_partition(
         returned = call_partition(tracer, partition, delegate, traced, types)
     output.args = (tuple(map(tracer.unwrap, returned)),)
     # A delegate may look its graph up by the method's name.
-    pte = emit_program({partition.method: editor.finish()}).to_bytes()
+    pte = emit_program({method_of(partition.method): editor.finish()}).to_bytes()
     return loading.load(pte, [delegate.backend_id], delegate.artifacts)
 
 
@@ -113,7 +123,7 @@ def host_ops(plan: Plan) -> list[Node]:
         if isinstance(step, Node)
         and placement.is_op(step)
         and step.users
-        and step.target not in EDGE_OPS
+        and step.target not in (*EDGE_OPS, *MARKERS)
         and not any(map(encoding_of, step.all_input_nodes))
     ]
 
@@ -142,12 +152,14 @@ def reference_values(
     wanted: Collection[Node] | None = None,
     evaluator: type[Evaluator] = Evaluator,
 ) -> dict[Node, Any]:
-    """What PyTorch computes for the final graph's nodes."""
+    """What PyTorch computes for the final graph's nodes: in a loop's last round, in any branch."""
     values: dict[Node, Any] = {}
 
     def keep(node: Node, value: Any) -> None:
         if wanted is None or node in wanted:
             values[node] = value
 
-    evaluator(plan.editor.program, keep)(inputs)
+    run = evaluator(plan.editor.program, keep)
+    run.runs_skipped = lambda opener: True
+    run(inputs)
     return values

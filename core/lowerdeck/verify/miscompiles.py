@@ -26,7 +26,13 @@ from lowerdeck.target import Partition
 from lowerdeck.util import compare
 from lowerdeck.util.bisection import first_failing
 from lowerdeck.verify.blame import vendor_fault
-from lowerdeck.verify.isolation import EDGE_OPS, CompiledPart, compiled_part, reference_values
+from lowerdeck.verify.isolation import (
+    EDGE_OPS,
+    CompiledPart,
+    compiled_part,
+    reference_values,
+    was_reached,
+)
 from lowerdeck.verify.partial_runs import compiled_parts, partly_on_device
 from lowerdeck.verify.references import Subject
 from lowerdeck.verify.verifier import Findings, Verifier
@@ -127,6 +133,8 @@ class _Values:
         )
 
     def problem(self, part: CompiledPart) -> str | None:
+        if not was_reached(part.partition, self._reference):
+            return None
         try:
             results = part.run(self._reference)
         except ExecutionError as error:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from lowerdeck.formats.half import largest_finite
+from lowerdeck.ir.buckets import continued, counts_up, repeated
 from lowerdeck.ir.guards import Guards, dynamic_sizes
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.masks import MASKED_BELOW
@@ -86,7 +87,7 @@ def other_sizes(program: ExportedProgram, example: Sequence[Any]) -> list[list[I
                 continue
             if lengths not in seen:
                 seen.append(lengths)
-                ways = (_continued, _repeated)
+                ways = (continued, repeated)
                 calls.append([_resized(example, sizes, lengths, w) for w in ways])
             break
     return calls
@@ -101,7 +102,7 @@ def with_size_one(program: ExportedProgram, example: Sequence[Any]) -> Iterator[
     for symbol, (position, dim) in {expr: place for *place, expr in reversed(sizes)}.items():
         if getattr(program.range_constraints.get(symbol), "lower", None) == 2 and symbol.is_Symbol:
             tied = [each for each in sizes if each[2] == symbol]
-            inputs = _resized(example, tied, [1] * len(tied), _continued)
+            inputs = _resized(example, tied, [1] * len(tied), continued)
             if not guards.broken_by(inputs):
                 yield f"{guards.names[position]}.shape[{dim}]", inputs
 
@@ -115,22 +116,6 @@ def _resized(example: Sequence[Any], sizes: Any, lengths: list[int], way: Any) -
 
 def _without_data(x: Tensor, dim: int, length: int) -> Tensor:
     return x.new_zeros([]).expand(*x.shape[:dim], length, *x.shape[dim + 1 :])
-
-
-def _repeated(x: Tensor, dim: int, length: int) -> Tensor:
-    return x.index_select(dim, torch.arange(length) % x.shape[dim])
-
-
-def _continued(x: Tensor, dim: int, length: int) -> Tensor:
-    """Positions count on, since writing to one twice has no certain result."""
-    if not _counts_up(x, dim):
-        return _repeated(x, dim, length)
-    steps = torch.arange(length, dtype=x.dtype).reshape(-1, *[1] * (x.ndim - dim - 1))
-    return x.narrow(dim, 0, 1) + steps
-
-
-def _counts_up(x: Tensor, dim: int) -> bool:
-    return x.dtype in (torch.int32, torch.int64) and bool((x.diff(dim=dim) == 1).all())
 
 
 def _is_inexact(value: Any) -> bool:
@@ -172,4 +157,4 @@ def _following(x: Tensor) -> Tensor:
     if x.dtype == torch.bool and x.numel() == 1:
         return ~x
     row = torch.atleast_1d(x)
-    return x + row.shape[-1] if _counts_up(row, -1) else _turned(x)
+    return x + row.shape[-1] if counts_up(row, -1) else _turned(x)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 
 from lowerdeck import constants
 from lowerdeck.formats import placement
@@ -42,6 +44,14 @@ _CHOOSING = (
 )
 
 
+class _OnlyDefinite(TorchFunctionMode):
+    """Makes `cholesky_ex` refuse a matrix that has no factor, for which its result is undefined."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_factor = op in (torch.linalg.cholesky_ex, aten.linalg_cholesky_ex.default)
+        return op(*args, **(kwargs or {}) | ({"check_errors": True} if is_factor else {}))
+
+
 class Subject:
     """One method under test: its graphs, and what can be asked of its outputs."""
 
@@ -59,6 +69,11 @@ class Subject:
         returned = user_outputs(self.final, results(self.final.graph))
         self.results = returned + [None] * len(self.written)
         self._detects = any(n.target == NMS for n in method.pipeline.canonical.graph.nodes)
+        self._factors = bool(
+            method.pipeline.canonical.graph.find_nodes(
+                op="call_function", target=aten.linalg_cholesky_ex.default
+            )
+        )
 
     def exact(self) -> Eager | Evaluator:
         """The model, or where the model itself rounds, the nearest thing to it that does not.
@@ -84,7 +99,7 @@ class Subject:
     def as_lowered(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile torchvision keeps to `max_detections`, and breaks ties as `nms` does."""
         if not self._detects:
-            return contextlib.nullcontext()
+            return _OnlyDefinite() if self._factors else contextlib.nullcontext()
         return detections_cut(self.final.graph_module.meta.get(MAX_DETECTIONS))
 
     def picked_axis(self, index: int) -> int | None:

@@ -9,9 +9,8 @@ from typing import Any
 from lowerdeck.accuracy.layer_loss import layer_losses
 from lowerdeck.errors import ExecutionError, InputError, MissingExecutor, VerificationError
 from lowerdeck.execute.stock import Executor
-from lowerdeck.ir.signature import flatten_inputs, named_call, split_arguments
-from lowerdeck.pipeline.method import LoweredMethod
-from lowerdeck.pte import choose_method
+from lowerdeck.ir.signature import named_call, split_arguments
+from lowerdeck.pipeline.method import LoweredMethod, choose
 from lowerdeck.report import Check, LayerLoss, Report
 from lowerdeck.verify import figures
 from lowerdeck.verify.blame import find_cause
@@ -135,7 +134,6 @@ def _sharing_state(methods: Mapping[str, LoweredMethod]) -> list[list[LoweredMet
 
 def _request(methods: Mapping[str, LoweredMethod], call: Any, default: str | None) -> Request:
     name, inputs = named_call(call)
-    method = methods[choose_method(list(methods), name or default)]
-    flat = flatten_inputs(method.source, *split_arguments(inputs))
+    method, flat = choose(methods, name or default, *split_arguments(inputs))
     method.guards.require(flat)
     return method, flat

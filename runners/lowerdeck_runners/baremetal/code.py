@@ -17,11 +17,16 @@ from lowerdeck_runners.baremetal.tensors import Tensor, c_type, dense_strides
 ALIGNMENT = 16
 # Both are pointers that the firmware may change when it starts.
 ARENA, SCRATCH = "arena", "SCRATCH"
+WRITE_ROW = "executorch_prim::et_copy_index.tensor"
 _MAX_AXES = 16  # LD_MAX_AXES
 
 # Called with a `Code`, then the op's arguments in the order of its schema, outputs included.
 Emit = Callable[..., None]
 E = TypeVar("E", bound=Emit)
+
+
+class Variable(str):
+    """The name in C of a whole number that instructions write."""
 
 
 def aligned(size: int) -> int:

@@ -121,6 +121,9 @@ class FirmwareRunner(Runner):
     def check_delegates(self, pte: Pte) -> None:
         require_delegates(pte, self.name, self.library.delegates)
 
+    def check_program(self, pte: Pte) -> None:
+        generate(pte, self._kernel_set())
+
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
         program = self._build(pte, folder)
         sizes = _memory_use(folder / IMAGE)

@@ -1,4 +1,4 @@
-"""Writes one method of a .pte as straight-line C."""
+"""Writes one method of a .pte as a C function."""
 
 import dataclasses
 from collections.abc import Container
@@ -18,7 +18,7 @@ from lowerdeck.errors import (
 from lowerdeck.execute.hybrid import DelegateSite
 from lowerdeck.pte import Pte, describe_value, kernel_name, notes, schema
 from lowerdeck_runners.baremetal import syntax
-from lowerdeck_runners.baremetal.code import ARENA, Code, KernelSet, Needs
+from lowerdeck_runners.baremetal.code import ARENA, WRITE_ROW, Code, KernelSet, Needs, Variable
 from lowerdeck_runners.baremetal.folding import VIEW, folded
 from lowerdeck_runners.baremetal.memory import Memory, Place, calls_of
 from lowerdeck_runners.baremetal.tensors import Tensor, dense_strides
@@ -52,13 +52,22 @@ class MethodWriter:
         self._pte, self._plan, self._kernels, self._needs = pte, pte.plans[name], kernels, needs
         self._memory, self._calls, self._setup = memory, calls_of(self._plan), Code(needs)
         self._moved_to = {c.move_to for c in self._calls if isinstance(c, schema.MoveCall)}
+        named = [(self._kernel_of(call), getattr(call, "args", [])) for call in self._calls]
+        # The runtime grows these as a loop fills them, and in the end they are whole.
+        self._stacks = {args[0] for name, args in named if name == WRITE_ROW}
+        computed = {args[-1] for name, args in named if name.endswith(".Scalar")} | self._moved_to
+        self._variables = {
+            index: Variable(f"number_{index}")
+            for index in sorted(computed)
+            if isinstance(self._plan.values[index].val, schema.Int | schema.Bool)
+        }
         self._tensors: dict[int, Tensor] = {}
         self._folded: dict[int, Tensor] = {}
         self._places: dict[int, Place] = {}
 
     def write(self, custom: Container[str] = ()) -> Method:
         """`custom` names the kernels that must really be called, even on constants."""
-        plan, body = self._plan, []
+        plan, body = self._plan, [f"int32_t {name} = 0;" for name in self._variables.values()]
         self._folded = folded(plan, self._value, custom)
         self._tensors |= self._folded
         self._places = self._memory.places(plan, {*self._folded, *self._moved_to})
@@ -100,6 +109,10 @@ class MethodWriter:
             steps.append((position, title))
         return [syntax.comment(title), "{", *(f"  {line}" for line in code.lines), "}"]
 
+    def _kernel_of(self, call: Any) -> str:
+        is_kernel = isinstance(call, schema.KernelCall)
+        return kernel_name(self._plan.operators[call.op_index]) if is_kernel else ""
+
     def _title(self, call: Any) -> str:
         if isinstance(call, schema.KernelCall):
             name, indices = kernel_name(self._plan.operators[call.op_index]), call.args[:-1]
@@ -116,9 +129,15 @@ class MethodWriter:
             self._kernel_call(code, call)
         elif isinstance(call, schema.DelegateCall):
             self._delegate_call(code, call)
+        elif isinstance(call, schema.MoveCall) and call.move_to in self._variables:
+            source = code.expression(self._value(call.move_from))
+            code.lines.append(f"{self._variables[call.move_to]} = {source};")
         elif isinstance(call, schema.MoveCall):
             require(isinstance(self._value(call.move_to), Tensor), "it chooses between numbers")
             code.copy(self._value(call.move_to), self._value(call.move_from))
+        elif isinstance(call, schema.JumpFalseCall) and call.cond_value_index in self._variables:
+            test: str = self._variables[call.cond_value_index]
+            code.lines.append(f"if (!{test}) goto step_{call.destination_instruction};")
         elif isinstance(call, schema.JumpFalseCall):
             flag = code.typed(self._value(call.cond_value_index), torch.bool)
             require(flag.numel == 1, "its condition has several elements")
@@ -136,6 +155,7 @@ class MethodWriter:
             require(arguments[0].is_dense, "it is a view of a tensor that is not contiguous")
             self._tensors[returned] = arguments[0].reshape(shape)
             return
+        arguments += [self._variables[returned]] if returned in self._variables else []
         self._kernels.kernels[name].emit(code, *arguments)
         if name.endswith("_"):
             self._tensors[returned] = arguments[0]
@@ -153,11 +173,11 @@ class MethodWriter:
             return self._tensors[index]
         if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
             return [self._value(item) if item >= 0 else None for item in value.items]
-        return describe_value(value)
+        return self._variables.get(index) or describe_value(value)
 
     def _placed(self, index: int, value: Any) -> Tensor:
         info, extra, place = describe_value(value), value.extra_tensor_info, value.allocation_info
-        if info.dynamic:
+        if info.dynamic and index not in self._stacks:
             raise InputError(
                 f"{self._plan.name} has a tensor of dynamic shape ({info}), and firmware is "
                 "generated for static shapes only"

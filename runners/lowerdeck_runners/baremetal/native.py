@@ -11,6 +11,7 @@ from typing import Any
 from weakref import finalize
 
 from lowerdeck.errors import ExecutionError, MissingExecutor
+from lowerdeck.execute.own_kernels import require_no_own_kernels
 from lowerdeck.pte import Pte
 from lowerdeck.registry import Requirement
 from lowerdeck.util import files
@@ -65,6 +66,7 @@ class NativeExecutor:
         """`driver` holds the C files of a delegate's stand-in, whose messages `services` answer."""
         if not COMPILER.is_present():
             raise MissingExecutor(f"this program needs {COMPILER.name}: {COMPILER.install}")
+        require_no_own_kernels(set(pte.kernels) - set(kernels.kernels), "the C library here")
         program = generate(pte, kernels)
         board = harness() | {"native.c": (PROJECT / "native.c").read_bytes()}
         headers = tuple((n, text) for n, text in program.files.items() if n.startswith("kernels/"))

@@ -415,7 +415,7 @@ def test_keys_are_the_flags_of_lower(tmp_path):
         ("fallback = ['xnnpack-int8']", "fallback takes one value"),
         ("block-size = [32, 64]", "block-size takes one value"),
         ("calibration = true", "calibration takes a value"),
-        ("max-detections = 0", "max-detections"),
+        ("max-detections = 'few'", "max-detections"),
     ],
 )
 def test_bad_setting(tmp_path, text, told):

@@ -134,7 +134,7 @@ def test_which_target_is_best(find):
     first, second = (texts(plot.find_elements("css selector", ".tick")) for plot in find(".plot"))
     assert first == second and len(first) > 2
     remarks = find("#remarks .columns > *")[1].text
-    assert "no calibration data was given" in remarks and "block_size=32" in remarks
+    assert "calibration=given, test_data=given" in remarks and "block_size=32" in remarks
 
 
 def test_a_missing_figure_is_explained_and_a_wrong_program_wins_nothing(show):

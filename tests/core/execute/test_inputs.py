@@ -18,7 +18,7 @@ import lowerdeck
 from lowerdeck import ExecutionError, InputError, registry
 from lowerdeck.execute import hybrid, loading, stock
 from lowerdeck.execute.batches import calls_in
-from lowerdeck.execute.tensor_files import CalibrationFiles
+from lowerdeck.execute.data_files import CalibrationFiles
 from lowerdeck.pte import Pte, weights_file
 from lowerdeck.pte.container import read_pte, write_pte
 from toolkit import ROOT, Lambda, export, mlp

@@ -10,14 +10,16 @@ from torch.fx import Node
 from lowerdeck.ir.draws import GENERATORS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import EXACT, mark
-from lowerdeck.ir.nodes import aten, dtype_of, is_float, is_tensor, leaves
+from lowerdeck.ir.nodes import arg, aten, dtype_of, is_float, is_tensor, leaves
 from lowerdeck.ir.opsets import HEAVY, NORMS, PERIODIC
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import results
+from lowerdeck.ir.regions import MARKERS, OPENERS, end_loop, has_regions, openers_of
 
 # What these give is a model's features, whatever they were given.
 _LEARNED = (*HEAVY, *NORMS, aten.embedding.default, aten.softmax.int)
 _LOOKUPS = (aten.index_select.default, aten.index.Tensor, aten.gather.default)
+_CONJUNCTIONS = (aten.logical_and.default, aten.bitwise_and.Tensor)
 # A small error in their operand can be a large one in their result.
 _STEPS = (
     *(aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default),
@@ -31,6 +33,10 @@ def mark_exact(editor: Editor, outputs_may_be_float: bool) -> None:
     for node in nodes if drawing else ():
         if origin_of(node) in drawing:
             mark(node, EXACT)
+    for closer in editor.graph.find_nodes(op="call_function", target=end_loop):
+        for node in _what_ends(closer):
+            mark(node, EXACT)
+    _mark_tests(nodes)
     counted, of_frames = _from_integers(editor, nodes)
     needed = {node for node in counted if node.target in _STEPS or not _gives_floats(node)}
     if outputs_may_be_float:
@@ -44,6 +50,45 @@ def mark_exact_angles(editor: Editor) -> None:
     if any(node.target in PERIODIC for node in nodes):
         counted, of_frames = _from_integers(editor, nodes)
         _mark_with_sources(nodes, {n for n in counted - of_frames if n.target in PERIODIC}, counted)
+
+
+def _mark_tests(nodes: list[Node]) -> None:
+    """The cheap ops that only decide a jump. A rounding there would run other ops altogether."""
+    deciding: set[Node] = set()
+
+    def decides(node: Node, user: Node) -> bool:
+        return user in deciding or (user.target in OPENERS and arg(user) is node)
+
+    for node in reversed(nodes) if nodes and has_regions(nodes[0].graph) else ():
+        is_cheap = node.target not in (*_LEARNED, *MARKERS)
+        if is_cheap and node.users and all(decides(node, user) for user in node.users):
+            deciding.add(node)
+            mark(node, EXACT)
+
+
+def _what_ends(closer: Node) -> set[Node]:
+    """The ops of a `while_loop` that its end depends on. Rounded, a value may never get there.
+
+    Of two conditions that must both hold, one that needs no layer is enough.
+    """
+    tests = [arg(closer, 1)] * isinstance(arg(closer, 1), Node)
+    for test in tests:
+        tests += test.all_input_nodes if test.target in _CONJUNCTIONS else ()
+    found = [_sources_in_loop(closer, test) for test in tests]
+    light = (each for each in found if not any(node.target in _LEARNED for node in each))
+    return next(light, found[0]) if found else set()
+
+
+def _sources_in_loop(closer: Node, value: Node) -> set[Node]:
+    (opener,), following = openers_of(closer), arg(closer, 2)
+    found, waiting = set[Node](), [value]
+    while waiting:
+        node = waiting.pop()
+        if node not in found and node.op == "call_function" and node > opener:
+            found.add(node)
+            is_carried = node.args[:1] == (opener,) and 0 < arg(node, 1) <= len(following)
+            waiting += [following[arg(node, 1) - 1]] if is_carried else node.all_input_nodes
+    return found
 
 
 def _mark_with_sources(nodes: list[Node], needed: set[Node], counted: set[Node]) -> None:

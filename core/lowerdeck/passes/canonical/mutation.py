@@ -20,6 +20,8 @@ from lowerdeck.passes.attention.llama_ops import spell_out_llama_ops
 from lowerdeck.passes.canonical.blocks import inline_idle_blocks
 from lowerdeck.passes.canonical.view_writes import spell_out_view_writes
 
+# Export keeps `vmap` as calls of this module, which tracing again turns into plain ops.
+_TRANSFORMS = "torch._functorch.predispatch"
 # Composite ops may return an operand whatever their schema says, as `dropout` does. These never do.
 _ALWAYS_FRESH = (
     "conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm", "instance_norm", "relu6",
@@ -41,7 +43,9 @@ def remove_mutation(program: ExportedProgram) -> None:
     swaps = _unobserved_writes(program.graph, set(buffers))
     bodies = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)][1:]
     writes_within = any(_writes(node) for body in bodies for node in body.graph.nodes)
-    if swaps is None or writes_within or casts_by_itself:
+    calls = (node.target for body in (program.graph_module, *bodies) for node in body.graph.nodes)
+    has_vmap = any(getattr(op, "__module__", "") == _TRANSFORMS for op in calls)
+    if swaps is None or writes_within or casts_by_itself or has_vmap:
         sync_signature(program)
         with warnings.catch_warnings(action="ignore"):
             adopt(program, _with_own_sources(copy_program(program)).run_decompositions({}))

@@ -1,6 +1,7 @@
 """Gives each length that depends on the data the upper bound that memory planning needs."""
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,18 +9,18 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from lowerdeck.errors import InputError
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.lengths import bounds_of, from_data, new_symbols
+from lowerdeck.ir.lengths import bounds_of, from_data, new_length
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_tensor, map_nested, shape_of
 from lowerdeck.ir.opsets import NMS, SIZE_ASSERTIONS
 from lowerdeck.ir.origin import origin_of
-from lowerdeck.ir.shapes import make_fake
+from lowerdeck.ir.shapes import make_fake, same_shape
 
 # The key, in a graph module's metadata, of the user's bound on what each `nms` keeps.
 MAX_DETECTIONS = "max_detections"
+_DISTINCT = (aten._unique2.default, aten.unique_consecutive.default)
 
 
 def bound_lengths(editor: Editor) -> None:
@@ -39,11 +40,11 @@ def bound_lengths(editor: Editor) -> None:
             symbol = length.node.expr
             if symbol not in seen and isinstance(symbol, sympy.Symbol) and is_tensor(node):
                 most = _most(node, limit)
-                # torchvision says that `nms` keeps two boxes or more, which is not so.
-                if most is not None and (node.target == NMS or bounds_of(length)[1] is None):
+                if most is not None and (_is_misjudged(node) or bounds_of(length)[1] is None):
                     least = 0 if node.target == NMS else bounds_of(length)[0]
-                    renamed[symbol] = _symbol_within(environment, least, most)
-            seen |= symbol.free_symbols
+                    # A new symbol, since the user's own program shares the old one and its range.
+                    renamed[symbol] = new_length(environment, least, most).node.expr
+            seen |= symbol.free_symbols if node.target not in _DISTINCT else set()
         if renamed and from_data(node.meta.get("val")):
             node.meta["val"] = map_nested(lambda v: _with(editor, renamed, v), node.meta["val"])
         if is_tensor(node) and any(bounds_of(n)[1] is None for n in from_data(node.meta["val"])):
@@ -52,6 +53,13 @@ def bound_lengths(editor: Editor) -> None:
                 "memory planning needs: after that line, write torch._check(y.shape[DIM] <= N), "
                 "where y is its result"
             )
+
+
+def _is_misjudged(node: Node) -> bool:
+    """Export takes `nms` to keep two boxes or more, and a mask never to broadcast its tensor."""
+    if node.target is aten.masked_select.default:
+        return not same_shape(shape_of(arg(node)), shape_of(arg(node, 1)))
+    return node.target == NMS
 
 
 def _most(node: Node, limit: int | None) -> int | None:
@@ -63,6 +71,8 @@ def _most(node: Node, limit: int | None) -> int | None:
         return bounds_of(shape_of(arg(node))[arg(node, 1)])[1]
     if node.target in (aten.nonzero.default, aten.masked_select.default):
         return bounds_of(math.prod(torch.broadcast_shapes(*map(shape_of, node.args))))[1]  # type: ignore[arg-type]
+    if node.target is operator.getitem and arg(node).target in _DISTINCT:
+        return bounds_of(math.prod(shape_of(arg(arg(node)))))[1]
     indices = arg(node, 1) if node.target is aten.index.Tensor else ()
     masks = (n for n in indices if n and dtype_of(n) in (torch.bool, torch.uint8))
     return next((bounds_of(math.prod(shape_of(mask)))[1] for mask in masks), None)
@@ -74,14 +84,6 @@ def _most_read(node: Node) -> int | None:
         arg(u, 3) if u.target is aten.slice.Tensor and arg(u, 2) == 0 else None for u in node.users
     ]
     return max(ends) if ends and all(isinstance(end, int) and end > 0 for end in ends) else None
-
-
-def _symbol_within(environment: ShapeEnv, least: int, most: int) -> sympy.Symbol:
-    """A new symbol, since the user's own program shares the old one and its range."""
-    with new_symbols(environment):
-        symbol = environment.create_unbacked_symint().node.expr
-    environment._constrain_range(symbol, least, most)
-    return symbol
 
 
 def _with(editor: Editor, renamed: Mapping[Any, Any], value: Any) -> Any:

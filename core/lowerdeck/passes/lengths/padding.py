@@ -2,7 +2,7 @@
 
 The host pads with zeros, the layers and the cheap ops after them work on the padded tensor, and
 the host cuts the result back. A target with fixed shapes gets the length's upper bound. Any other
-gets one row more, so that no tensor of its own is ever empty.
+gets one row more, so that no tensor of its own is ever empty, and is not called for no rows.
 """
 
 import dataclasses
@@ -19,7 +19,18 @@ from lowerdeck.forms.lengths import cut_to, padded_to
 from lowerdeck.forms.movement import reshape
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import axes_from_data, bounds_of, lengths_around
-from lowerdeck.ir.nodes import arg, aten, is_float, map_nested, op_name, shape_of, tensor_inputs
+from lowerdeck.ir.loops import only_if
+from lowerdeck.ir.nodes import (
+    arg,
+    aten,
+    dtype_of,
+    is_float,
+    is_tensor,
+    map_nested,
+    op_name,
+    shape_of,
+    tensor_inputs,
+)
 from lowerdeck.ir.opsets import (
     ADAPTIVE_AVERAGES,
     AVERAGE_POOLS,
@@ -51,6 +62,9 @@ def pad_lengths(editor: Editor, to_bound: bool) -> None:
         if node.op == "call_function" and padder.wants(node) and _keeps_rows_apart(node):
             padder.pad(node)
     editor.remove_dead_code()
+    if not to_bound:
+        padder.skip_when_empty()
+        editor.remove_dead_code()
 
 
 class _Padder:
@@ -58,6 +72,7 @@ class _Padder:
         self._tracer, self._to_bound = Tracer(editor, FORMS), to_bound
         # For a value, one that starts with it along its length. What follows may be anything.
         self._longer: dict[Node, Node] = {}
+        self._pieces: set[Node] = set()
 
     def wants(self, node: Node) -> bool:
         lengths = lengths_around(node)
@@ -95,9 +110,40 @@ class _Padder:
         origin, work = origin_of(node), arg(cut)
         self._tracer.editor.replace(node, cut)
         self._longer[cut] = work
+        self._pieces.update(filter(is_tensor, pieces))
         # The report would otherwise say that a part of the layer itself runs on the host.
         for piece in (piece for piece in pieces if piece is not work):
             piece.meta["origin"] = dataclasses.replace(origin, op=op_name(piece.target))
+
+    def skip_when_empty(self) -> None:
+        """Puts the padded work behind each result in a branch, as for an expert with no tokens."""
+        for cut in (each for each in self._longer if not each._erased):
+            members = [cut]
+            for node in sorted(
+                (n for n in self._pieces if not n._erased and n < cut), reverse=True
+            ):
+                members += [node] * (bool(node.users) and all(u in members for u in node.users))
+            if any(node.target in HEAVY for node in members):
+                self._in_branch(members[::-1])
+
+    def _in_branch(self, members: list[Node]) -> None:
+        tracer, graph, cut = self._tracer, members[0].graph, members[-1]
+        sources = dict.fromkeys(source for node in members for source in tensor_inputs(node))
+        outer = [s for s in sources if s not in members and s not in tracer.editor.constants]
+        shape, (axis,) = shape_of(cut), axes_from_data(cut)
+
+        def work(*inside: Any) -> list[Tensor]:
+            copies = {source: x.node for source, x in zip(outer, inside, strict=True)}
+            for node in members:
+                copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+            return [Traced(copies[cut])]
+
+        def nothing(*_: Any) -> list[Tensor]:
+            return [torch.zeros(shape, dtype=dtype_of(cut))]
+
+        with graph.inserting_before(cut), tracer.recording(cut):
+            (result,) = only_if(shape[axis] > 0, work, nothing, list(map(tracer.wrap, outer)))
+        cut.replace_all_uses_with(tracer.unwrap(result))
 
     def _padded(self, x: Any) -> Any:
         if not (isinstance(x, Traced) and axes_from_data(x.node)):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,28 +10,27 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
-from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx import Graph, Node
 
 from lowerdeck import constants
-from lowerdeck.errors import Refusal, UnsupportedError, require
+from lowerdeck.errors import Refusal, UnsupportedError
 from lowerdeck.formats import placement
 from lowerdeck.formats.encodings import encoding_of
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.draws import GENERATORS, pinned_draw
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.lengths import lengths_around
+from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
 from lowerdeck.ir.opsets import SIZE_ASSERTIONS
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import (
     inputs_with_specs,
     is_channels_last,
-    placeholders,
     results,
     with_graph,
 )
+from lowerdeck.ir.regions import MARKERS
 from lowerdeck.ir.shapes import TensorType, make_fake, type_of
 from lowerdeck.ir.state import SHARED_STATE, is_shared
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
@@ -46,8 +44,6 @@ from lowerdeck.target import Delegate, Partition
 
 # Gives the program that a delegate call stands for, which ExecuTorch's own passes need.
 Describe = Callable[[Partition], ExportedProgram]
-# Turns the body of a control-flow op into kernel calls, with its constants as first inputs.
-LowerBody = Callable[[GraphModule], ExportedProgram]
 
 
 def call_partition(
@@ -82,17 +78,9 @@ def _named(node: Node) -> Iterator[None]:
 class Emitter:
     """Replays a scheduled graph into a new one, in which quantized values are integer tensors."""
 
-    def __init__(
-        self,
-        source: Editor,
-        boundary: Boundary,
-        lower_body: LowerBody,
-        in_body: bool = False,
-        pins_draws: bool = False,
-    ) -> None:
-        self._source, self._boundary, self._lower_body = source, boundary, lower_body
+    def __init__(self, source: Editor, boundary: Boundary, pins_draws: bool = False) -> None:
+        self._source, self._boundary, self._pins_draws = source, boundary, pins_draws
         self._values: dict[Node, Any] = dict(source.constants)
-        self._in_body, self._pins_draws = in_body, pins_draws
         graph = Graph()
         kept = [
             pair for pair in inputs_with_specs(source.program) if pair[0] not in source.constants
@@ -155,7 +143,7 @@ class Emitter:
                 node.meta["debug_handle"] = node.meta["origin"].handle
             if node.target is aten.view_copy.default and arg(node).target is node.target:
                 node.update_arg(0, arg(arg(node)))
-        return self._editor.finish()
+        return nest_regions(self._editor.finish())
 
     def _buffers_in_place(self) -> dict[int, Node]:
         """By position among the results, the buffers that hold their new value already."""
@@ -176,9 +164,6 @@ class Emitter:
         with self._tracer.recording(result):
             value = unfolded(self._read(result))
             root = value.node  # type: ignore[attr-defined]
-            # A loop overwrites its inputs with its results, one after another.
-            while self._in_body and root.target is aten.view_copy.default:
-                root = arg(root)
             if root.op == "placeholder" or root in earlier:
                 value = emit(aten.clone.default, value)
         return self._tracer.unwrap(value)
@@ -188,8 +173,6 @@ class Emitter:
             return value
         if value not in self._values and value.target is ops.DEQUANTIZE_CONSTANT:
             self._values[value] = host.dequantize_constant(*map_nested(self._read, value.args))
-        if value.op == "get_attr":
-            return operator.attrgetter(str(value.target))(self._source.program.graph_module)
         return self._values[value]
 
     def _call_host(self, node: Node, for_stock_passes: bool) -> Any:
@@ -208,8 +191,8 @@ class Emitter:
             before, after = encoding_of(arg(node)), encoding_of(node)
             value = host.dequantize(args[0], before) if before else args[0]
             return host.quantize(unfolded(value), after) if after else value
-        if node.target in host.CONTROL_FLOW:
-            return self._call_control_flow(node, args)
+        if node.target in MARKERS:
+            return self._tracer.record(node.target, args, {}, map_nested(type_of, node.meta["val"]))
         if node.target is aten.linear.default and for_stock_passes:
             # They take a linear layer's weight for untransposed, and look for the permute after it.
             args = (args[0], unfolded(args[1]), args[2])
@@ -221,9 +204,12 @@ class Emitter:
             return node.target(*args, **kwargs)  # type: ignore[operator]
         if all(source in self._source.constants for source in node.all_input_nodes):
             # Folding passed this op over: it is random, quantized, or has too large a result.
+            if node.target in host.HOST_FORMS:
+                return self._tracer.dispatch(node.target, (unfolded(args[0]), *args[1:]), kwargs)
             return self._tracer.record(host.copying(node.target), args, kwargs)
-        if self._source.dynamic and lengths_around(node) and node.target not in host.HOST_FORMS:
-            # Inferred again, a length from the data would get a new symbol, with no bounds.
+        is_plain = node.target not in host.HOST_FORMS and not host.has_number_for_tensor(node)
+        if self._source.dynamic and is_plain:
+            # Inferring dynamic sizes is slow, and would give a length from the data a new symbol.
             known = map_nested(type_of, node.meta.get("val"))
             return self._tracer.record(host.copying(node.target), args, kwargs, known)
         return self._tracer.dispatch(node.target, args, kwargs)
@@ -237,30 +223,3 @@ class Emitter:
         described = describe(partition) if describe and not delegate.kernel_calls else None
         outputs = call_partition(self._tracer, partition, delegate, inputs, types, described)
         self._values.update(zip((value.node for value in partition.outputs), outputs, strict=True))
-
-    def _call_control_flow(self, node: Node, args: Any) -> Any:
-        """The constants of all bodies become extra operands, which each body takes last."""
-        carried = args[2] if node.target is torch.ops.higher_order.while_loop else ()
-        is_tensors = all(isinstance(value, torch.Tensor) for value in carried)
-        require(is_tensors, "it carries a number, which has to be a tensor: use torch.tensor(0)")
-        bodies = {i: self._lower_body(a) for i, a in enumerate(args) if isinstance(a, GraphModule)}
-        own = {i: Editor(body).constants for i, body in bodies.items()}
-        args = list(args)
-        for index, body in bodies.items():
-            graph = body.graph
-            first_op = placeholders(graph)[-1].next if placeholders(graph) else graph.output_node()
-            for holder, data in (pair for held in own.values() for pair in held.items()):
-                with graph.inserting_before(first_op):
-                    extra = graph.placeholder("extra")
-                extra.target = extra.name
-                extra.meta["val"] = make_fake(self._source.fake_mode, data.shape, data.dtype)
-                if holder.graph is graph:
-                    holder.replace_all_uses_with(extra)
-                    graph.erase_node(holder)
-            root = self._editor.program.graph_module
-            name = f"body_{len(root._modules)}"
-            root.add_module(name, _LazyGraphModule(body.graph_module, graph))
-            args[index] = self._editor.graph.get_attr(name)
-        args[-1] = (*args[-1], *(data for held in own.values() for data in held.values()))
-        types = [type_of(value) for value in node.meta["val"]]
-        return self._tracer.record(node.target, args, {}, types)

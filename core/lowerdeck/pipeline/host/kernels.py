@@ -10,20 +10,19 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from lowerdeck.errors import Refusal
+from lowerdeck.execute.own_kernels import is_users_kernel
 from lowerdeck.formats.encodings import Encoding
 from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.nodes import aten, find_op, op_name
 from lowerdeck.ir.opsets import SIZE_ASSERTIONS
+from lowerdeck.ir.regions import MARKERS
 from lowerdeck.ir.shapes import TensorType, is_static, same_shape, type_of
 from lowerdeck.ir.tracer import Function, current_tracer, emit, emit_typed, result_of, unfolded
 from lowerdeck.pipeline.host.faults import faults_of
 from lowerdeck.pte import calls, kernel_of
 from lowerdeck.pte.registered import CACHE_KERNELS
 
-CONTROL_FLOW = tuple(
-    getattr(torch.ops.higher_order, name) for name in ("cond", "map_impl", "while_loop", "scan")
-)
 _decomposed = torch.ops.quantized_decomposed
 
 
@@ -37,12 +36,16 @@ class Host:
     takes_new_ops = True
 
     def __init__(
-        self, kernels: Container[str], check: Callable[[Node], None] = lambda node: None
+        self,
+        kernels: Container[str],
+        check: Callable[[Node], None] = lambda node: None,
+        takes_own_kernels: bool = False,
     ) -> None:
-        self._kernels, self._check = kernels, check
+        """With `takes_own_kernels`, users are trusted to link the kernels of their own ops."""
+        self._kernels, self._check, self._takes_own = kernels, check, takes_own_kernels
 
     def __contains__(self, kernel: object) -> bool:
-        return kernel in self._kernels
+        return kernel in self._kernels or (self._takes_own and is_users_kernel(str(kernel)))
 
     @property
     def reads_channels_last(self) -> bool:
@@ -59,13 +62,13 @@ class Host:
 
     def refusal(self, node: Node) -> str | None:
         op = node.target
-        if op in CONTROL_FLOW or op in SIZE_ASSERTIONS or op in (ops.AS_STORED, ops.PIXELS):
+        if op in MARKERS or op in SIZE_ASSERTIONS or op in (ops.AS_STORED, ops.PIXELS):
             return None
         if op in (ops.ATTEND, ops.WRITE_CACHE) and self.works_on_caches:
             return None
         needed = _NEEDS.get(op) or [copying(op)]
         names = [kernel_of(kernel) for kernel in needed]
-        if not all(name is not None and name in self._kernels for name in names):
+        if not all(name is not None and name in self for name in names):
             return f"the runtime has no kernel for {op_name(op)}"
         if fault := next(faults_of(node), None):
             return f"the runtime's {op_name(op)} {fault.text}"
@@ -99,6 +102,14 @@ def _kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         for formal, value in zip(op._schema.arguments, args, strict=False)
     ]
     return emit(copying(op), *operands, **kwargs)
+
+
+def has_number_for_tensor(node: Node) -> bool:
+    pairs = zip(node.target._schema.arguments, node.args, strict=False)  # type: ignore[union-attr]
+    return any(
+        isinstance(x.type, torch.TensorType) and isinstance(given, int | float)
+        for x, given in pairs
+    )
 
 
 def copying(op: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from lowerdeck.errors import InputError, first_line
 
-_GROUPS = ("operators", "layers", "reported", "models", "field")
+_GROUPS = ("operators", "layers", "reported", "models", "field", "blocks")
 
 
 class Sample(NamedTuple):

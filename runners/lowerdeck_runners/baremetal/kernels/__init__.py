@@ -4,6 +4,7 @@ from lowerdeck_runners.baremetal.kernels import (  # noqa: F401  (each fills the
     elementwise,
     indexing,
     layers,
+    loops,
     movement,
     quantize,
     reductions,

@@ -10,8 +10,9 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
-from lowerdeck_runners.baremetal.code import Code
+from lowerdeck_runners.baremetal.code import Code, Variable
 from lowerdeck_runners.baremetal.kernels import elementwise
+from lowerdeck_runners.baremetal.kernels.loops import row_of
 from lowerdeck_runners.baremetal.kernels.table import LIBRARY, aten
 from lowerdeck_runners.baremetal.tensors import Tensor
 
@@ -74,6 +75,9 @@ def reshape(code: Code, x: Tensor, size: Any, out: Tensor) -> None:
 
 def _view(op: Any, code: Code, x: Tensor, *arguments: Any) -> None:
     *options, out = arguments
+    if op is _views.select and isinstance(options[1], Variable):
+        require(options[0] == 0, "its index varies, and is not of the first dimension")
+        return code.copy(out, row_of(code, x, options[1]))
     views = op(x.meta(), *options)
     pairs = zip(out, views, strict=True) if isinstance(out, list) else [(out, views)]
     for part, view in pairs:

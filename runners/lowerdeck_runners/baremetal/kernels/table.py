@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck_runners.baremetal.code import KernelSet
-from lowerdeck_runners.baremetal.generate import PROJECT
+from lowerdeck_runners.baremetal.header import PROJECT
 from lowerdeck_runners.baremetal.tensors import dtype_name
 
 LIBRARY = KernelSet.from_folder(PROJECT / "kernels")
