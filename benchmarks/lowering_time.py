@@ -103,10 +103,12 @@ def _lower_seconds(program: torch.export.ExportedProgram, target: str) -> float:
 
 
 def _language_model() -> tuple[float, list[float]]:
-    from lowerdeck.llm import hub
+    from lowerdeck.hub.checkpoints import load_language_model
     from lowerdeck.llm.lowering import LanguageModel
 
-    job = LanguageModel(hub.load_model(_LANGUAGE_MODEL), registry.make_target(_ITS_TARGET), 2048)
+    job = LanguageModel(
+        load_language_model(_LANGUAGE_MODEL), registry.make_target(_ITS_TARGET), 2048
+    )
     lowered, seconds = _own_seconds(_ITS_TARGET, lambda: job.lower(list(range(16)), verify=False))
     export = lowered.report.seconds["export"]
     return export, [seconds - export - _copy_seconds(job.model)]

@@ -16,14 +16,29 @@ def _wheel(op: str, tests: dict[str, int]) -> list[str]:
 
 
 _REFUSED = {
-    "HiFi has no kernel for this function": ["op/cos", "op/sin", "op/erf"],
+    "HiFi has no kernel for this function": [
+        "op/cos",
+        "op/sin",
+        "op/erf",
+        "block/diffusion_timestep_block",
+        "block/snake_decoder_with_noise",
+        "block/sampling_head",
+    ],
     "HiFi has no kernel whose result's length depends on the data": [
         "field/detector_with_nms",
         "field/repeated_by_duration",
     ],
-    "HiFi has no kernel that sorts": ["op/median", "op/topk", *_wheel("median", _MEDIANS)],
+    "HiFi has no kernel that sorts": [
+        "op/median",
+        "op/topk",
+        "block/moe_grouped_mm",
+        "block/moe_token_dispatch",
+        *_wheel("median", _MEDIANS),
+    ],
     "HiFi indexes only whole rows, and cannot add to them": [
         "op/gather",
+        "block/bucketized_pitch",
+        "block/camera_matrix_inverse",
         *(f"wheel/index_put/index_put{how}_{t}" for how in ("", "_in_place") for t in _PUTS),
     ],
 }

@@ -9,9 +9,14 @@ _COARSE_GELU = ExpectedFailure(
     Outcome.NEEDED_REPAIR,
     "the HTP's own 16-bit GELU reaches 59 dB on this range, and the bar is 60",
 )
+_COARSE_TANH = ExpectedFailure(
+    "block/snake_decoder_with_noise",
+    Outcome.NEEDED_REPAIR,
+    "the HTP's fused fp16 tanh reaches 34 dB on values this small, and the bar is 35",
+)
 
 FLOWS = [
-    TargetFlow(name="qnn-fp16", tolerance_db=FP16_DB),
+    TargetFlow(name="qnn-fp16", tolerance_db=FP16_DB, expected_failures=[_COARSE_TANH]),
     TargetFlow(name="qnn-8a8w", quantized=True, tolerance_db=QUANTIZED_DB, margin_db=MARGIN_DB),
     *(
         TargetFlow(

@@ -26,6 +26,15 @@ def option(default: Any, kind: Any, help: str, metavar: str = "", flag: str = ""
 
 
 @dataclass(frozen=True)
+class Feeding:
+    """How a language model's `forward(tokens, start)` is run on a prompt, piece by piece."""
+
+    longest: int  # that the tokens of all calls may be together
+    is_padded: bool = False  # whether a short piece is filled up with -1
+    first_token: int | None = None  # to put before a text that lacks it
+
+
+@dataclass(frozen=True)
 class Options:
     """Everything that the user asks of a lowering, apart from the model and its inputs."""
 
@@ -34,7 +43,7 @@ class Options:
     calibration: Iterable[Any] | None = option(
         None,
         list[Path],
-        "Real inputs: a file of tensors, an image, a WAV file, or a folder of those. "
+        "Real inputs: a file of tensors, an image, a WAV file, lines of text, or a folder of those. "
         "Or `example`, for sizes and cycles only.",
     )
     calibration_method: CalibrationMethod = option("histogram", str, "histogram or minmax.")
@@ -76,8 +85,12 @@ class Options:
     max_detections: int | None = option(
         None, int, "The most boxes that non-maximum suppression keeps."
     )
+    cache: str = option("float", str, "float or int8, for a cache that the llm runner attends to.")
+    feeding: Feeding | None = None
 
     def __post_init__(self) -> None:
+        if self.cache not in ("float", "int8"):
+            raise InputError(f"cache must be float or int8, not {self.cache!r}")
         object.__setattr__(self, "passes", tuple(self.passes))
         if isinstance(self.test_data, Iterator):  # Each attempt may read it.
             object.__setattr__(self, "test_data", list(self.test_data))

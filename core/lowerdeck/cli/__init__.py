@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from lowerdeck.cli import build, diagnose, inspect, llm, lower, run, runner, suite
+from lowerdeck.cli import build, diagnose, generate, inspect, llm, lower, run, runner, suite
 
 _TAKES_OPTIONS = {"ignore_unknown_options": True}
 
@@ -21,7 +21,7 @@ app.command(context_settings=_TAKES_OPTIONS)(run.run)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.explain)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.reduce)
 app.command(context_settings=_TAKES_OPTIONS)(llm.llm)
-app.command()(llm.generate)
+app.command()(generate.generate)
 app.command()(inspect.targets)
 app.command()(inspect.doctor)
 app.command()(inspect.kernels)

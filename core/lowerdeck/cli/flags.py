@@ -33,7 +33,7 @@ _OptionFlags: Any = dataclasses.make_dataclass("_OptionFlags", _fields, frozen=T
 
 @dataclasses.dataclass(frozen=True)
 class Flags(_OptionFlags):
-    """The options as they are given in text, and two more that say how to load them."""
+    """The options as they are given in text, and some more that say how to load them."""
 
     preprocess: Annotated[
         str | None,
@@ -43,6 +43,13 @@ class Flags(_OptionFlags):
     ] = None
     precision_file: Annotated[
         Path | None, typer.Option(help="A file from --save-precision, to repeat its choice.")
+    ] = None
+    task: Annotated[
+        str | None,
+        typer.Option(help="For hf:NAME, what it is to do, if not the checkpoint's own task."),
+    ] = None
+    revision: Annotated[
+        str | None, typer.Option(help="For a model by name, a branch, tag or commit.")
     ] = None
 
     def words(self) -> list[str]:

@@ -1,7 +1,7 @@
-"""`lowerdeck llm` and `lowerdeck generate`."""
+"""`lowerdeck llm`."""
 
 import math
-import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +14,10 @@ from lowerdeck.cli.lower import Lowering
 from lowerdeck.cli.session import AsJson, Verbose, session, showing_wrong_report
 from lowerdeck.errors import InputError
 from lowerdeck.options import Options
-from lowerdeck.util import files, progress
+from lowerdeck.util import files
 
 _TRANSFORMERS = registry.python_package("transformers", "llm")
+_ANSWER = 32
 _PROMPT = "The lighthouse keeper climbed the stairs each evening at six, and wrote in the log:"
 
 
@@ -26,56 +27,87 @@ def llm(
         list[str],
         typer.Argument(
             metavar="MODEL [TARGET OPTIONS]",
-            help="A Hugging Face causal model: a name or a folder.",
+            help="A Hugging Face causal model or encoder-decoder: a name or a folder.",
         ),
     ],
     lowering: Lowering,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
-    max_context: Annotated[int, typer.Option(help="Tokens that the cache holds.")] = 1024,
+    max_context: Annotated[
+        int | None,
+        typer.Option(help="Tokens that the cache holds: 1,024, or all that the model takes."),
+    ] = None,
     chunk: Annotated[
-        int | None, typer.Option(help="Tokens in one call: 128 on XNNPACK, and else 32.")
+        int | None,
+        typer.Option(help="Tokens in one piece of a prompt: 128 on XNNPACK, and else 32."),
     ] = None,
     cache_kernels: Annotated[
         bool, typer.Option(help="On XNNPACK, use the llama:: kernels of ExecuTorch's LLM runners.")
     ] = True,
     prompt: Annotated[str, typer.Option(help="The text to verify on.")] = _PROMPT,
     calibration: Annotated[
-        list[Path] | None, typer.Option(help="A text file. By default, the model writes its own.")
+        list[Path] | None,
+        typer.Option(
+            help="A text file, or WAV files for speech. By default, the model writes its own text."
+        ),
     ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Lower a language model with a static cache, and save it with its tokenizer."""
     with session(verbose) as out:
-        _require_transformers()
+        require_transformers()
         lowering.require_writable()
         target, flags = lowering.target, lowering.flags
         name, settings = loading.parsed(arguments, [target], flags)
-        from lowerdeck.llm import hub
-        from lowerdeck.llm.lowering import LanguageModel
+        name = name.removeprefix("hf:")
+        from lowerdeck.hub.checkpoints import load_language_model
+        from lowerdeck.llm import own_text, sources, stock_tokenizer, tokenizer_folder
+        from lowerdeck.llm.lowering import LanguageModel, usual_context
 
-        if ":" not in target and target in settings:
-            sharing = registry.target_class(target).options_to_share_weights
-            settings = {**settings, target: {**sharing, **settings[target]}}
-        options = loading.load_options(settings, target, flags, _read_texts)
-        job = LanguageModel(hub.load_model(name), options.target, max_context, chunk, cache_kernels)
-        tokenizer = hub.load_tokenizer(name)
-        save_tokenizer = hub.tokenizer_saver(tokenizer, files.beside(output, ".tokenizer"))
+        options = loading.load_options(settings, target, flags, list)
+        model = load_language_model(name, flags.revision)
+        tokenizer = tokenizer_folder.load_tokenizer(name, flags.revision)
+        context, parts = max_context or usual_context(model), [tokenizer]
+        given = options.calibration if isinstance(options.calibration, list) else []
+        files.keep(*given)
+        wants_text = options.calibration is None and _wants_text(options)
+        job = LanguageModel(model, options.target, context, chunk, cache_kernels)
+        if not model.config.is_encoder_decoder:
+            job = replace(job, first_token=stock_tokenizer.first_token(tokenizer))
+            texts = [tokenizer.encode(x) for x in [*map(files.read_text, given)] or [prompt]]
+            texts = job.own_texts(tokenizer) if wants_text else texts
+            checked = tokenizer.encode(prompt)
+        else:
+            if options.test_data:
+                raise InputError("--test-data is for causal models")
+            if model.main_input_name == "input_ids":
+                found = sources.texts_to_lower_with(tokenizer, given, context)
+            else:
+                parts.append(sources.load_listener(name, flags.revision))
+                found = sources.sounds_to_lower_with(parts[-1], given)
+                if options.target.schemes[0].activations and not given:
+                    raise InputError("the target needs calibration data: give some WAV files")
+            job = replace(job, sources=found if given or wants_text else found[:1])
+            checked, *_ = texts = own_text.own_answers(
+                model, job.sources, min(_ANSWER, context // 2)
+            )
+        contents, problem = tokenizer_folder.files_of(*parts), None
+        contents[Path("generation_config.json")] = model.generation_config.to_json_string().encode()
+        if stock_tokenizer.FILE in contents and not job.sources:
+            original = contents[stock_tokenizer.FILE]
+            contents[stock_tokenizer.FILE], problem = stock_tokenizer.for_stock_runner(
+                tokenizer, original
+            )
+        save_tokenizer = tokenizer_folder.saver(contents, files.beside(output, ".tokenizer"))
         lowering.require_writable()
-        given = options.calibration if isinstance(options.calibration, list) else None
-        texts = list(map(tokenizer.encode, given or [prompt]))
-        if options.calibration is None and _wants_text(options):
-            texts = job.own_texts(tokenizer)
-        tests = [
-            call for x in options.test_data or () for call in job.passages(tokenizer.encode(x))
-        ]
-        changed = {
-            "verify": options.verify and job.first_calls(tokenizer.encode(prompt)),
-            "calibration": None if given else options.calibration,
-            "test_data": tests or None,
-        }
+        tests = [tokenizer.encode(files.read_text(path)) for path in options.test_data or ()]
+        chosen = options.as_arguments(calibration=None if given else options.calibration)
         with showing_wrong_report(out, as_json):
-            lowered = job.lower(*texts, **options.as_arguments(**changed))
+            lowered = job.lower(*texts, prompt=checked, tests=tests, **chosen)
+        if problem:
+            lowered.report.warnings.append(
+                f"ExecuTorch's own runner cannot use the tokenizer: {problem}"
+            )
         lowering.save(lowered)
         save_tokenizer()
         out.report(lowered.report, as_json)
@@ -88,60 +120,6 @@ def _wants_text(options: Options) -> bool:
     return bool(scheme.activations or (scheme.weights and (is_judged or options.recover)))
 
 
-def _read_texts(paths: list[Path]) -> list[str]:
-    return list(map(files.read_text, paths))
-
-
-def generate(
-    program: Annotated[Path, typer.Argument(help="A .pte from `lowerdeck llm`.")],
-    prompt: Annotated[str, typer.Option(help="The text to continue, or to answer with --chat.")],
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(help="A folder, a tokenizer.json or a name. By default, the one beside it."),
-    ] = None,
-    chat: Annotated[bool, typer.Option(help="Put the prompt in the chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
-    temperature: Annotated[float, typer.Option(min=0, help="At 0, the likeliest token.")] = 0.0,
-    seed: int = 0,
-    verbose: Verbose = False,
-) -> None:
-    """Stream a language model's text, and say how fast it came."""
-    with session(verbose) as out:
-        _require_transformers()
-        data, beside = files.read_bytes(program), files.found_beside(program, ".tokenizer")
-        if not (tokenizer or beside.is_dir()):
-            raise InputError(f"there is no {beside}: give --tokenizer")
-        from tokenizers.decoders import DecodeStream
-
-        from lowerdeck.execute.loading import artifacts_folder, load, read_artifacts
-        from lowerdeck.llm import hub
-        from lowerdeck.llm.generation import Generator
-        from lowerdeck.llm.own_text import encoded
-        from lowerdeck.pte import Pte
-
-        pte, words = Pte(data, str(program)), hub.load_tokenizer(tokenizer or str(beside))
-        artifacts = read_artifacts(artifacts_folder(program))
-        generator = Generator(pte, load(data, pte.needs, artifacts))
-        if chat and not words.chat_template:
-            raise InputError("--chat needs a tokenizer with a chat template, and this one has none")
-        tokens, times = encoded(words, prompt, chat), [time.perf_counter()]
-        stream = DecodeStream(tokens, skip_special_tokens=True)
-        for token in generator.after(tokens, max_tokens, temperature, seed):
-            times.append(time.perf_counter())
-            out.text(stream.step(words.backend_tokenizer, token) or "", end="")
-        out.text("")
-        progress.note(_speeds(len(tokens), times))
-
-
-def _require_transformers() -> None:
+def require_transformers() -> None:
     if not _TRANSFORMERS.is_present():
-        raise InputError(f"language models need transformers: {_TRANSFORMERS.install}")
-
-
-def _speeds(prompt: int, times: list[float]) -> str:
-    """`times` has the start, and then when each token came."""
-    told = [f"{prompt} tokens of prompt", f"{len(times) - 1} generated"]
-    for index, (count, span) in enumerate([(prompt, times[:2]), (len(times) - 2, times[1:])]):
-        if len(span) > 1:
-            told[index] += f", at {count / (span[-1] - span[0]):.1f} tokens per second"
-    return "; ".join(told)
+        raise InputError(f"models from Hugging Face need transformers: {_TRANSFORMERS.install}")

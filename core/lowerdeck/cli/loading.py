@@ -1,5 +1,6 @@
 """Loads what a command's arguments and flags name: the model, its targets and its options."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -18,14 +19,15 @@ from lowerdeck.util import files, progress
 # By the name of a target or a runner, the values of its own options.
 Settings = Mapping[str, Mapping[str, Any]]
 TARGET_HELP = "A target's name, or file.py:object for a target object of your own."
+_LIBRARIES = {"hf": ("transformers",), "timm": ("transformers", "timm")}
 _BY_METHOD = " For each method its own: METHOD=TARGET,METHOD=TARGET."
 
 Arguments = Annotated[
     list[str],
     typer.Argument(
         metavar="MODEL [TARGET OPTIONS]",
-        help="A .pt2 file, or file.py:function that returns a module and its example inputs. "
-        "`lowerdeck targets NAME` lists a target's options.",
+        help="A .pt2 file, hf:NAME, timm:NAME, or file.py:function that returns a module and "
+        "its example inputs. `lowerdeck targets NAME` lists a target's options.",
     ),
 ]
 TargetName = Annotated[str, typer.Option("--target", "-t", help=TARGET_HELP + _BY_METHOD)]
@@ -72,9 +74,33 @@ def load_job(name: str, settings: Settings, targets: Sequence[str], flags: Flags
 
     # Not every lowering reads all of the calibration data, which is the user's all the same.
     files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
-    model = load_model(name)
-    first = load_options(settings, targets[0], flags, lambda paths: _data(paths, flags, model))
-    return Job(name, model, [replace(first, target=_target(each, settings)) for each in targets])
+    chosen, processor = [_target(each, settings) for each in targets], None
+    if is_pretrained(name):
+        from lowerdeck.hub import pretrained
+
+        module, processor = pretrained.load(name, flags.task, flags.revision)
+        every = [
+            x for each in chosen for x in (each.values() if isinstance(each, dict) else [each])
+        ]
+        is_dynamic = all(each.dynamic_shapes for each in every)
+        buckets = dict(map(_parse_bucket, flags.buckets or ()))
+        model: Any = pretrained.exported(module, processor, is_dynamic, buckets)
+    elif flags.task or flags.revision:
+        raise InputError("--task and --revision are for hf:NAME and timm:NAME")
+    else:
+        model = load_model(name)
+    read = functools.partial(_data, flags=flags, model=model, preprocess=processor)
+    first = load_options(settings, targets[0], flags, read)
+    return Job(name, model, [replace(first, target=each) for each in chosen])
+
+
+def is_pretrained(name: str) -> bool:
+    """Whether a model is named as hf:NAME or timm:NAME. Its libraries must then be installed."""
+    library, colon, _ = name.partition(":")
+    for package in _LIBRARIES.get(library, ()) if colon else ():
+        if not (needed := registry.python_package(package, "hub")).is_present():
+            raise InputError(f"{name} needs {package}: {needed.install}")
+    return bool(colon) and library in _LIBRARIES
 
 
 def load_options(
@@ -134,11 +160,11 @@ def _own_target(spec: str) -> Any:
     return target
 
 
-def _data(paths: list[Path], flags: Flags, model: Any) -> Any:
+def _data(paths: list[Path], flags: Flags, model: Any, preprocess: Any) -> Any:
     from lowerdeck.cli.models import load_object
     from lowerdeck.execute.data_files import CalibrationFiles
 
-    preprocess = load_object(flags.preprocess) if flags.preprocess else None
+    preprocess = load_object(flags.preprocess) if flags.preprocess else preprocess
     by_method = preprocess if isinstance(preprocess, dict) and isinstance(model, dict) else None
     if preprocess is not None and not all(map(callable, (by_method or {"": preprocess}).values())):
         raise InputError(f"--preprocess: {flags.preprocess} is not a function")

@@ -17,6 +17,7 @@ from lowerdeck.driver.shared_state import agree_on_state
 from lowerdeck.errors import Revise
 from lowerdeck.options import Options
 from lowerdeck.pipeline.method import Methods
+from lowerdeck.quantize.caches import require_rounded_cache
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.verification import Verification, verify
 
@@ -38,6 +39,8 @@ def attempt(
     widen_fragile_values(methods, stopwatch)
     mend_accuracy(methods, options, stopwatch)
     exclude_what_does_not_compile(methods)
+    if options.cache == "int8":
+        require_rounded_cache([each.plan.editor for each in methods.values()])
     agree_on_state(methods)
     program, found = Program(methods, options, stopwatch), None
     if options.verify is not False:

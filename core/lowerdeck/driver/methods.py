@@ -35,6 +35,7 @@ from lowerdeck.pipeline.host.kernels import Host
 from lowerdeck.pipeline.method import LoweredMethod
 from lowerdeck.pipeline.planning import Pipeline
 from lowerdeck.pipeline.sequence import canonicalize
+from lowerdeck.quantize.caches import round_caches
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
 from lowerdeck.runners import Runner
@@ -100,6 +101,7 @@ def methods_of(
     host = _host_of(next(iter(targets.values())).main, options.chosen_runner)
     sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
     methods, decisions = {}, Decisions(precision=selection.single_ops)
+    rounding = round_caches if options.cache == "int8" else None
     for name, program in programs.items():
         source, example, module = sources[name], examples[name], modules[name]
         guards = Guards(source)
@@ -115,7 +117,7 @@ def methods_of(
                 name, sequence, batches.get(name), options.calibration_method
             )
         canonical = canonicalize(program, targets[name], host, stages)
-        pipeline = Pipeline(name, canonical, targets[name], host, data, stages, decisions)
+        pipeline = Pipeline(name, canonical, targets[name], host, data, stages, decisions, rounding)
         again = functools.partial(prepare, name)
         methods[name] = LoweredMethod(source, example, pipeline, again, guards, module, slots[name])
     return methods

@@ -75,7 +75,9 @@ class Program:
             }
             banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
             guards = {name: method.guards for name, method in self.methods.items()}
-            return emit_program(programs, next(banks), self.options.constant_methods, guards)
+            return emit_program(
+                programs, next(banks), self.options.constant_methods, guards, self.options.feeding
+            )
 
     def load(self) -> Executor:
         return self._load(self.buffer, self.weights)

@@ -15,7 +15,7 @@ from lowerdeck.ir.program import user_inputs
 from lowerdeck.ir.signature import zero_inputs
 from lowerdeck.util import files
 
-_NAMES_SHOWN = 5
+_NAMES_SHOWN, _TEXT = 5, ".txt"
 
 
 class Batch(tuple):
@@ -41,7 +41,10 @@ class CalibrationFiles:
             if not path.exists():
                 raise InputError(f"cannot read {path}: No such file or directory")
             found = files_in(path)
-            if not (data := _of_one_kind(found, takes_media) if path.is_dir() else found):
+            data = _of_one_kind(found, takes_media) if path.is_dir() else found
+            if preprocess and not data:
+                data = [each for each in found if each.suffix.lower() == _TEXT]
+            if not data:
                 raise InputError(
                     f"the calibration folder {path} holds no .npy, .npz or .pt files, "
                     "and no .safetensors, images or WAV files"
@@ -81,11 +84,14 @@ class CalibrationFiles:
                     yield batch
 
     def _read(self, path: Path) -> Any:
+        if self._preprocess and path.suffix.lower() == _TEXT:
+            lines = filter(str.strip, files.read_text(path).splitlines())
+            return [media_files.preprocessed(self._preprocess, (each,), path) for each in lines]
         is_media = path.suffix.lower() in (*media_files.image_suffixes(), *media_files.SOUNDS)
         if not (is_media or path.suffix.lower() in SUFFIXES):
             raise InputError(
                 f"cannot read {path}: expected a .npy, .npz or .pt file, "
-                "or .safetensors, an image or WAV"
+                "or .safetensors, an image or WAV. Lines in a .txt file need --preprocess"
             )
         content = media_files.read(path) if is_media else (read(path),)
         if self._preprocess:

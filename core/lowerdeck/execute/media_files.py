@@ -66,6 +66,8 @@ def preprocessed(function: Callable[..., Any], arguments: Sequence[Any], path: P
     try:
         with torch.no_grad():
             made = function(*arguments)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except Exception as error:
         raise InputError(
             f"the preprocess function raised {first_line(error)}, on {path}"
@@ -109,3 +111,10 @@ def as_it_is(content: Sequence[Any], inputs: Sequence[Node], path: Path) -> Tens
 def _fits(given: Sequence[int], wanted: Sequence[Any]) -> bool:
     pairs = zip(given, wanted, strict=False)
     return len(given) == len(wanted) and all(not isinstance(w, int) or g == w for g, w in pairs)
+
+
+def mono(samples: Tensor, rate: int, wanted_rate: int) -> Any:
+    """A sound's samples as one channel at another rate, in an array."""
+    from scipy.signal import resample_poly
+
+    return resample_poly(samples.mean(0).numpy(), wanted_rate, rate).astype(np.float32)

@@ -68,7 +68,7 @@ class StockExecutor:
 
 
 @contextlib.contextmanager
-def native_errors(phase: str) -> Iterator[None]:
+def native_errors(phase: str, quiet: bool = False) -> Iterator[None]:
     """Catch what native code writes to stderr: it is the only account of why a call failed."""
     with _stderr, tempfile.TemporaryFile() as log:
         sys.stderr.flush()
@@ -90,5 +90,5 @@ def native_errors(phase: str) -> Iterator[None]:
             # What the runtime did not write is another thread's, and must not be lost.
             for line in log:
                 ours = _LOG_PREFIX.match(line.decode(errors="replace"))
-                if not ours or os.environ.get("LOWERDECK_VERBOSE"):
+                if not (ours or quiet) or os.environ.get("LOWERDECK_VERBOSE"):
                     os.write(2, line)

@@ -10,6 +10,9 @@ from torch.fx import GraphModule
 from lowerdeck.errors import require
 from lowerdeck.forms.table import form
 from lowerdeck.ir.nodes import is_tensor, rank_of
+from lowerdeck.ir.tracer import is_constant
+
+_LARGE = 6e4
 
 
 @form(torch.ops.higher_order.flex_attention)
@@ -34,9 +37,23 @@ def flex_attention(
         torch.arange(size, dtype=torch.int32).reshape(size, *[1] * (3 - axis))
         for axis, size in enumerate(scores.shape)
     ]
-    modified = modify(scores, *places, *for_scores).to(scores.dtype).expand(scores.shape)
-    scores = torch.where(allows(*places, *for_mask), modified, -math.inf)
-    top = scores.amax(-1, keepdim=True)
-    attended = torch.where(top == -math.inf, 0, scores.softmax(-1)) @ value
+    allowed = allows(*places, *for_mask)
+
+    def changed(given: Tensor) -> Tensor:
+        found = modify(given, *places, *for_scores).to(scores.dtype)
+        return (
+            found
+            if is_constant(allowed) and allowed.all()
+            else torch.where(allowed, found, -math.inf)
+        )
+
+    # A row with nothing to attend to gives zeros. Most masks plainly leave none such.
+    tried = [
+        changed(torch.full([1] * 4, each, dtype=scores.dtype)) for each in (-_LARGE, 0, _LARGE)
+    ]
+    is_live = all(is_constant(each) and (each > -math.inf).any(-1).all() for each in tried)
+    scores = changed(scores).expand(scores.shape)
+    top, shares = scores.amax(-1, keepdim=True), scores.softmax(-1)
+    attended = (shares if is_live else torch.where(top == -math.inf, 0, shares)) @ value
     # PyTorch's op gives these in base 2.
     return [attended, *(x / math.log(2) for x in (scores.logsumexp(-1), top.squeeze(-1)))]

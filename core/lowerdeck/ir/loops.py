@@ -33,7 +33,7 @@ def open_loop(test: Any, first: Sequence[Tensor], rows: Sequence[Tensor], fixed:
 
 
 def only_if(test: Any, work: Step, instead: Step, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The results of `work`, where it is needed. Both functions take the operands."""
+    """The results of one of two functions of the operands. Each may be calibrated on any."""
     arguments: list[Any] = []
     for taken_if, function in ((True, work), (False, instead)):
         token, *inside = open_branch(test, taken_if, operands, True)

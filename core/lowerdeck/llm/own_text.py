@@ -1,5 +1,6 @@
 """Has a language model write the text that it is calibrated on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from lowerdeck.util import progress
 
 # These only start it off in different directions. A chat model is asked the questions.
-_OPENINGS = (
+OPENINGS = (
     "How do a bicycle's gears work?",
     "The committee's report, published on Tuesday,",
     "## Installation",
@@ -34,7 +35,7 @@ def own_texts(model: Any, tokenizer: Any, length: int, most: int) -> list[list[i
     """
     progress.announce("write text to calibrate on")
     chats = bool(tokenizer.chat_template)
-    prompts = [encoded(tokenizer, x, chats and x.endswith("?")) for x in _OPENINGS]
+    prompts = [encoded(tokenizer, x, chats and x.endswith("?")) for x in OPENINGS]
     prompts = [each[: length - 1] for each in prompts]
     width = max(map(len, prompts))
     # All are written at once, padded on the left.
@@ -57,8 +58,21 @@ def own_texts(model: Any, tokenizer: Any, length: int, most: int) -> list[list[i
     return [(a + b[width:].tolist())[:length] for a, b in zip(prompts, written, strict=True)]
 
 
+@torch.no_grad()
+def own_answers(model: Any, sources: Sequence[torch.Tensor], length: int) -> list[list[int]]:
+    """The tokens that an encoder-decoder's decoder is fed for each source."""
+    start = model.generation_config.decoder_start_token_id or 0
+    answers = (model.generate(each, max_new_tokens=length)[0].tolist() for each in sources)
+    return [each if each[:1] == [start] else [start, *each] for each in answers]
+
+
 def encoded(tokenizer: Any, prompt: str, as_chat: bool) -> list[int]:
-    if not as_chat:
-        return tokenizer.encode(prompt)
-    turns = [{"role": "user", "content": prompt}]
+    return (
+        as_turns(tokenizer, [{"role": "user", "content": prompt}])
+        if as_chat
+        else tokenizer.encode(prompt)
+    )
+
+
+def as_turns(tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]

@@ -6,32 +6,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FORWARD, PREFILL, DECODE = "forward", "prefill", "decode"
+FORWARD, ENCODE = "forward", "encode"
 MAX_CONTEXT, MAX_CHUNK = "get_max_context_len", "get_max_seq_len"
 IS_DYNAMIC, END_TOKENS = "enable_dynamic_shape", "get_eos_ids"
 
 
 @dataclass(frozen=True)
 class Interface:
-    """If `is_dynamic`, `forward` takes up to `chunk` tokens. Else `prefill` takes just that many,
-    and `decode` takes one."""
+    """The numbers of tokens that one call can take, each with the method for it."""
 
-    is_dynamic: bool
-    chunk: int
-    max_context: int
+    methods: dict[int, str]
+    is_padded: bool = False  # a call is filled up with -1 to the one size
 
-    def calls(
-        self, tokens: Sequence[int], start: int
-    ) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    @classmethod
+    def up_to(cls, most: int) -> "Interface":
+        return cls(dict.fromkeys(range(1, most + 1), FORWARD))
+
+    def calls(self, tokens: Sequence[int], start: int) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
         """Those that feed these tokens, of which the first is at `start`."""
         done = 0
-        while left := len(tokens) - done:
-            if self.is_dynamic:
-                method, count = FORWARD, min(left, self.chunk)
-            else:
-                method, count = (PREFILL, self.chunk) if left >= self.chunk else (DECODE, 1)
-            yield (
-                method,
-                (torch.tensor([tokens[done : done + count]]), torch.tensor([start + done])),
-            )
-            done += count
+        while (left := len(tokens) - done) > 0:
+            size = max(each for each in self.methods if each <= left or self.is_padded)
+            piece = [*tokens[done : done + size], *[-1] * (size - left)]
+            yield self.methods[size], (torch.tensor([piece]), torch.tensor([start + done]))
+            done += size

@@ -70,6 +70,7 @@ class Assembler:
         self._delegates: list[Any] = []
         self._instructions: list[Any] = []
         self._planned: dict[int, Block] = {}  # of the tensors that have a place in an arena
+        self._offsets: dict[int, int] = {}  # of those that do not start where their block does
         self._reached: dict[int, list[Block]] = {}  # through any value, such as a list or a view
         self._uses: list[Block] = []  # in the order of the instructions
 
@@ -139,13 +140,19 @@ class Assembler:
         """Another shape for the memory of `base`. A fixed one costs no instruction."""
         tensor, stored = _describe(like), self._values[base].data_buffer_idx
         if not tensor.shape_dynamism and base in self._planned:
-            return self.tensor(like, self._planned[base])
+            return self.part(base, 0, like)
         ref = self._add(tensor, self._reached[base])
         if not tensor.shape_dynamism and stored:
             tensor.data_buffer_idx = stored
         else:
             sizes = self.literal(shape, torch.ListType.ofInts())
             self.call("executorch_prim::et_view.default", base, sizes, ref)
+        return ref
+
+    def part(self, base: Ref, offset: int, like: Any) -> Ref:
+        """A tensor in the planned memory of `base`, from that byte on."""
+        ref = self.tensor(like, self._planned[base])
+        self._offsets[ref] = self._offsets.get(base, 0) + offset
         return ref
 
     def alias(self, base: Any, like: Any) -> Any:
@@ -230,7 +237,7 @@ class Assembler:
         arenas = place(list(dict.fromkeys(self._planned.values())), self.position, banks)
         overread = self._storage.overread if self._delegates else 0
         for ref, block in self._planned.items():
-            high, low = divmod(block.offset, 2**32)
+            high, low = divmod(block.offset + self._offsets.get(ref, 0), 2**32)
             self._values[ref].allocation_info = schema.AllocationDetails(block.arena, low, high)
         return schema.ExecutionPlan(
             name=name,

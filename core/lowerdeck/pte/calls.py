@@ -41,6 +41,11 @@ def scratch(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8)
 
 
+def part(whole: torch.Tensor, offset: int) -> torch.Tensor:
+    """The target of a node that stands for a tensor within another's memory, from some byte on."""
+    raise NotImplementedError("only a memory plan has such parts")
+
+
 def row_major(x: torch.Tensor) -> torch.Tensor:
     """The target of a node that copies a channels-last input to the order that kernels read."""
     return x.contiguous()

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck import constants
 from lowerdeck.errors import InputError
-from lowerdeck.ir.buckets import by_method
+from lowerdeck.ir.buckets import BUCKETS, by_method
 from lowerdeck.ir.guards import Guards, tests_of
 from lowerdeck.ir.nodes import arg, aten, is_tensor
 from lowerdeck.ir.program import (
@@ -25,11 +25,13 @@ from lowerdeck.ir.program import (
     results,
     user_inputs,
 )
-from lowerdeck.ir.shapes import TensorType, is_static
+from lowerdeck.ir.shapes import TensorType, is_static, settled
 from lowerdeck.ir.state import is_shared
+from lowerdeck.options import Feeding
 from lowerdeck.pte import calls, notes
 from lowerdeck.pte.assembler import Assembler, Ref, Storage, upper_bound
 from lowerdeck.pte.container import PteFile, write_pte
+from lowerdeck.pte.feeding import Piece, feed, tokens_input
 from lowerdeck.pte.guards import GuardWriter
 from lowerdeck.pte.instructions import DebugInfo, GraphWriter
 from lowerdeck.pte.memory import Block
@@ -54,6 +56,7 @@ def emit_program(
     banks: Sequence[int] = (),
     constant_methods: Mapping[str, Any] | None = None,
     guards: Mapping[str, Guards] | None = None,
+    feeding: Feeding | None = None,
 ) -> Emitted:
     """`banks` are the sizes of the memories that tensors may be in. `guards` are by method."""
     keep_own_state_private(programs)
@@ -66,8 +69,12 @@ def emit_program(
             _MethodWriter(code, programs[key], guards.get(key), state, banks, debug[name], buffers)
             for key in own
         ]
-        inputs = writers[0].inputs() if len(own) == 1 else _inputs_of_all(code, writers)
-        outputs = writers[0].write(inputs) if len(own) == 1 else _by_size(code, writers, inputs)
+        if feeding and name == "forward":
+            inputs, outputs = _in_pieces(code, writers, feeding)
+        elif len(own) > 1:
+            outputs = _by_size(code, writers, inputs := _inputs_of_all(code, writers))
+        else:
+            outputs = writers[0].write(inputs := writers[0].inputs())
         plans.append(code.finish(name, [x for x in inputs if x is not None], outputs, banks))
         if any(is_shared(node) for key in own for node in placeholders(programs[key].graph)):
             sharing.add(name)
@@ -126,6 +133,31 @@ def _by_size(code: Assembler, buckets: Sequence["_MethodWriter"], inputs: list[A
     for jump in ends:
         code.land(jump)
     return outputs
+
+
+def _in_pieces(
+    code: Assembler, buckets: Sequence["_MethodWriter"], feeding: Feeding
+) -> tuple[list[Any], list[Ref]]:
+    inputs = [tokens_input(code, feeding), *_inputs_of_all(code, buckets)[1:]]
+    code.keep(inputs, -1)
+    outputs = [
+        _holding_any(code, x) for x in zip(*(each.returned for each in buckets), strict=True)
+    ]
+    code.keep(outputs, code.position)
+
+    def piece(bucket: _MethodWriter) -> Piece:
+        def write(given: list[Any]) -> None:
+            for value, output in zip(bucket.write(given), outputs, strict=True):
+                code.copy(value, output)
+
+        tokens = user_inputs(bucket.program)[0].meta["val"]
+        listed = bucket.program.graph_module.meta.get(BUCKETS, ())
+        if isinstance(size := settled(tokens.shape[1]), int):
+            return Piece(tokens, [size], write)
+        return Piece(tokens, [each[size.node.expr] for each in listed], write)
+
+    feed(code, feeding, inputs, list(map(piece, buckets)))
+    return inputs, outputs
 
 
 def _holding_any(code: Assembler, likes: Sequence[Any], is_input: bool = False) -> Ref:

@@ -22,8 +22,10 @@ _OPERATORS: dict[Any, str] = {
 class GuardWriter:
     """Compiles one guard, which is a Python expression over the inputs' names."""
 
-    def __init__(self, code: Assembler, inputs: Mapping[str, Any]) -> None:
-        self._code, self._inputs, self._guard = code, inputs, ""
+    def __init__(
+        self, code: Assembler, inputs: Mapping[str, Any], numbers: Mapping[str, Ref] | None = None
+    ) -> None:
+        self._code, self._inputs, self._numbers, self._guard = code, inputs, numbers or {}, ""
         self._size = functools.cache(code.size)
 
     def write(self, guard: str) -> None:
@@ -42,6 +44,8 @@ class GuardWriter:
                 return number
             case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), ast.Constant(dim)):
                 return self._size(self._inputs[name], dim)
+            case ast.Name(name) if name in self._numbers:
+                return self._numbers[name]
             case ast.UnaryOp(operator, operand):
                 return self._apply(operator, self._value(operand))
             case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))) if power > 0:

@@ -57,6 +57,8 @@ class GraphWriter:
             return args[0][args[1]]
         if self.is_view(node):
             return code.view(args[0], node.meta["val"], args[1])
+        if target is calls.part:
+            return code.part(args[0], args[1], node.meta["val"])
         if is_size(node):
             is_aten = isinstance(target, OpOverload)
             return code.compute(target.name() if is_aten else op_name(target), *args)  # type: ignore[union-attr]

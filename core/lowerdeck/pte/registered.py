@@ -11,7 +11,13 @@ importlib.import_module("torch.ao.quantization.fx._decomposed")
 importlib.import_module("executorch.kernels.quantized")
 
 CACHE_KERNELS = frozenset(
-    f"llama::{name}.out" for name in ("custom_sdpa", "update_cache", "update_cache_with_indices")
+    f"llama::{name}.out"
+    for name in (
+        "custom_sdpa",
+        "custom_quantized_sdpa",
+        "update_cache",
+        "update_cache_with_indices",
+    )
 )
 
 

@@ -43,6 +43,19 @@ _BEYOND_THE_STOCK_FLOW = tuple(
     }.items()
     for case in cases
 )
+_NOT_CORE_ATEN = (
+    *("camera_matrix_inverse", "eager_qat_fake_quantize", "flex_attention_softcap"),
+    *("moe_grouped_mm", "sampling_head", "snake_decoder_with_noise"),
+)
+_BEYOND_THE_STOCK_FLOW += (
+    *(
+        ExpectedFailure(f"block/{case}", Outcome.LOWER_FAILED, "to_edge takes only core ATen")
+        for case in _NOT_CORE_ATEN
+    ),
+    ExpectedFailure(
+        "block/moe_token_dispatch", Outcome.CRASH, "the host cannot add no rows to a tensor"
+    ),
+)
 
 
 class MissingKernels(Exception):

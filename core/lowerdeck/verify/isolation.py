@@ -124,7 +124,9 @@ def host_ops(plan: Plan) -> list[Node]:
         and placement.is_op(step)
         and step.users
         and step.target not in (*EDGE_OPS, *MARKERS)
-        and not any(map(encoding_of, step.all_input_nodes))
+        and not any(
+            encoding_of(x) or x.target is ops.FAKE_QUANTIZE_ROWS for x in step.all_input_nodes
+        )
     ]
 
 

@@ -19,6 +19,11 @@ _REFUSED = {
     "the firmware's tensors have fixed sizes": [
         "field/detector_with_nms",
         "field/repeated_by_duration",
+        "block/moe_token_dispatch",
+    ],
+    "the firmware draws no random numbers": [
+        "block/sampling_head",
+        "block/snake_decoder_with_noise",
     ],
 }
 BEYOND_THE_FIRMWARE = tuple(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowerdeck import registry
+from lowerdeck.cli import loading
 from lowerdeck.cli.building import budgets, settings, state, summary, watching
 from lowerdeck.cli.building.recipes import Recipe
 from lowerdeck.cli.run import read_whole_program
@@ -84,6 +85,11 @@ def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
     except VerificationError as error:
         result.report = error.report.to_dict() if error.report else None
         raise
+    if loading.is_pretrained(model):
+        from lowerdeck.hub.pretrained import may_change
+
+        if may_change(model, lowering.flags.revision):
+            watching.note_unseen("a download with no commit as its `revision`")
     result.report, result.warnings = lowered.report.to_dict(), lowered.report.warnings
     result.figures = _figures(lowered, result.report)
     result.problems = budgets.exceeded(result.budget, result.figures)

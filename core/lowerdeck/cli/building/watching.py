@@ -104,6 +104,10 @@ def note_options(runner: Any) -> None:
             _watching[0].note(path)
 
 
+def note_unseen(what: str) -> None:
+    _watching[0].unseen = what
+
+
 def is_tool(name: str) -> bool:
     """Whether the path is no input of one job: it is installed, the system's, or scratch."""
     folder = name + os.sep

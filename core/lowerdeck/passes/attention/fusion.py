@@ -16,10 +16,12 @@ from lowerdeck.forms import FORMS
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import arg, aten, dtype_of, rank_of, shape_of
+from lowerdeck.ir.opsets import MOVEMENT
 from lowerdeck.ir.program import inputs_with_specs, results
 from lowerdeck.ir.shapes import is_static, same_shape, same_size, type_of
 from lowerdeck.ir.tracer import Tracer, emit_typed
 from lowerdeck.passes.attention.positions import Positions
+from lowerdeck.passes.attention.spelled import fuse_spelled_attention
 from lowerdeck.passes.canonical.cleanup import merge_duplicates
 from lowerdeck.rewrites.attention import attention_as_products, bias_of, only_live
 
@@ -105,11 +107,18 @@ class _CacheKernels:
         for cache, after in self._caches.items():
             if list(cache.users) == [after] and (found := _write_of(after)) and arg(after) is cache:
                 self._write_in_place(cache, after, *found)
+        if self._written:
+            fuse_spelled_attention(self._editor, self._reads_a_cache)
         for node in self._editor.graph.find_nodes(op="call_function", target=ATTENTION):
             _share_heads(node)
             self._attend(node)
         self._editor.remove_dead_code()
         merge_duplicates(self._editor)
+
+    def _reads_a_cache(self, node: Node) -> bool:
+        while node.target in (*MOVEMENT, aten.index_select.default):
+            node = arg(node)
+        return node in self._written
 
     def _write_in_place(self, cache: Node, write: Node, axis: int, index: Node) -> None:
         capacity = shape_of(cache)[axis]
@@ -133,7 +142,8 @@ class _CacheKernels:
 
     def _attend(self, node: Node) -> None:
         (key, axis), (value, other_axis) = (_as_stored(arg(node, index)) for index in (1, 2))
-        is_state = all(each in self._caches or each in self._written for each in (key, value))
+        held = (arg(x) if x.target is aten.index_select.default else x for x in (key, value))
+        is_state = all(each in self._caches or each in self._written for each in held)
         query, mask, is_top_left = shape_of(arg(node)), arg(node, 3), arg(node, 5)
         fits = axis == other_axis and shape_of(key) == shape_of(value) and len(query) == 4
         if not (is_state and fits and same_size(query[0], shape_of(key)[0])) or arg(node, 4):

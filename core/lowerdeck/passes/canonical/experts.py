@@ -1,6 +1,6 @@
 """Turns a product with stacked weights, of which the data picks some, into a layer for each.
 
-Each layer is in a branch, which is taken only if some row goes to that expert.
+A loop visits the experts that have rows, and jumps to the layer of each by binary search.
 """
 
 import contextlib
@@ -18,25 +18,26 @@ from lowerdeck.errors import Refusal, require
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.lengths import bounds_of, new_length
-from lowerdeck.ir.loops import only_if
+from lowerdeck.ir.loops import only_if, while_loop
 from lowerdeck.ir.marks import EXACT, mark
-from lowerdeck.ir.nodes import arg, aten, is_float, shape_of
+from lowerdeck.ir.nodes import ForeignOp, arg, aten, is_float, shape_of
 from lowerdeck.ir.opsets import HEAVY
-from lowerdeck.ir.regions import branch
+from lowerdeck.ir.regions import loop
 from lowerdeck.ir.shapes import TensorType, example_size, same_shape
 from lowerdeck.ir.tracer import Tracer, current_tracer, emit_typed, is_constant
 
 _MOST_EXPERTS, _FEWEST_WEIGHTS = 1024, 256
 # Up to this many rows, a layer takes no longer for all than for its own.
 _FEW_ROWS = 4
+_GROUPED = (aten._grouped_mm.default, ForeignOp("transformers.grouped_mm_fallback.default"))
 _LOOKUPS = (aten.index_select.default, aten.index.Tensor)
 
 
 def split_experts(editor: Editor, takes_any_rows: bool) -> None:
     """Unless `takes_any_rows`, an expert that has any row computes all, so that sizes are fixed."""
     run = functools.partial(_by_expert, takes_any_rows)
-    for op, function in ((aten._grouped_mm.default, _grouped), (aten.matmul.default, _picked)):
-        for node in editor.graph.find_nodes(op="call_function", target=op):
+    for op, function in (*((x, _grouped) for x in _GROUPED), (aten.matmul.default, _picked)):
+        for node in [each for each in editor.graph.nodes if each.target == op]:
             if op is aten.matmul.default and not any(
                 _chain(editor, x) for x in node.all_input_nodes
             ):
@@ -51,7 +52,7 @@ def split_experts(editor: Editor, takes_any_rows: bool) -> None:
                 node.meta |= {} if op is aten.matmul.default else {"not_canonical": str(refusal)}
                 continue
             editor.replace(node, result)
-            # The results are handed from branch to branch, and must not be rounded each time.
+            # The results are handed from round to round, and must not be rounded each time.
             for piece in (each for each in pieces if each.target is not aten.linear.default):
                 mark(piece, EXACT)
     editor.remove_dead_code()
@@ -65,7 +66,7 @@ def _routes(choice: Node) -> bool:
     seen, waiting = set[Node](), [user for user in choice.users if arg(user, 1) == 1]
     while waiting:
         node = waiting.pop()
-        if node.target in (aten.nonzero.default, aten.histc.default, branch):
+        if node.target in (aten.nonzero.default, aten.histc.default, loop):
             return True
         if node not in seen and (node.target is aten._to_copy.default or not is_float(node)):
             seen.add(node)
@@ -83,7 +84,12 @@ def _router_of(choice: Node) -> list[Node]:
 
 
 def _grouped(
-    run: Callable[..., Tensor], x: Tensor, stack: Tensor, ends: Any, bias: Any, dtype: Any
+    run: Callable[..., Tensor],
+    x: Tensor,
+    stack: Tensor,
+    ends: Any,
+    bias: Any = None,
+    dtype: Any = None,
 ) -> Tensor:
     is_usual = x.ndim == 2 and stack.ndim == 3 and ends is not None and bias is None
     require(is_usual and is_constant(stack), "it is not of rows by a stack of constant weights")
@@ -146,26 +152,31 @@ def _by_expert(takes_any_rows: bool, x: Tensor, stack: Tensor, owners: Tensor) -
     """`x` is [rows, any, inputs], and `stack` [experts, outputs, inputs]. Each row has an owner."""
     most = bounds_of(x.shape[0])[1]
     require(most is not None, "its rows have no upper bound")
-    chosen = owners == torch.arange(len(stack))[:, None]
-    is_used, total = chosen.any(1), torch.zeros(*x.shape[:2], stack.shape[1], dtype=x.dtype)
+    count, is_few = len(stack), (most or 0) * example_size(x.shape[1]) <= _FEW_ROWS
 
-    def work(expert: int, x: Tensor, chosen: Tensor, total: Tensor) -> list[Tensor]:
-        weight, own = stack[expert], chosen[expert]
-        if not takes_any_rows or (most or 0) * example_size(x.shape[1]) <= _FEW_ROWS:
-            return [torch.where(own[:, None, None], F.linear(x, weight), total)]
-        # Calibration also runs a branch that is not taken, and then it gets every row.
-        length = new_length(current_tracer().editor.fake_mode.shape_env, 1, most or 1)
-        found = emit_typed(
-            TensorType((length, 1), torch.int64), aten.nonzero.default, own | ~own.any()
-        )
-        rows = emit_typed(TensorType((length,), torch.int64), aten.reshape.default, found, [-1])
-        return [total.index_put([rows], F.linear(x.index_select(0, rows), weight))]
+    def after(expert: Any, owners: Tensor) -> Tensor:
+        return torch.where(owners > expert, owners, count).amin(0, True)
 
-    for expert in range(len(stack)):
-        operands = [x, chosen, total]
-        (total,) = only_if(is_used[expert], functools.partial(work, expert), _last, operands)
-    return total
+    def step(expert: Tensor, total: Tensor, x: Tensor, owners: Tensor) -> list[Tensor]:
+        own = owners == expert
+        if is_few or not takes_any_rows:
+            total = torch.where(own[:, None, None], _layer_of(stack, 0, expert, x)[0], total)
+        else:
+            length = new_length(current_tracer().editor.fake_mode.shape_env, 1, most or 1)
+            rows = emit_typed(TensorType((length, 1), torch.int64), aten.nonzero.default, own)
+            rows = emit_typed(TensorType((length,), torch.int64), aten.reshape.default, rows, [-1])
+            total = total.index_put([rows], _layer_of(stack, 0, expert, x.index_select(0, rows))[0])
+        return [after(expert, owners), total]
+
+    state = [after(-1, owners.long()), torch.zeros(*x.shape[:2], stack.shape[1], dtype=x.dtype)]
+    return while_loop(lambda expert, *_: expert < count, step, state, [x, owners.long()])[1]
 
 
-def _last(*operands: Tensor) -> list[Tensor]:
-    return [operands[-1]]
+def _layer_of(stack: Tensor, first: int, expert: Tensor, x: Tensor) -> list[Tensor]:
+    """`stack` holds the weights of the experts from `first` on."""
+    if len(stack) == 1:
+        return [F.linear(x, stack[0])]
+    half = len(stack) // 2
+    lower = functools.partial(_layer_of, stack[:half], first)
+    upper = functools.partial(_layer_of, stack[half:], first + half)
+    return only_if(expert < first + half, lower, upper, [expert, x])

@@ -72,7 +72,6 @@ class _Padder:
         self._tracer, self._to_bound = Tracer(editor, FORMS), to_bound
         # For a value, one that starts with it along its length. What follows may be anything.
         self._longer: dict[Node, Node] = {}
-        self._pieces: set[Node] = set()
 
     def wants(self, node: Node) -> bool:
         lengths = lengths_around(node)
@@ -110,7 +109,6 @@ class _Padder:
         origin, work = origin_of(node), arg(cut)
         self._tracer.editor.replace(node, cut)
         self._longer[cut] = work
-        self._pieces.update(filter(is_tensor, pieces))
         # The report would otherwise say that a part of the layer itself runs on the host.
         for piece in (piece for piece in pieces if piece is not work):
             piece.meta["origin"] = dataclasses.replace(origin, op=op_name(piece.target))
@@ -119,9 +117,7 @@ class _Padder:
         """Puts the padded work behind each result in a branch, as for an expert with no tokens."""
         for cut in (each for each in self._longer if not each._erased):
             members = [cut]
-            for node in sorted(
-                (n for n in self._pieces if not n._erased and n < cut), reverse=True
-            ):
+            for node in reversed([n for n in cut.graph.nodes if n < cut and _is_by_row(n)]):
                 members += [node] * (bool(node.users) and all(u in members for u in node.users))
             if any(node.target in HEAVY for node in members):
                 self._in_branch(members[::-1])
@@ -153,6 +149,15 @@ class _Padder:
         (axis,) = axes_from_data(x.node)
         size = x.shape[axis]
         return padded_to(x, axis, bounds_of(size)[1] if self._to_bound else size + 1)
+
+
+def _is_by_row(node: Node) -> bool:
+    """Whether it has a length from the data, which it gets from an operand."""
+    return (
+        is_tensor(node)
+        and bool(axes_from_data(node))
+        and any(map(axes_from_data, tensor_inputs(node)))
+    )
 
 
 def _keeps_rows_apart(node: Node) -> bool:

@@ -21,7 +21,7 @@ from lowerdeck.ir import ops
 from lowerdeck.ir.draws import GENERATORS, pinned_draw
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nesting import nest_regions
-from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
+from lowerdeck.ir.nodes import arg, aten, dtype_of, is_tensor, map_nested
 from lowerdeck.ir.opsets import SIZE_ASSERTIONS
 from lowerdeck.ir.origin import origin_of
 from lowerdeck.ir.program import (
@@ -35,7 +35,7 @@ from lowerdeck.ir.shapes import TensorType, make_fake, type_of
 from lowerdeck.ir.state import SHARED_STATE, is_shared
 from lowerdeck.ir.tracer import Tracer, emit, unfolded
 from lowerdeck.pipeline.host import kernels as host
-from lowerdeck.pipeline.host.attention import CacheCalls, stored_shape, writes_to
+from lowerdeck.pipeline.host.attention import CacheCalls, RoundedRows, stored_type, writes_to
 from lowerdeck.pipeline.host.tables import look_up
 from lowerdeck.pipeline.partition import Step
 from lowerdeck.pte import calls
@@ -100,7 +100,10 @@ class Emitter:
                 # state and by the runner that has the kernels for a cache.
                 is_cleared = is_shared(copy) or any(writes_to(n, node) for n in node.users)
                 copy.meta[calls.INITIALIZED] = not is_cleared or bool(data.any())
-                constants.store_of(program, spec)[spec.target] = data.reshape(stored_shape(node))
+                shape, dtype = stored_type(node)
+                is_rounded = dtype is not dtype_of(node)
+                data = torch.zeros(shape, dtype=dtype) if is_rounded else data.reshape(shape)
+                constants.store_of(program, spec)[spec.target] = data
         self._editor = Editor(program, like=source)
         self._tracer = Tracer(self._editor, host.HOST_FORMS)
         self._cache_calls = CacheCalls(self._tracer)
@@ -115,8 +118,10 @@ class Emitter:
         if isinstance(value, torch.Tensor):
             stored = any(user.target is ops.AS_STORED for user in node.users)
             strides = value.stride() if stored and is_channels_last(value) else None
-            dtype = self._boundary.held.get(node, value).dtype
-            copy.meta["val"] = make_fake(self._source.fake_mode, stored_shape(node), dtype, strides)
+            dtype = self._boundary.held.get(node, stored_type(node)).dtype
+            copy.meta["val"] = make_fake(
+                self._source.fake_mode, stored_type(node).shape, dtype, strides
+            )
         return copy
 
     def build(
@@ -173,6 +178,8 @@ class Emitter:
             return value
         if value not in self._values and value.target is ops.DEQUANTIZE_CONSTANT:
             self._values[value] = host.dequantize_constant(*map_nested(self._read, value.args))
+        if value.target is ops.FAKE_QUANTIZE_ROWS:
+            return RoundedRows(unfolded(self._read(arg(value))))
         return self._values[value]
 
     def _call_host(self, node: Node, for_stock_passes: bool) -> Any:
