@@ -33,7 +33,8 @@ _SIZES = {
     "dense_intermediate_size shared_intermediate_size intermediate_size_mlp attention_hidden_size "
     "input_embedding_size output_embedding_size hidden_dim block_ff_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size "
-    "expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank mamba_d_head mamba_head_dim",
+    "expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank mamba_d_head mamba_head_dim "
+    "index_n_heads",
     16: "head_dim global_head_dim swa_head_dim v_head_dim qk_head_dim kv_channels d_kv d_head "
     "linear_key_head_dim linear_value_head_dim index_head_dim hidden_size_per_layer_input",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size ssm_state_size mamba_d_state "
@@ -41,12 +42,14 @@ _SIZES = {
     WINDOW: "sliding_window attention_chunk_size attention_window_size window_size",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
-    "moe_num_experts linear_num_value_heads mamba_n_heads mamba_num_heads index_n_heads "
+    "moe_num_experts linear_num_value_heads mamba_n_heads mamba_num_heads "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: "attn_layer_period num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads",
+    1: "attn_layer_offset n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
+# Some configs have no default for these.
+_UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "head_dim")
 
 
 def small_model(kind: str) -> Any:
@@ -63,20 +66,23 @@ def _shrunk(config: Any) -> Any:
     fields, wanted = config.to_dict(), {k: n for n, names in _SIZES.items() for k in names.split()}
     layers = fields.get("num_hidden_layers")
     for name, value in fields.items():
-        if isinstance(getattr(config, name, None), transformers.PretrainedConfig):
+        if isinstance(vars(config).get(name), transformers.PretrainedConfig):
             fields[name] = _shrunk(getattr(config, name)).to_dict()
-        elif name in wanted and type(value) is int:
+        elif (name in wanted and type(value) is int) or (name in _UNSET and value is None):
             fields[name] = wanted[name]
         elif name.endswith("_token_id") and isinstance(value, int | list):
             fields[name] = 1
         elif isinstance(value, list) and len(value) == layers:
             kinds = [x for at, x in enumerate(value) if x not in value[:at]]
-            fields[name] = (kinds * 4)[-4:]
+            is_hybrid = kinds == ["linear_attention"] and "num_key_value_heads" in fields
+            fields[name] = ((kinds + ["full_attention"] * is_hybrid) * 4)[-4:]
     fields |= {"is_decoder": True} if "is_decoder" in fields else {}
     fields |= {"mamba_d_ssm": 128} if fields.get("mamba_d_ssm") else {}
     fields |= {"head_dim": 32} if "n_groups" in fields and "num_heads" in fields else {}
     fields |= {"head_dim": 8} if "qk_rope_head_dim" in fields and "head_dim" in fields else {}
     fields |= {"initializer_range": 0.1} if "initializer_range" in fields else {}
+    fields |= {"attn_layer_indices": [1, 3]} if "attn_layer_indices" in fields else {}
+    fields |= {"layer_types": ["conv", "full_attention"] * 2} if "conv_L_cache" in fields else {}
     fields.pop("per_layer_config", None)
     return type(config).from_dict(fields)
 

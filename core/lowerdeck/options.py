@@ -43,7 +43,7 @@ class Options:
     calibration: Iterable[Any] | None = option(
         None,
         list[Path],
-        "Real inputs: a file of tensors, an image, a WAV file, lines of text, or a folder of those. "
+        "Real inputs: tensors, an image, a WAV file, lines of text, or a folder of those. "
         "Or `example`, for sizes and cycles only.",
     )
     calibration_method: CalibrationMethod = option("histogram", str, "histogram or minmax.")

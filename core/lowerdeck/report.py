@@ -11,6 +11,7 @@ from lowerdeck.util.paths import made_relative
 VERSION = 1
 # JSON has no infinity, so an exact match is written as this many decibels.
 _EXACT_DB = 300.0
+_GUARDS_SHOWN = 8
 
 
 @dataclass
@@ -267,7 +268,9 @@ class Report:
             f"executor    {self.executor}",
         ]
         for method in self.methods:
-            lines += [f"guard       {method.name}: {guard}" for guard in method.guards]
+            shown, more = method.guards[:_GUARDS_SHOWN], len(method.guards[_GUARDS_SHOWN:])
+            lines += [f"guard       {method.name}: {guard}" for guard in shown]
+            lines += [f"  and {more} more; see the JSON report"] * bool(more)
             lines += [
                 f"writes      {method.name}: output {index} is the new value of input {port.writes}"
                 for index, port in enumerate(method.outputs)

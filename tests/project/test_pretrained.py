@@ -80,11 +80,60 @@ def test_whisper_encodes_raw_samples(recording):
     assert snr_db(actual, expected) > 70 and not lowered.report.warnings
 
 
-def test_whisper_shares_a_cache_between_encoder_and_decoder(recording):
-    from examples import transcribe
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "google-t5/t5-small"])
+def test_one_command_gives_an_encoder_decoders_answer(name, recording, cli, tmp_path):
+    import transformers
 
-    (ours, _), (theirs, _) = transcribe.both_transcripts(recording).values()
-    assert ours == theirs and "window" in ours
+    from examples.speech import RATE, read_samples
+
+    if "whisper" in name:
+        model, given = transformers.WhisperForConditionalGeneration, ("--audio", recording)
+        processor = transformers.AutoProcessor.from_pretrained(name)
+        inputs = processor(read_samples(recording).numpy(), sampling_rate=RATE, return_tensors="pt")
+    else:
+        model = transformers.T5ForConditionalGeneration
+        given = "--prompt", "translate English to German: Please close the window."
+        processor = transformers.AutoTokenizer.from_pretrained(name)
+        inputs = processor(given[1], return_tensors="pt")
+    tokens = model.from_pretrained(name).generate(**inputs, max_new_tokens=40)
+    assert cli("llm", name, "-o", tmp_path / "m.pte")[0] == 0
+    _, text, _ = cli("generate", tmp_path / "m.pte", *given)
+    assert text.strip() == processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", ""),
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "ForSequenceClassification"),
+        ("google/vit-base-patch16-224", "ForImageClassification"),
+        ("facebook/detr-resnet-50", "ForObjectDetection"),
+        ("facebook/wav2vec2-base-960h", "ForCTC"),
+    ],
+)
+def test_one_command_gives_the_librarys_result(name, kind, recording, cli, tmp_path):
+    import skimage.data
+    import transformers
+
+    from examples.speech import RATE, read_samples
+
+    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(name)
+    processor, main = transformers.AutoProcessor.from_pretrained(name), model.main_input_name
+    if main == "input_ids":
+        inputs = dict(processor(pretrained.SENTENCES[0], return_tensors="pt"))
+        inputs = {k: v for k, v in inputs.items() if k != "token_type_ids" or not kind}
+    elif main == "pixel_values":
+        inputs = {main: processor(skimage.data.chelsea(), return_tensors="pt")[main]}
+    else:
+        samples = read_samples(recording).numpy()
+        inputs = dict(processor(samples, sampling_rate=RATE, return_tensors="pt"))
+    torch.save(inputs, tmp_path / "in.pt")
+    assert cli("lower", f"hf:{name}", "-o", tmp_path / "m.pte")[0] == 0
+    assert cli("run", tmp_path / "m.pte", tmp_path / "in.pt", "-o", tmp_path / "out.pt")[0] == 0
+    with torch.no_grad():
+        expected = model(**inputs)[0]
+    expected = expected if kind else torch.nn.functional.normalize(expected.mean(1))
+    assert snr_db(torch.load(tmp_path / "out.pt")[0], expected) > 60
 
 
 def test_detector_finds_torchvisions_boxes():

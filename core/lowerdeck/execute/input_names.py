@@ -23,7 +23,9 @@ def named_values(content: Any) -> list[Named]:
     while isinstance(content, list | tuple) and len(content) == 1:
         (content,) = content
     if not isinstance(content, Mapping):
-        return [(None, leaf) for leaf in pytree.tree_leaves(content)]
+        # To pytree, a subclass of tuple is a leaf.
+        nest = tuple(content) if isinstance(content, tuple) else content
+        return [(None, leaf) for leaf in pytree.tree_leaves(nest)]
     return [
         (None if _POSITIONAL.fullmatch(str(key)) else f"{key}{pytree.keystr(path)}", leaf)
         for key, item in content.items()

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import InputError
 from lowerdeck.frontend.export import export
@@ -72,7 +74,10 @@ def _from_transformers(name: str, task: str | None, revision: str | None) -> tup
     wanted = tasks.TASKS[task]
     model, missing = checkpoints.load_model(name, f"AutoModel{wanted.kind}", revision)
     is_pooled = not any(key.startswith("pooler.") for key in missing)
-    checkpoints.require_weights(name, model, {x for x in missing if not x.startswith("pooler.")})
+    unread = {
+        model.get_parameter(key): key for key in missing & dict(model.named_parameters()).keys()
+    }
+    checkpoints.require_weights(name, model, missing - {*unread.values()})
     if task == tasks.EMBEDDINGS and config.is_encoder_decoder:
         model = model.get_encoder()
     takes = inspect.signature(model.forward).parameters
@@ -91,6 +96,11 @@ def _from_transformers(name: str, task: str | None, revision: str | None) -> tup
         pooled = found.get("pooler_output") if is_pooled else None
         return found.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
 
+    if unread:  # Some are only for training, or for another task.
+        found = pytree.tree_leaves(head(model, processor.example()))
+        slopes = torch.autograd.grad(sum(x.sum() for x in found), [*unread], allow_unused=True)
+        read = [key for key, x in zip(unread.values(), slopes, strict=True) if x is not None]
+        checkpoints.require_weights(name, model, read)
     return _ForTask(model, head, pooling), processor
 
 

@@ -11,7 +11,7 @@ from lowerdeck.llm.decoder import CachedDecoder
 from lowerdeck.util.compare import snr_db
 
 # A model that misreads its cache is far under this. Half floats are near it.
-_LEAST_DB, _LEAST_HALF_DB = 50.0, 15.0
+_LEAST_DB, _LEAST_HALF_DB = 70.0, 15.0
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ from lowerdeck.util import progress
 
 # The most tokens in one piece: where the length may vary, and where it may not.
 _CHUNK, _FIXED_CHUNK = 128, 32
-_STEPS, _USUAL_CONTEXT = 3, 1024
+_STEPS, _SHORT_PIECE, _USUAL_CONTEXT = 3, 8, 1024
 Call = tuple[str, tuple[Tensor, ...]]
 
 
@@ -130,7 +130,7 @@ class _Way:
     ) -> Lowered:
         job, calls, checked = self.job, self._calibration(texts), self._first_calls(prompt)
         if given.get("verify") is not False:
-            require_librarys_scores(self.decoder, checked, job.sources[:1])
+            require_librarys_scores(self.decoder, self._two_pieces(prompt), job.sources[:1])
         first_token = None if job.sources else job.first_token
         options: dict[str, Any] = given | {
             "target": job.target,
@@ -176,6 +176,13 @@ class _Way:
         most = max(self.sizes)
         length = min(max(len(text) - _STEPS, 2), most) if isinstance(self.sizes, range) else most
         return self._calls(self._begun(_repeated(text, length + _STEPS))[: length + _STEPS], length)
+
+    def _two_pieces(self, text: list[int]) -> list[Call]:
+        """Some models take any call of several tokens for the start of a text."""
+        length = min(max(self.sizes), _SHORT_PIECE, (self.job.max_context - 1) // 2)
+        tokens = _repeated(text, 2 * length + 1)
+        interface = Interface({1: FORWARD, length: FORWARD})
+        return [(name, (*x, *self._encoded[0])) for name, x in interface.calls(tokens, 0)]
 
     def _passages(self, text: list[int], source: int = 0) -> list[Call]:
         """The calls that feed a text, from position 0 again whenever the context is full."""

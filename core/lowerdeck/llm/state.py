@@ -21,8 +21,8 @@ class _Ring(StaticLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         keys, values = key_states, value_states
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
+        if self.keys is None:
+            StaticLayer.lazy_initialization(self, keys, values)
         (room, first), count = self.get_mask_sizes(keys.shape[2]), keys.shape[2]
         written = (self.cumulative_length + torch.arange(count)) % room
         self.cumulative_length = self.cumulative_length + count

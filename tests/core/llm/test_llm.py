@@ -17,8 +17,10 @@ from toolkit import assert_matches, target_or_skip
 
 transformers = pytest.importorskip("transformers")
 
-from lowerdeck.llm import hub  # noqa: E402
-from lowerdeck.llm.generation import Generator  # noqa: E402
+from benchmarks import causal_types  # noqa: E402
+from lowerdeck.hub.checkpoints import load_language_model  # noqa: E402
+from lowerdeck.llm import stock_tokenizer, tokenizer_folder  # noqa: E402
+from lowerdeck.llm.generation import Generator, Sampling  # noqa: E402
 from lowerdeck.llm.lowering import LanguageModel  # noqa: E402
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -49,10 +51,9 @@ def greedy(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-def generator(model, target, **options):
+def generator(model, target, cache="float", **options):
     job = LanguageModel(model, registry.make_target(target_or_skip(target)), 24, 4, **options)
-    lowered = job.lower(PROMPT)
-    lowered.verify(calls=job.first_calls(PROMPT))
+    lowered = job.lower(PROMPT, cache=cache)
     return lowered, Generator(Pte(lowered.buffer), lowered._load())
 
 
@@ -70,13 +71,77 @@ def test_a_model_generates_pytorchs_tokens(family):
     assert "aten::copy_" not in lowered.report.kernels and not lowered.report.warnings
 
 
-@pytest.mark.parametrize(
-    ("target", "methods"), [("xnnpack-fp32", ["forward"]), ("coreml-fp32", ["prefill", "decode"])]
-)
-def test_a_program_for_the_plain_runtime(target, methods):
+@pytest.mark.parametrize("kind", ["lfm2", "mixtral", "opt", "falcon_mamba"])
+def test_any_state_gives_pytorchs_scores(kind):
+    """Falcon Mamba takes a second piece of several tokens for a new text."""
+    outcome, detail = causal_types.judged(kind, "xnnpack-fp32")
+    assert outcome == causal_types.RIGHT, detail
+
+
+@pytest.mark.parametrize("target", ["coreml-fp16", "qnn-fp16"])
+def test_one_forward_takes_any_prompt_on_an_accelerator(target):
     model = tiny()
-    lowered, made = generator(model, target, cache_kernels=False)
-    assert [each.name for each in lowered.report.methods] == methods
+    lowered, made = generator(model, target)
+    assert {each.name.partition("[")[0] for each in lowered.report.methods} == {"forward"}
+    for length in (11, 1, 4, 24):
+        tokens = (PROMPT * 3)[:length]
+        expected = model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+        assert_matches(made.feed(tokens, 0), expected, 25)
+
+
+def test_int8_cache_is_smaller_and_close():
+    (plain, exact), (small, close) = (
+        generator(tiny(), "xnnpack-fp32", x) for x in ("float", "int8")
+    )
+    assert "llama::custom_quantized_sdpa.out" in small.report.kernels
+    assert sum(small.report.arena_bytes) < sum(plain.report.arena_bytes)
+    assert_matches(close.feed(PROMPT, 0), exact.feed(PROMPT, 0), 20)
+
+
+def test_attention_spelled_as_products_is_fused():
+    model = tiny()
+    model.set_attn_implementation("eager")
+    lowered, made = generator(model, "xnnpack-fp32")
+    assert "llama::custom_sdpa.out" in lowered.report.kernels
+    assert list(made.after(PROMPT, 3)) == greedy(model, PROMPT, 3)
+
+
+def test_first_token_is_put_before_a_text_that_lacks_it():
+    model = tiny()
+    _, made = generator(model, "xnnpack-fp32", first_token=1)
+    expected = model(torch.tensor([[1, *PROMPT]]), use_cache=False).logits[0]
+    for text in (PROMPT, [1, *PROMPT]):
+        assert_matches(made.feed(text[:-1], 0), expected[-2], 80)
+        assert_matches(made.feed(text[-1:], len(text) - 1), expected[-1], 80)
+
+
+def test_a_text_that_goes_on_is_not_fed_again(monkeypatch):
+    model = tiny()
+    _, made = generator(model, "xnnpack-fp32")
+    longer, starts, feed = [*PROMPT, *made.after(PROMPT, 3), 9, 9], [], made.feed
+    monkeypatch.setattr(made, "feed", lambda x, start: starts.append(start) or feed(x, start))
+    assert list(made.after(longer, 2)) == greedy(model, longer, 2)
+    assert list(made.after(PROMPT[1:], 1)) == greedy(model, PROMPT[1:], 1)
+    assert starts == [13, 16, 0]
+
+
+def test_sampling_follows_the_library():
+    model = tiny()
+    _, made = generator(model, "xnnpack-fp32")
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=9, repetition_penalty=9.0)
+    found = list(made.after(PROMPT, 9, Sampling(repetition_penalty=9.0)))
+    assert found == expected[0, len(PROMPT) :].tolist() != greedy(model, PROMPT, 9)
+    for narrow in (Sampling(5.0, top_k=1), Sampling(5.0, top_p=1e-6)):
+        assert list(made.after(PROMPT, 4, narrow)) == greedy(model, PROMPT, 4)
+    assert list(made.after(PROMPT, 4, Sampling(5.0))) != greedy(model, PROMPT, 4)
+    own = transformers.GenerationConfig(do_sample=True, temperature=0.3, top_k=7)
+    assert Sampling.of(own, True, top_k=2, top_p=None) == Sampling(0.3, 2)
+    assert Sampling.of(own, False) == Sampling()
+
+
+def test_a_program_for_the_plain_runtime():
+    model = tiny()
+    lowered, made = generator(model, "xnnpack-fp32", cache_kernels=False)
     assert not any(name.startswith("llama::") for name in lowered.report.kernels)
     assert list(made.after(PROMPT, 5)) == greedy(model, PROMPT, 5)
     with pytest.raises(InputError, match="the prompt has 24 tokens"):
@@ -87,7 +152,7 @@ def test_recovery_and_repair_take_a_model_with_a_cache():
     job = LanguageModel(tiny(), registry.make_target("xnnpack-8da4w"), 24, 4)
     text = torch.randint(96, (200,), generator=torch.Generator().manual_seed(0)).tolist()
     plain, better = job.lower(text), job.lower(text, recover=True, repair=True)
-    before, after = (x.verify(calls=job.first_calls(text))[0].outputs[0] for x in (plain, better))
+    before, after = (x.verify()[0].outputs[0] for x in (plain, better))
     assert after.snr_db > before.snr_db and not better.report.repairs
 
 
@@ -122,9 +187,9 @@ def test_what_cannot_be_lowered_is_named():
     target = registry.make_target("xnnpack-fp32")
     with pytest.raises(InputError, match="from 5 to 1,024 tokens"):
         LanguageModel(tiny("gpt2"), target, 4096)
-    config = transformers.MambaConfig(vocab_size=96, hidden_size=16, num_hidden_layers=1)
-    with pytest.raises(InputError, match=r"MambaForCausalLM .*cache of keys and values"):
-        LanguageModel(transformers.MambaForCausalLM(config), target, 24).lower(PROMPT)
+    encoder = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig(dim=12, n_layers=1))
+    with pytest.raises(InputError, match="DistilBertForMaskedLM keeps no state"):
+        LanguageModel(encoder, target, 24).lower(PROMPT)
 
 
 def rewritten(name, change):
@@ -179,13 +244,13 @@ def test_checkpoint_that_is_not_the_whole_model_is_refused(tmp_path, damage, tol
     tiny("qwen3").save_pretrained(tmp_path)
     damage(tmp_path)
     with pytest.raises(InputError, match=told):
-        hub.load_model(str(tmp_path))
+        load_language_model(str(tmp_path))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_checkpoint_with_tied_weights_needs_no_head(tmp_path, family):
     (model := tiny(family)).base_model.save_pretrained(tmp_path)
-    assert torch.equal(hub.load_model(str(tmp_path)).lm_head.weight, model.lm_head.weight)
+    assert torch.equal(load_language_model(str(tmp_path)).lm_head.weight, model.lm_head.weight)
 
 
 @pytest.mark.parametrize("by_release", [False, True])
@@ -196,15 +261,40 @@ def test_tokenizer_replaces_only_its_own_files(tmp_path, by_release):
         words = tokenizers.Tokenizer(tokenizers.models.BPE({word: 0}, []))
         return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
 
+    def saver(words, folder):
+        return tokenizer_folder.saver(tokenizer_folder.files_of(words), folder)
+
     folder, first = tmp_path / "m.tokenizer", tokenizer("a", chat_template="old")
-    first.save_pretrained(folder) if by_release else hub.tokenizer_saver(first, folder)()
+    first.save_pretrained(folder) if by_release else saver(first, folder)()
     (tmp_path / "m.pte").touch()
-    hub.tokenizer_saver(tokenizer("b"), folder)()
-    saved = hub.load_tokenizer(str(folder))
+    saver(tokenizer("b"), folder)()
+    saved = tokenizer_folder.load_tokenizer(str(folder))
     assert saved.get_vocab() == {"b": 0} and not saved.chat_template
     (folder / "tokenizer.json").write_text("edited")
     with pytest.raises(InputError, match=r"tokenizer\.json \(edited"):
-        hub.tokenizer_saver(first, folder)
+        saver(first, folder)
+
+
+@pytest.mark.parametrize("kind", ["metaspace", "nfc"])
+def test_stock_runner_gets_a_tokenizer_with_the_same_tokens(kind, tmp_path):
+    from pytorch_tokenizers import CppHFTokenizer
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+    words, text = Tokenizer(models.BPE()), "Zoë's café is naïve, and the owner paid"
+    if kind == "metaspace":
+        words.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        words.decoder = decoders.Metaspace(prepend_scheme="first")
+    else:
+        words.normalizer, words.decoder = normalizers.NFC(), decoders.ByteLevel()
+        words.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words.train_from_iterator(
+        [text, *stock_tokenizer._SAMPLES], trainers.BpeTrainer(vocab_size=150)
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    saved, problem = stock_tokenizer.for_stock_runner(tokenizer, words.to_str().encode())
+    (tmp_path / "tokenizer.json").write_bytes(saved)
+    (theirs := CppHFTokenizer()).load(str(tmp_path / "tokenizer.json"))
+    assert problem is None and theirs.encode(text, 0, 0) == tokenizer.encode(text)
 
 
 def command(*words):
@@ -246,6 +336,26 @@ def test_from_a_folder_to_text(tmp_path):
     done = command("generate", pte, "--prompt", prompt, "--max-tokens", 8)
     assert done.stdout == expected + "\n" and "tokens per second" in done.stderr
     assert text_runner(pte, prompt, 8) == expected
+    assert text_runner(pte, prompt, 99).startswith(expected)  # It fills the context.
+
+
+def test_encoder_decoder_gives_the_librarys_answer():
+    sizes = {
+        "vocab_size": 96,
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 32,
+        "num_layers": 1,
+        "num_heads": 2,
+    }
+    config = transformers.T5Config(decoder_start_token_id=0, initializer_factor=3.0, **sizes)
+    model, source = transformers.T5ForConditionalGeneration(config).eval(), torch.tensor([PROMPT])
+    _, made = generator(model, "xnnpack-fp32", sources=[source])
+    for each in (source[:, :3], source):
+        made.encode(each)
+        expected = model(input_ids=each, decoder_input_ids=torch.tensor([[0, 7, 9]])).logits[0]
+        assert_matches(made.feed([0, 7], 0), expected[1], 70)
+        assert_matches(made.feed([9], 2), expected[2], 70)
 
 
 @pytest.mark.slow
@@ -283,7 +393,7 @@ def test_pretrained_in_bf16(by_torchao):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["qnn-16a4w", "coreml-fp16"])
-def test_two_pretrained_layers_are_one_partition_for_each_method(target, cli, tmp_path):
+def test_two_pretrained_layers_are_one_partition(target, cli, tmp_path):
     name, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "cut"
     transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(
         folder
@@ -293,8 +403,7 @@ def test_two_pretrained_layers_are_one_partition_for_each_method(target, cli, tm
     status, report, error = cli("llm", folder, "-t", target_or_skip(target), "-o", pte, *flags)
     assert status == 0, error
     report = json.loads(report)
-    assert sorted(each["method"] for each in report["partitions"]) == ["decode", "prefill"]
-    assert len(report["verification"]) == 2
+    assert len(report["partitions"]) == len(report["verification"]) == 1
     prompt = "The history of the bicycle begins in the early years of the"
     status, text, error = cli("generate", pte, "--prompt", prompt, "--max-tokens", 2)
     assert status == 0 and text.strip(), error

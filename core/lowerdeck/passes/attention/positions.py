@@ -40,7 +40,18 @@ class Positions:
     def count_up(self) -> bool:
         if isinstance(self._count, int) and self._count == 1:
             return True
-        return self._holds(self.node, lambda value, wanted: value.equal(wanted))
+        return self._are_own
+
+    @functools.cached_property
+    def _are_own(self) -> bool:
+        """Whether each token's place is its position. In a ring that holds only at first."""
+        if not self._holds(self.node, lambda value, wanted: value.equal(wanted)):
+            return False
+        try:
+            past_end = self._run(self._steps(self.node), self._capacity, self.counts[0])
+        except (IndexError, RuntimeError):
+            return True
+        return bool(past_end.min() >= self._capacity)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -55,8 +66,7 @@ class Positions:
         For a causal mask, that is the capacity.
         """
         if mask not in self._windows:
-            is_own = self._holds(self.node, lambda value, wanted: value.equal(wanted))
-            self._windows[mask] = self._window(mask) if is_own else None
+            self._windows[mask] = self._window(mask) if self._are_own else None
         return self._windows[mask]
 
     def _window(self, mask: Node) -> int | None:

@@ -36,7 +36,8 @@ _LOOKUPS = (aten.index_select.default, aten.index.Tensor)
 def split_experts(editor: Editor, takes_any_rows: bool) -> None:
     """Unless `takes_any_rows`, an expert that has any row computes all, so that sizes are fixed."""
     run = functools.partial(_by_expert, takes_any_rows)
-    for op, function in (*((x, _grouped) for x in _GROUPED), (aten.matmul.default, _picked)):
+    forms: dict[Any, Any] = dict.fromkeys(_GROUPED, _grouped) | {aten.matmul.default: _picked}
+    for op, function in forms.items():
         for node in [each for each in editor.graph.nodes if each.target == op]:
             if op is aten.matmul.default and not any(
                 _chain(editor, x) for x in node.all_input_nodes

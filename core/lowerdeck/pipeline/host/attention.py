@@ -139,7 +139,11 @@ def _in_integers(tracer: Tracer, x: Tensor) -> _Integers:
     grid = tracer.record(ops.choose_qparams_per_token_asymmetric.default, (x, torch.int8), {}, each)
     arguments, result = (x, *grid, -128, 127, torch.int8), TensorType(shape, torch.int8)
     integers = tracer.record(ops.quantize_per_token.default, arguments, {}, result)
-    return _Integers(integers, grid[1].to(torch.int8), grid[0].float())
+    scales, zero_points = (
+        tracer.record(aten._to_copy.default, (x,), {"dtype": to}, TensorType(each[0].shape, to))
+        for x, to in zip(grid, (torch.float32, torch.int8), strict=True)
+    )
+    return _Integers(integers, zero_points, scales)
 
 
 def _parts(tracer: Tracer, cache: Tensor, rows: Shape) -> _Integers:
