@@ -44,12 +44,20 @@ _SIZES = {
     "encoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads mamba_n_heads mamba_num_heads "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
-    2: "attn_layer_period num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads",
-    1: "attn_layer_offset n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: "attn_layer_period num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts "
+    "linear_num_key_heads",
+    1: "attn_layer_offset n_shared_experts n_group topk_group n_groups mamba_n_groups "
+    "first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 # Some configs have no default for these.
-_UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "head_dim")
+_UNSET = (
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_shared_experts",
+    "head_dim",
+    "num_key_value_heads",
+)
 
 
 def small_model(kind: str) -> Any:

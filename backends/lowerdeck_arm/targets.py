@@ -9,11 +9,13 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from lowerdeck.errors import ExecutionError, InputError, LoweringError, Refusal, require
+from lowerdeck.errors import ExecutionError, InputError, Refusal, require
 from lowerdeck.formats.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import aten
+from lowerdeck.pte import Pte
 from lowerdeck.rules import Op
+from lowerdeck.runners import Runner
 from lowerdeck.target import Delegate, Partition, Target
 from lowerdeck.util import files
 from lowerdeck_arm import BACKEND, passes, vela, vgf
@@ -24,10 +26,12 @@ from lowerdeck_arm.layer_costs import by_op
 from lowerdeck_arm.reference import TOSA_BACKEND_ID, ReferenceGraph, artifact_name
 from lowerdeck_arm.rewrites import REWRITES
 from lowerdeck_arm.rules import RULES
+from lowerdeck_arm.runner.corstone import CorstoneRunner
 from lowerdeck_arm.tosa import Call, Tensor, serialize
 from lowerdeck_arm.vela_ini import normalized
 from lowerdeck_arm.vgf import emulation
 from lowerdeck_arm.vgf.tools import convert
+from lowerdeck_runners.baremetal.generate import ram_bytes
 
 INT8 = Scheme("int8", Activations(torch.int8), Weights(8, "channel"))
 INT16 = Scheme("int16", Activations(torch.int16, symmetric=True), Weights(8, "channel"))
@@ -70,7 +74,7 @@ class ArmTarget(Target):
     vela_flag: tuple[str, ...] = _option(
         (), "one more argument for Vela: --vela-flag=--optimise=Size"
     )
-    max_sram: int | None = _option(None, "fail if Vela needs more bytes of SRAM, such as 512K")
+    max_sram: int | None = _option(None, "all the RAM that a run may need, such as 512K")
     activation_bits: Literal[8, 16] = _option(8, "16 is more accurate, and slower")
     integer_io: bool = _option(False, "take and return integers, for firmware without float")
 
@@ -183,9 +187,9 @@ class ArmTarget(Target):
         """Delegates run one at a time, so they share their SRAM."""
         if not self._profile.npu:
             return {}
-        sram = max((delegate.cost["sram_bytes"] for delegate in delegates), default=0)
-        nothing = {"cycles": 0, "sram_bytes": 0, "flash_bytes": 0}
-        return nothing | super().total_cost(delegates) | {"sram_bytes": sram}
+        total = {"cycles": 0, "sram_bytes": 0, "flash_bytes": 0} | super().total_cost(delegates)
+        shared = total.keys() & {"sram_bytes", "cache_bytes"}
+        return total | {k: max((x.cost.get(k, 0) for x in delegates), default=0) for k in shared}
 
     def layer_costs(self, partition: Partition) -> dict[str, dict[Node, int]]:
         if not self._profile.npu:
@@ -194,16 +198,17 @@ class ArmTarget(Target):
         for op in partition.ops:
             op.emit(builder)
         graph = builder.finish(partition).blob
-        flags = self._within_sram(graph)[2] if self.max_sram else []
+        flags = [] if partition.room is None else self._within(graph, partition.room)[2]
         return by_op(builder, vela.estimate_operators(graph, *self._vela_settings(*flags)))
 
-    def accept(self, cost: Mapping[str, int]) -> None:
-        if self.max_sram is not None and cost["sram_bytes"] > self.max_sram:
-            raise LoweringError(
-                f"the model needs {cost['sram_bytes']:,} bytes of SRAM, which is "
-                f"{cost['sram_bytes'] - self.max_sram:,} more than max_sram ({self.max_sram:,})",
-                "compile",
-            )
+    def ram_bytes(self, pte: Pte, cost: Mapping[str, int]) -> int | None:
+        """Where the SRAM is only the NPU's cache, all else is in DRAM, and Vela's figure stands."""
+        if not self._profile.npu or "cache_bytes" in cost:
+            return None
+        return ram_bytes(pte, CorstoneRunner.library)
+
+    def firmware_runner(self) -> Runner | None:
+        return CorstoneRunner(npu_macs=self.macs) if self.name == "ethos-u55" else None  # type: ignore[arg-type]
 
     def options(self) -> dict[str, Any]:
         own = {option.name for option in fields(self)} - set(self._foreign_options)
@@ -258,16 +263,19 @@ class ArmTarget(Target):
                 raise InputError(f"nothing compiles with {settings}: {refusal}") from None
             raise
 
-    def _within_sram(self, graph: bytes) -> tuple[Blob, dict[str, int], list[str]]:
+    def _within(self, graph: bytes, room: int | None) -> tuple[Blob, dict[str, int], list[str]]:
         """Vela can often trade cycles for memory. Also gives any flag that made it do so."""
-        blob, cost = self._vela(graph)
-        if self.max_sram is None or cost["sram_bytes"] <= self.max_sram:
-            return blob, cost, []
-        flag = f"--arena-cache-size={self.max_sram}"
-        return *self._vela(graph, flag), [flag]
+        if room is None:
+            return *self._vela(graph), []
+        tried = []
+        for flag in (f"--arena-cache-size={max(room, 1)}", "--optimise=Size"):
+            tried.append((*self._vela(graph, flag), [flag]))
+            if tried[-1][1]["sram_bytes"] <= room:
+                break
+        return min(tried, key=lambda each: each[1]["sram_bytes"])
 
     def _compile(self, graph: bytes, partition: Partition) -> Delegate:
-        blob, cost, _ = self._within_sram(graph)
+        blob, cost, _ = self._within(graph, partition.room)
         for ports, values in ((blob.inputs, partition.inputs), (blob.outputs, partition.outputs)):
             # The runtime binds them by position, and looks for them in the scratch buffer.
             sizes = [torch.Size(v.shape).numel() * v.stored_dtype.itemsize for v in values]

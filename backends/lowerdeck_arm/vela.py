@@ -87,6 +87,8 @@ def read_summary(text: str) -> dict[str, int]:
         "sram_bytes": used("sram"),
         "flash_bytes": used("on_chip_flash", "off_chip_flash"),
     }
+    if "SRAM" not in row["feature_map_storage_area"].upper():
+        cost["cache_bytes"] = cost["sram_bytes"]
     return cost | ({"dram_bytes": used("dram")} if used("dram") else {})
 
 

@@ -17,6 +17,7 @@ from lowerdeck.kernel_calls import KernelCalls, call, fixed_points, reshaped
 from lowerdeck_cortex_m import NAMESPACE, Cpu
 
 cortex_m = torch.ops.cortex_m
+Ints = Sequence[int]
 
 
 class Builder(KernelCalls):
@@ -26,9 +27,24 @@ class Builder(KernelCalls):
         self._instruction_set = CortexMTargetConfig.from_target_string(cpu).backend
 
     def scratch_for(self, layer: str, **sizes: Any) -> Tensor:
+        return self.scratch(self._scratch_bytes(layer, **sizes))
+
+    def window_scratch(
+        self, x: Ints, weight: Ints, out: Ints, options: Sequence[Ints], is_depthwise: bool
+    ) -> int:
+        """The bytes for a convolution. `options` are its stride, its padding and its dilation."""
+        shapes = zip(("input", "filter", "output"), (x, weight, out), strict=True)
+        sizes = {f"{name}_nhwc": list(shape) for name, shape in shapes}
+        named = zip(("stride", "padding", "dilation"), options, strict=True)
+        sizes |= {f"{name}_hw": list(each[:2]) for name, each in named}
+        if is_depthwise:
+            return self._scratch_bytes("depthwise_conv_wrapper", **sizes, ch_mult=out[3] // x[3])
+        return self._scratch_bytes("convolve_wrapper", **sizes)
+
+    def _scratch_bytes(self, layer: str, **sizes: Any) -> int:
         """The stock kernels insist on the size that CMSIS-NN's own function gives."""
         size_of = getattr(cmsis_nn, f"{layer}_buffer_size")
-        return self.scratch(size_of(self._instruction_set, cmsis_nn.DataType.A8W8, **sizes))
+        return size_of(self._instruction_set, cmsis_nn.DataType.A8W8, **sizes)
 
 
 def factor(scale: ArrayLike, largest_sum: ArrayLike) -> list[Any]:
@@ -60,9 +76,7 @@ def padded(x: Tensor, amounts: Sequence[tuple[int, int]], value: int) -> Tensor:
     """`amounts` are those before and after each axis."""
     shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]
     axes = [axis for axis, pair in enumerate(amounts) if any(pair)]
-    # The kernel takes a tensor of rank 4 for channels-last if its shape would allow that.
-    is_plain = x.ndim < 4 or (x.ndim == 4 and x.shape[1] > 1 and x.shape[2:] != (1, 1))
-    if axes and is_plain:
+    if axes and is_padded_as_stored(x.shape):
         before, after = ([0] * (4 - x.ndim) + list(side) for side in zip(*amounts, strict=True))
         return call(cortex_m.pad.default, shape, x, before, after, value)
     if axes and x.ndim - axes[0] <= 2:
@@ -73,3 +87,8 @@ def padded(x: Tensor, amounts: Sequence[tuple[int, int]], value: int) -> Tensor:
         grown = padded(rows, [(0, 0), amounts[axis], (0, 0)], value)
         x = reshaped(grown, [*shape[: axis + 1], *x.shape[axis + 1 :]])
     return x
+
+
+def is_padded_as_stored(shape: Ints) -> bool:
+    """The kernel takes a tensor of rank 4 for channels-last if its shape would allow that."""
+    return len(shape) < 4 or (len(shape) == 4 and shape[1] > 1 and tuple(shape[2:]) != (1, 1))

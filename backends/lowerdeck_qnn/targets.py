@@ -8,12 +8,12 @@ import torch
 from torch.fx import Node
 
 from lowerdeck.errors import InputError, require
+from lowerdeck.formats.placement import converts_an_edge
 from lowerdeck.formats.schemes import FP16, Activations, Scheme, Weights
 from lowerdeck.forms.layers import RESIZES
-from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import is_marked
-from lowerdeck.ir.nodes import arg, aten
+from lowerdeck.ir.nodes import aten
 from lowerdeck.ir.opsets import ADAPTIVE_AVERAGES
 from lowerdeck.passes.layout.lone_movement import reshape_beside_host
 from lowerdeck.rules import Op
@@ -118,17 +118,10 @@ class QnnTarget(Target):
             )
 
     def check(self, op: Op) -> None:
-        require(not (self.integer_io and _converts_an_edge(op.node)), "the caller converts it")
+        require(not (self.integer_io and converts_an_edge(op.node)), "the caller converts it")
         builder = self.builder()
         op.emit(builder)
         compiler_for(self.soc).validate(builder.calls, self.timeout)
 
     def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
         return reshape_beside_host(ops)
-
-
-def _converts_an_edge(node: Node) -> bool:
-    """Whether it quantizes one of the model's inputs, or dequantizes one of its outputs."""
-    if node.target is ops.FAKE_QUANTIZE:
-        return arg(node).op == "placeholder"
-    return node.target is ops.DEQUANTIZE and any(user.op == "output" for user in node.users)

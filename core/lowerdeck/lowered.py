@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lowerdeck.driver.on_device import on_device
 from lowerdeck.driver.program import Program
 from lowerdeck.errors import InputError
 from lowerdeck.execute.stock import Executor
@@ -79,7 +80,11 @@ class Lowered:
 
         With `calls=`, on just those calls, in order, from the first state. Each is a tuple of
         inputs, or a pair of a method's name and that. With neither, it gives what `lower` found.
+        With `run=`, what is judged is what `run(method, inputs)` returns from your own device.
         """
+        if callable(keyword_inputs.get("run")):
+            with on_device(self._program, keyword_inputs.pop("run")) as load:
+                return self._running_on(load).verify(*inputs, method=method, **keyword_inputs)
         start, named = time.perf_counter(), by_method(self._methods)
         name = method and choose_method(list(named), method)
         check = functools.partial(verify, load=self._load_repeatable, default_method=name)
@@ -153,6 +158,10 @@ class Lowered:
         from lowerdeck.pte import exir
 
         self._require_no_buckets("an edge program")
+        if any(x.startswith("executorch_prim::et_copy_index") for x in self.report.kernels) and any(
+            each.decisions.room is not None for each in self._methods.values()
+        ):
+            raise InputError("an edge program cannot run in strips, so leave out max_sram")
         with TORCH:
             programs = {
                 name: m.pipeline.emit(m.plan, functools.partial(real_subgraph, m.plan.editor))

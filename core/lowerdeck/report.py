@@ -238,6 +238,7 @@ class Report:
     widened: dict[str, str] = field(default_factory=dict)  # the `precision` that mending added
     evaluation: Evaluation | None = None  # on test data, or else the worst of `accuracy`
     accuracy: list[Evaluation] = field(default_factory=list)  # on held-out calibration data
+    peak_bytes: int | None = None  # that the runtime held here while it was checked
 
     def to_dict(self) -> dict[str, Any]:
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -255,6 +256,7 @@ class Report:
             f"target      {self.target}",
             f"program     {self.bytes:,} bytes, in {sum(self.seconds.values()):.2f} s",
             f"arena       {' + '.join(f'{size:,}' for size in self.arena_bytes)} bytes",
+            *[f"peak        {self.peak_bytes or 0:,} bytes, measured here"] * bool(self.peak_bytes),
             f"partitions  {len(self.partitions)}, with {delegated} ops",
             *(
                 f"fallback    {name}, with {len(self.on_fallback)} of the model's ops"

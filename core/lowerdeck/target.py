@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, cast
 
 from torch import Tensor
 from torch.fx import Node
@@ -16,9 +16,12 @@ from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.program import results
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.ir.treatments import GivenWeights
+from lowerdeck.kernel_traits import KernelTraits
+from lowerdeck.pte import Pte
 from lowerdeck.pte.registered import CACHE_KERNELS
 from lowerdeck.rewrites import REWRITES, Rewrites
 from lowerdeck.rules import Op, Rules, Value
+from lowerdeck.runners import Runner
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Partition:
     ops: list[Op]
     inputs: list[Value]
     outputs: list[Value]
+    room: int | None = None  # under `max_sram`, the bytes that its own memory should keep to
 
     @property
     def scheme(self) -> Scheme:
@@ -124,6 +128,9 @@ class Target(ABC):
     partners: ClassVar[Collection[str] | None] = None
     # Whether the program's float inputs and outputs become integers. A field may override this.
     integer_io = False
+    # The most RAM that a run may need, as `ram_bytes` counts it. A field may override this.
+    max_sram = cast(int | None, None)
+    kernel_traits: ClassVar[KernelTraits] = KernelTraits()
     # The options with which it stores once the weights that several methods have, if it needs any.
     # Each that the user left at None is then set.
     options_to_share_weights: ClassVar[Mapping[str, Any]] = {}
@@ -198,6 +205,14 @@ class Target(ABC):
 
     def accept(self, cost: Mapping[str, int]) -> None:  # noqa: B027
         """Raise `LoweringError` if the whole program is over one of the user's budgets."""
+
+    def ram_bytes(self, pte: Pte, cost: Mapping[str, int]) -> int | None:
+        """For a target with firmware, all that a run needs: arena, state, scratch and ports."""
+        return None
+
+    def firmware_runner(self) -> Runner | None:
+        """What builds and runs its firmware, where the user names no runner."""
+        return None
 
     def host_kernels(self, of_runner: Collection[str] | None) -> Collection[str]:
         """The kernels that the processor beside the target has, given the chosen runner's."""

@@ -11,7 +11,7 @@ from lowerdeck.execute.hybrid import DelegateSite
 from lowerdeck.pte import Pte
 from lowerdeck_arm import simulator
 from lowerdeck_arm.blob import BACKEND_ID, Blob
-from lowerdeck_runners.baremetal.code import Code, KernelSet
+from lowerdeck_runners.baremetal.code import Code, KernelSet, Ports
 from lowerdeck_runners.baremetal.kernels import cortex_m
 from lowerdeck_runners.baremetal.native import NativeExecutor
 from lowerdeck_runners.baremetal.session import Session
@@ -41,8 +41,14 @@ def _call(code: Code, site: DelegateSite, tensors: Sequence[Tensor]) -> None:
         code.copy(tensor, slot)
 
 
+def _ports(site: DelegateSite) -> Ports:
+    blob = Blob.unpack(site.blob)
+    return Ports(len(blob.inputs), [port.offset for port in (*blob.inputs, *blob.outputs)])
+
+
 KERNELS = KernelSet.from_folder(Path(__file__).with_name("kernels"))
 KERNELS.delegates[BACKEND_ID] = _call
+KERNELS.ports[BACKEND_ID] = _ports
 KERNELS.drivers[BACKEND_ID] = "ethosu_core_driver"
 
 

@@ -96,16 +96,11 @@ def _convolve(
     axes = zip(x.shape[1:3], weight.shape[1:3], window.stride, edges, window.dilation, strict=True)
     sizes = [(n + sum(pad) - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
     shape = [x.shape[0], *sizes, outputs]
-    layer = {
-        **{"input_nhwc": list(x.shape), "filter_nhwc": list(weight.shape), "output_nhwc": shape},
-        **{"stride_hw": options[0], "padding_hw": options[1][:2], "dilation_hw": options[2]},
-    }
+    scratch = out.scratch(out.window_scratch(x.shape, weight.shape, shape, options, is_depthwise))
     if not is_depthwise:
-        scratch = out.scratch_for("convolve_wrapper", **layer)
         kernel = cortex_m.quantized_conv2d_nhwc.default
         return call(kernel, shape, x, weight, bias, *options, *numbers, scratch)
     multiple, kernel = outputs // x.shape[3], cortex_m.quantized_depthwise_conv2d_nhwc.default
-    scratch = out.scratch_for("depthwise_conv_wrapper", **layer, ch_mult=multiple)
     weight = weight.transpose(0, 3)
     return call(kernel, shape, x, weight, bias, *options, multiple, *numbers, scratch)
 

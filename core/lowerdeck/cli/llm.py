@@ -104,6 +104,7 @@ def llm(
         chosen = options.as_arguments(calibration=None if given else options.calibration)
         with showing_wrong_report(out, as_json):
             lowered = job.lower(*texts, prompt=checked, tests=tests, **chosen)
+            lowering.check_on_device(lowered)
         if problem:
             lowered.report.warnings.append(
                 f"ExecuTorch's own runner cannot use the tokenizer: {problem}"

@@ -30,6 +30,10 @@ class Lowering:
     save_precision: Annotated[
         Path | None, typer.Option(help="Write the formats that were chosen, for --precision-file.")
     ] = None
+    device_command: Annotated[
+        str | None,
+        typer.Option(help="Also check on your device, through a command like the host runner."),
+    ] = None
 
     @property
     def outputs(self) -> list[Path]:
@@ -49,7 +53,25 @@ class Lowering:
         lowered = lowerdeck.lower(job.model, **job.options[0].as_arguments())
         if self.flags.verify:
             lowered.verify()  # This adds the layers that lose most to the report.
+        self.check_on_device(lowered)
         return lowered
+
+    def check_on_device(self, lowered: "Lowered") -> None:
+        from lowerdeck.execute.device import DeviceCommand
+        from lowerdeck.verify.references import Subject
+
+        if self.device_command is None:
+            return
+        run, methods = DeviceCommand(self.device_command), lowered._methods
+        if not any(Subject(each).has_state for each in methods.values()):
+            lowered.verify(run=run)
+        else:  # The command starts afresh each time.
+            for name, method in methods.items():
+                lowered.verify(run=run, calls=[(name, method.trial_inputs)])
+            lowered.report.warnings.append(
+                "on the device, only each method's first call was checked"
+            )
+        lowered.report.executor += f", and {self.device_command}"
 
     def save(self, lowered: "Lowered") -> None:
         if self.output:

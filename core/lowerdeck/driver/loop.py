@@ -11,13 +11,16 @@ from lowerdeck.driver.accuracy import hold_to_bar
 from lowerdeck.driver.fragile_values import widen_fragile_values
 from lowerdeck.driver.mending import mend_accuracy
 from lowerdeck.driver.program import Program
+from lowerdeck.driver.ram import hold_to_ram
 from lowerdeck.driver.rejections import exclude_what_does_not_compile, exclude_what_does_not_run
 from lowerdeck.driver.repair import repair
 from lowerdeck.driver.shared_state import agree_on_state
 from lowerdeck.errors import Revise
+from lowerdeck.execute.heap import HeapMeter
 from lowerdeck.options import Options
 from lowerdeck.pipeline.method import Methods
 from lowerdeck.quantize.caches import require_rounded_cache
+from lowerdeck.target import Target
 from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.verification import Verification, verify
 
@@ -43,10 +46,14 @@ def attempt(
         require_rounded_cache([each.plan.editor for each in methods.values()])
     agree_on_state(methods)
     program, found = Program(methods, options, stopwatch), None
+    hold_to_ram(program)
     if options.verify is not False:
         with stopwatch.stage("verify"):
             calls = None if options.verify is True else options.verify
-            found = verify(methods, program.load_repeatable, calls)
+            meter = HeapMeter(program.load_repeatable)
+            is_here = program.report.executor == Target.executor
+            found = verify(methods, meter.load if is_here else program.load_repeatable, calls)
+            program.report.peak_bytes = meter.bytes
     if not found or found.crash or program.draws:
         exclude_what_does_not_run(program, stopwatch)
     if found:

@@ -12,9 +12,10 @@ from lowerdeck.ir.draws import has_draws
 from lowerdeck.options import Options
 from lowerdeck.pipeline.linking import as_linked
 from lowerdeck.pipeline.method import Methods
-from lowerdeck.pte import Pte, is_built_in, weights_file
+from lowerdeck.pte import Pte, calls, is_built_in, weights_file
 from lowerdeck.pte.emitter import Emitted, emit_program
 from lowerdeck.runners import Runner
+from lowerdeck.target import Target
 from lowerdeck.util.lock import TORCH
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -42,12 +43,20 @@ class Program:
             )
             size = len(self.buffer) + len(self.weights or b"")
             self.report = summarize(methods, emitted.file.program, size, stopwatch)
+            self._count_ram(emitted)
         decided = [each.decisions for each in methods.values()]
         chosen = (pair for x in decided for pair in (*x.formats.items(), *x.precision.items()))
         self.report.widened = {k: name for k, name in chosen if k not in (options.precision or {})}
         self.report.accuracy = [each.accuracy for each in decided if each.accuracy]
         self.report.warnings += left_out_of([options.calibration, options.test_data])
         self._require_runnable(options.chosen_runner)
+
+    def _count_ram(self, emitted: Emitted) -> None:
+        target = next(iter(self.methods.values())).pipeline.targets.main
+        if type(target).ram_bytes is not Target.ram_bytes:
+            whole = Pte(emitted.to_bytes() if self.weights else self.buffer)
+            if (ram := target.ram_bytes(whole, self.report.cost)) is not None:
+                self.report.cost["sram_bytes"] = ram
 
     def _require_runnable(self, runner: Runner | None) -> None:
         """Refuses a program that needs a delegate or a kernel which its runner lacks."""
@@ -73,6 +82,7 @@ class Program:
                 name: method.pipeline.emit(as_linked(method.plan), pins_draws=pins_draws)
                 for name, method in self.methods.items()
             }
+            self.peaks = {k: x.graph_module.meta.get(calls.PEAK) for k, x in programs.items()}
             banks = (m.pipeline.targets.main.memory_banks() for m in self.methods.values())
             guards = {name: method.guards for name, method in self.methods.items()}
             return emit_program(
@@ -84,11 +94,13 @@ class Program:
 
     def load_repeatable(self) -> Executor:
         """Like `load`, but any random draws are pinned, as they are in PyTorch's runs."""
-        return self._load(self._pinned, None) if self.draws else self.load()
+        return self._load(self.checkable, None) if self.draws else self.load()
 
     @functools.cached_property
-    def _pinned(self) -> bytes:
-        return self.emit(pins_draws=True).to_bytes()
+    def checkable(self) -> bytes:
+        """The program with its weights inside, and with any random draws pinned."""
+        is_so = not (self.draws or self.weights)
+        return self.buffer if is_so else self.emit(pins_draws=True).to_bytes()
 
     def _load(self, buffer: bytes, weights: bytes | None) -> Executor:
         needs = [delegate.backend_id for delegate in self.delegates]

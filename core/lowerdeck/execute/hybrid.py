@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,14 +23,12 @@ from lowerdeck.pte import (
     Pte,
     TensorInfo,
     describe_value,
-    kernel_name,
     offset_of,
     schema,
 )
 from lowerdeck.pte.container import DTYPES, SCALAR_TYPES, write_pte
+from lowerdeck.pte.lifetimes import VIEW, WRITE_ROW, arguments_of, kernel_called, tensors_among
 
-_VIEW = "executorch_prim::et_view.default"
-_WRITE_ROW = "executorch_prim::et_copy_index.tensor"
 _ALIGNMENT = 64
 _STATE_ARENA = 2
 _NUMBERS = {schema.Int: torch.int64, schema.Bool: torch.bool, schema.Double: torch.float64}
@@ -111,11 +110,13 @@ class HybridExecutor:
             and plan.delegates[c.delegate_index].id in self._backends
         }
         for at, call in enumerate(calls):
-            if (name := _name(plan, call)) and needs_pytorch(name):
+            if (name := kernel_called(plan, call)) and needs_pytorch(name):
                 # Like a delegate's, its arguments then end with its outputs, each given once.
                 calls[at] = dataclasses.replace(call, args=call.args[:-1])
                 servers[id(calls[at])] = Server(*in_pytorch(name))
-        written = {c.args[0] for c in calls if _name(plan, c).endswith("_")} - set(plan.inputs)
+        written = {c.args[0] for c in calls if kernel_called(plan, c).endswith("_")} - set(
+            plan.inputs
+        )
         state = sorted({*written, *self._in_arena[plan.name].values()})
         calls = _with_explicit_views(plan, calls, servers, state)
         _separate_memory(plan)
@@ -123,13 +124,13 @@ class HybridExecutor:
         results = (index for index in map(_result, calls) if index is not None)
         numbers = {index for index in results if type(plan.values[index].val) in _NUMBERS}
         touched = [
-            {*_tensors(plan, x := _arguments(c)), *_numbers(plan, x, numbers)} for c in calls
+            {*tensors_among(plan, x := arguments_of(c)), *_numbers(plan, x, numbers)} for c in calls
         ]
         last_use = _last_uses(calls, touched) | dict.fromkeys([*state, *plan.outputs], len(calls))
         driven = _driven(calls, {at for at, call in enumerate(calls) if id(call) in servers})
         landings = (getattr(calls[at], "destination_instruction", 0) for at in driven)
         starts = sorted({0, len(calls), *driven, *(at + 1 for at in driven), *landings})
-        stacks = {call.args[0] for call in calls if _name(plan, call) == _WRITE_ROW}
+        stacks = {call.args[0] for call in calls if kernel_called(plan, call) == WRITE_ROW}
         stages, known = dict[int, _Stage](), {*plan.inputs, *state}
         for start, end in itertools.pairwise(starts):
             seen, call = set[int]().union(*touched[start:end]), calls[start]
@@ -151,9 +152,9 @@ class HybridExecutor:
     def _served(self, plan: Any, call: Any, server: Server, then: int) -> _Stage:
         reads, writes = (
             call.args[: server.input_count],
-            _tensors(plan, call.args[server.input_count :]),
+            tensors_among(plan, call.args[server.input_count :]),
         )
-        fixed = {index for index in _tensors(plan, reads) if _is_fixed(plan, index)}
+        fixed = {index for index in tensors_among(plan, reads) if _is_fixed(plan, index)}
         constants = self._segment(plan, [], (), fixed, None)
 
         def read(values: dict[int, Any], index: int) -> Any:
@@ -265,7 +266,7 @@ def _is_jump(call: Any) -> bool:
 
 
 def _result(call: Any) -> int | None:
-    return None if _is_jump(call) else next(reversed(_arguments(call)), None)
+    return None if _is_jump(call) else next(reversed(arguments_of(call)), None)
 
 
 def _numbers(plan: Any, indices: Sequence[int], computed: Container[Any]) -> list[int]:
@@ -290,28 +291,6 @@ def _is_fixed(plan: Any, index: int) -> bool:
     )
 
 
-def _arguments(call: Any) -> list[int]:
-    """The values that an instruction names. What it writes comes last."""
-    if isinstance(call, schema.MoveCall):
-        return [call.move_from, call.move_to]
-    return (
-        [call.cond_value_index]
-        if isinstance(call, schema.JumpFalseCall)
-        else getattr(call, "args", [])
-    )
-
-
-def _tensors(plan: Any, indices: Sequence[int]) -> list[int]:
-    lists = (schema.TensorList, schema.OptionalTensorList)
-    values = [(index, plan.values[index].val) for index in indices]
-    flat = [i for index, v in values for i in (v.items if isinstance(v, lists) else [index])]
-    return [i for i in flat if i >= 0 and isinstance(plan.values[i].val, schema.Tensor)]
-
-
-def _name(plan: Any, call: Any) -> str:
-    return kernel_name(plan.operators[call.op_index]) if isinstance(call, schema.KernelCall) else ""
-
-
 def _retargeted(call: Any, change: Callable[..., int]) -> Any:
     if not isinstance(call, schema.JumpFalseCall):
         return call
@@ -330,20 +309,25 @@ def _with_explicit_views(
         allocation = plan.values[index].val.allocation_info
         return allocation and dataclasses.astuple(allocation)
 
-    defined = {*_tensors(plan, plan.inputs), *state}
-    holders = {place(index): index for index in defined}
+    defined = {*tensors_among(plan, plan.inputs), *state}
+    # A slice or a concatenation may start where another tensor does.
+    holders = defaultdict[Any, list[int]](list)
+    for index in defined:
+        holders[place(index)].append(index)
     for call in calls:
         position.append(len(result))
-        arguments, server = _arguments(call), servers.get(id(call))
+        arguments, server = arguments_of(call), servers.get(id(call))
         outputs = arguments[server.input_count :] if server else arguments[-1:]
-        outputs = arguments[:1] if _name(plan, call) == _WRITE_ROW else outputs
-        written = [] if isinstance(call, schema.JumpFalseCall) else _tensors(plan, outputs)
+        outputs = arguments[:1] if kernel_called(plan, call) == WRITE_ROW else outputs
+        written = [] if isinstance(call, schema.JumpFalseCall) else tensors_among(plan, outputs)
         # Only its blob says which arguments a stock delegate writes. Any new one may be a view,
         # and filling an output like one does no harm.
         is_opaque = isinstance(call, schema.DelegateCall) and not server
-        for index in dict.fromkeys(_tensors(plan, arguments)):
-            base = holders.get(place(index)) if place(index) else None
-            if index in defined or index in written or base is None:
+        for index in dict.fromkeys(tensors_among(plan, arguments)):
+            if index in defined or index in written or not place(index):
+                continue
+            fitting = (x for x in reversed(holders[place(index)]) if _may_view(plan, x, index))
+            if (base := next(fitting, None)) is None:
                 continue
             if not is_opaque or _holds_as_much(plan, base, index):
                 first = len(plan.values)
@@ -357,15 +341,21 @@ def _with_explicit_views(
                     schema.KernelCall(view_copy, [base, len(plan.values) - 1, index, index])
                 )
         if is_opaque:
-            written = [i for i in _tensors(plan, arguments) if i not in defined and place(i)]
-        is_view = _name(plan, call) == _VIEW
+            written = [i for i in tensors_among(plan, arguments) if i not in defined and place(i)]
+        is_view = kernel_called(plan, call) == VIEW
         result.append(
             schema.KernelCall(view_copy, [*call.args, call.args[-1]]) if is_view else call
         )
         defined.update(written)
-        holders.update((place(index), index) for index in written)
+        for index in written:
+            holders[place(index)].append(index)
     position.append(len(result))
     return [_retargeted(call, position.__getitem__) for call in result]
+
+
+def _may_view(plan: Any, base: int, view: int) -> bool:
+    a, b = (describe_value(plan.values[index].val) for index in (base, view))
+    return a.dynamic or math.prod(a.shape) == math.prod(b.shape)
 
 
 def _holds_as_much(plan: Any, first: int, second: int) -> bool:

@@ -6,8 +6,9 @@ import re
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -34,6 +35,8 @@ class Executor(Protocol):
 
 
 class StockExecutor:
+    loaded: ClassVar["weakref.WeakSet[StockExecutor]"] = weakref.WeakSet()
+
     def __init__(self, pte: bytes, weights: bytes | None = None, stateless: bool = False) -> None:
         # The runtime reads a .ptd only from a file, which it keeps open.
         with tempfile.NamedTemporaryFile(suffix=".ptd") as file, native_errors("load"):
@@ -42,6 +45,7 @@ class StockExecutor:
             # The methods point into the program, so it has to outlive them.
             self._program = python_runtime().load_program(pte, data_path=file.name)
         self._pte = pte
+        self.loaded.add(self)
         # Loading a method of an older program sets the buffers that others share, too.
         names = () if stateless else self._program.method_names
         for name in names if len(names) > 1 else ():

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from lowerdeck.formats.schemes import Scheme
 from lowerdeck.ir import ops
-from lowerdeck.ir.nodes import is_size, sole_user
+from lowerdeck.ir.nodes import arg, is_size, sole_user
 
 # Each of these is a part of whichever op reads it.
 ATTACHED = (ops.DEQUANTIZE_CONSTANT, ops.FAKE_QUANTIZE_ROWS)
@@ -101,3 +101,10 @@ def with_fused(node: Node) -> list[Node]:
 def last_fused(node: Node) -> Node:
     """The node whose value is the output of the op that starts at `node`."""
     return with_fused(node)[-1]
+
+
+def converts_an_edge(node: Node) -> bool:
+    """Whether it quantizes one of the model's inputs, or dequantizes one of its outputs."""
+    if node.target is ops.FAKE_QUANTIZE:
+        return arg(node).op == "placeholder"
+    return node.target is ops.DEQUANTIZE and any(user.op == "output" for user in node.users)

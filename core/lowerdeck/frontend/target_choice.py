@@ -15,6 +15,8 @@ def as_target(given: Any, option: str = "target") -> Target:
     target = registry.make_target(given) if isinstance(given, str) else given
     if not isinstance(target, Target):
         raise InputError(f"{option} must be a name or a target object, not {given!r}")
+    if target.max_sram is not None and not (type(target.max_sram) is int and target.max_sram > 0):
+        raise InputError(f"max_sram must be a positive number of bytes, not {target.max_sram!r}")
     return target
 
 

@@ -98,7 +98,7 @@ def _from_transformers(name: str, task: str | None, revision: str | None) -> tup
 
     if unread:  # Some are only for training, or for another task.
         found = pytree.tree_leaves(head(model, processor.example()))
-        slopes = torch.autograd.grad(sum(x.sum() for x in found), [*unread], allow_unused=True)
+        slopes = torch.autograd.grad([x.sum() for x in found], [*unread], allow_unused=True)
         read = [key for key, x in zip(unread.values(), slopes, strict=True) if x is not None]
         checkpoints.require_weights(name, model, read)
     return _ForTask(model, head, pooling), processor
@@ -118,7 +118,7 @@ def _from_timm(name: str, task: str | None, revision: str | None) -> tuple[Any, 
             revision
         )
     with checkpoints.loading(name):
-        model = timm.create_model(where, pretrained=True, exportable=True)
+        model: Any = timm.create_model(where, pretrained=True, exportable=True)
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     if task == tasks.EMBEDDINGS:
         model.reset_classifier(0)

@@ -39,7 +39,7 @@ class CachedDecoder(nn.Module):
             not source and "position_ids" in self._takes and _counts_from_0(model)
         )
         with _as_refusal(model), torch.no_grad():
-            cache = empty_cache(model.config, room, chunk)
+            cache = empty_cache(model.config, room, chunk, not source and _masks_its_window(model))
             self._scores(torch.zeros(1, 2, dtype=torch.long), torch.tensor([0]), cache, source)
         self.state = State(cache)
         if not list(self.state.buffers()):
@@ -102,6 +102,19 @@ def _counts_from_0(model: Any) -> bool:
     with _as_refusal(model):
         own, ours = model(**given), model(**given, position_ids=torch.arange(3)[None])
     return torch.equal(own.logits, ours.logits)
+
+
+def _masks_its_window(model: Any) -> bool:
+    """A ring holds more than the window, so the model's own mask has to hide the rest."""
+    config = model.config.get_text_config(decoder=True)
+    if not isinstance(window := vars(config).get("sliding_window"), int):
+        return False
+    given = {"input_ids": torch.tensor([[3, 4, 5, 6]]), "use_cache": False}
+    own, config.sliding_window = model(**given), 2
+    try:
+        return not torch.equal(own.logits, model(**given).logits)
+    finally:
+        config.sliding_window = window
 
 
 def _with_source(own: Any, source: tuple[Tensor, ...]) -> Any:

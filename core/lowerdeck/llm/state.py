@@ -35,14 +35,14 @@ class _Ring(StaticLayer):
         return room, (self.cumulative_length + query_length - room).clamp(min=0)
 
 
-def empty_cache(config: Any, room: int, chunk: int) -> Cache:
+def empty_cache(config: Any, room: int, chunk: int, has_rings: bool) -> Cache:
     """The library's static cache. Its sliding layers count in Python, so ours replace them."""
     cache: Any = StaticCache(config, room)
     kinds, _ = cache_utils.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
     for layer, kind in zip(cache.layers, kinds, strict=True):
         if isinstance(layer, StaticSlidingWindowLayer):
             reach = layer.max_cache_len + chunk - 1
-            is_ring = kind == "sliding_attention" and reach < room
+            is_ring = has_rings and kind == "sliding_attention" and reach < room
             # With room for the whole context, the model's own mask keeps a layer to its window.
             others = [
                 x for x in type(layer).__bases__ if x not in (StaticSlidingWindowLayer, StaticLayer)

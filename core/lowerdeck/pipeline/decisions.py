@@ -58,6 +58,7 @@ class Decisions:
     # These apply to the compiled plan.
     barriers: tuple[Barrier, ...] = ()
     float_state: frozenset[str] = frozenset()  # shared buffers that another method keeps in float
+    room: int | None = None  # the bytes that strips, or a delegate's scratch, have to fit in
     # These record what was found.
     faults: tuple[Fault, ...] = ()
     recovery: tuple[RecoveryStep, ...] = ()

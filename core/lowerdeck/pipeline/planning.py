@@ -1,6 +1,7 @@
 """Carries one method from an exported program to scheduled host ops and compiled partitions."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from lowerdeck.formats.targets import Targets
 from lowerdeck.frontend.selectors import selected
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import EXACT, mark
+from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.program import copy_program
 from lowerdeck.ir.treatments import suggest_precision, treat
 from lowerdeck.passes.canonical.first_rows import split_first_rows
@@ -18,8 +20,10 @@ from lowerdeck.passes.managing.manager import OwnPass
 from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.pipeline.compiling import compile_partition
 from lowerdeck.pipeline.decisions import Decisions
+from lowerdeck.pipeline.host.budget import fit_in
 from lowerdeck.pipeline.host.graph import Describe, Emitter
 from lowerdeck.pipeline.host.kernels import Host
+from lowerdeck.pipeline.host.ordering import order_for_least_memory
 from lowerdeck.pipeline.legalize import Legalizer
 from lowerdeck.pipeline.partition import schedule, with_barrier
 from lowerdeck.pipeline.plan import Plan
@@ -28,7 +32,7 @@ from lowerdeck.pte import calls, notes
 from lowerdeck.quantize.boundary import integer_boundary
 from lowerdeck.quantize.calibration import Calibration
 from lowerdeck.quantize.tuning import Tuning
-from lowerdeck.target import Partition
+from lowerdeck.target import Delegate, Partition
 
 # The decisions that change neither the final graph nor its compiled partitions.
 _LATE = {"barriers", "float_state", "faults", "recovery", "accuracy"}
@@ -50,10 +54,14 @@ class Pipeline:
     def revised(self, **changes: Any) -> "Pipeline":
         """A copy with other decisions. Barriers last only as long as the graph that they are in."""
         changes = {k: v for k, v in changes.items() if not _is_same(v, getattr(self.decisions, k))}
-        is_late = changes.keys() <= _LATE
+        is_late = changes.keys() <= {*_LATE, "room"}
         changes = changes if is_late else {"barriers": (), **changes}
         revised = replace(self, decisions=replace(self.decisions, **changes))
-        kept = vars(self).keys() & {"final", "_compiled"} if is_late else ()
+        kept = (
+            vars(self).keys() & {"final", *["_compiled"] * ("room" not in changes)}
+            if is_late
+            else ()
+        )
         vars(revised).update({name: vars(self)[name] for name in kept})
         return revised
 
@@ -106,7 +114,7 @@ class Pipeline:
             steps = schedule(editor, targets, self.method)
         with stage("compile"):
             partitions = {i: step for i, step in enumerate(steps) if isinstance(step, Partition)}
-            delegates = {i: compile_partition(editor, targets, p) for i, p in partitions.items()}
+            delegates = {at: self._compile(part) for at, part in partitions.items()}
         return Plan(editor, steps, delegates)
 
     @functools.cached_property
@@ -121,21 +129,36 @@ class Pipeline:
                 if op.node.name == barrier.node
             )
             parts = with_barrier(editor, targets, whole, index, barrier.cuts)
-            plan = plan.replacing(
-                whole, [(p, compile_partition(editor, targets, p)) for p in parts]
-            )
+            plan = plan.replacing(whole, [(part, self._compile(part)) for part in parts])
         if targets.main.integer_io:
             return replace(plan, boundary=integer_boundary(editor, self.decisions.float_state))
         return plan
+
+    def _compile(self, partition: Partition) -> Delegate:
+        partition.room = self.decisions.room
+        return compile_partition(self.final, self.targets, partition)
 
     def emit(
         self, plan: Plan, describe: Describe | None = None, pins_draws: bool = False
     ) -> ExportedProgram:
         emitter = Emitter(plan.editor, plan.boundary, pins_draws)
         program = emitter.build(plan.steps, plan.delegates, describe)
+        if not plan.editor.dynamic:
+            self._save_memory(program)
+        program = nest_regions(program)
         program.graph_module.meta[calls.LACKS_COPY] = "aten::copy_" not in self.host
         program.graph_module.meta[notes.INTEGER_IO] = plan.boundary.note(plan.editor.program)
         return program
+
+    def _save_memory(self, program: ExportedProgram) -> None:
+        traits = [each.kernel_traits for each in self.targets]
+        in_place = {op for each in traits if each.works_in_place for op in each.elementwise}
+        for node in (each for each in program.graph.nodes if each.target in in_place):
+            node.meta[calls.IN_PLACE] = True
+        order_for_least_memory(program)
+        if self.targets.main.max_sram:
+            room = sys.maxsize if self.decisions.room is None else self.decisions.room
+            program.graph_module.meta[calls.PEAK] = fit_in(program, room, traits[0])
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lowerdeck.pte.calls import DelegateCall
 from lowerdeck.pte.container import DTYPES, SCALAR_TYPES, Data, PteFile, digest, schema
 from lowerdeck.pte.flatbuffer import ALIGNMENT, aligned
 from lowerdeck.pte.memory import Block, place
+from lowerdeck.pte.overlays import Overlays
 from lowerdeck.util import limits
 
 _SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
@@ -73,6 +74,9 @@ class Assembler:
         self._offsets: dict[int, int] = {}  # of those that do not start where their block does
         self._reached: dict[int, list[Block]] = {}  # through any value, such as a list or a view
         self._uses: list[Block] = []  # in the order of the instructions
+        self._overlays = Overlays()
+        self._offers: list[tuple[Callable[..., None], Block, Block, int]] = []
+        self.is_tight = False  # whether the memory plan is worth several tries
 
     @property
     def position(self) -> int:
@@ -163,6 +167,43 @@ class Assembler:
             return base
         return self.tensor(like, self._planned[base], list(self._values[base].dim_order))
 
+    def may_overwrite(self, result: Ref, operand: Ref) -> None:
+        """The next call can work in place, if nothing reads the operand later."""
+        a, b = self._values[result], self._values[operand]
+        if (a.sizes, a.scalar_type) == (b.sizes, b.scalar_type):
+            self._offer(self._overlays.overwrite, result, operand, self.position)
+
+    def may_slice(self, result: Ref, whole: Ref, axis: int, start: int) -> None:
+        """`whole` must never be written again."""
+        sizes = self._values[whole].sizes
+        offset = _bytes_of(self._values[whole]) // max(sizes[axis], 1) * start
+        if math.prod(sizes[:axis]) == 1 and offset % ALIGNMENT == 0:
+            self._offer(self._overlays.slice, result, whole, offset)
+
+    def may_join(self, result: Ref, parts: Sequence[Ref], axis: int, lasting: Any) -> None:
+        """`lasting` holds those of the parts that are never written again."""
+        whole, offset = self._values[result], 0
+        is_plain = all(self._values[each].scalar_type == whole.scalar_type for each in parts)
+        for at, part in enumerate(parts if is_plain and math.prod(whole.sizes[:axis]) == 1 else ()):
+            size = _bytes_of(self._values[part])
+            fits = offset % ALIGNMENT == 0 and (size % ALIGNMENT == 0 or at + 1 == len(parts))
+            if fits and part in lasting:
+                self._offer(self._overlays.join, result, part, offset)
+            offset += size
+
+    def _offer(self, overlay: Callable[..., None], result: Ref, other: Ref, number: int) -> None:
+        for ref in (result, other):
+            tensor = self._values[ref]
+            is_own = ref in self._planned and not (
+                self._planned[ref].arena or self._offsets.get(ref)
+            )
+            is_plain = list(tensor.dim_order) == sorted(tensor.dim_order) and all(tensor.sizes)
+            if tensor.shape_dynamism or not (is_own and is_plain):
+                return
+            if self._planned[ref].size != aligned(_bytes_of(tensor), ALIGNMENT):
+                return
+        self._offers.append((overlay, self._planned[result], self._planned[other], number))
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Ref) and isinstance(self._values[value], schema.Tensor)
 
@@ -234,7 +275,10 @@ class Assembler:
     ) -> Any:
         """The method's `ExecutionPlan`, with its memory planned."""
         self.keep(outputs, self.position)
-        arenas = place(list(dict.fromkeys(self._planned.values())), self.position, banks)
+        for overlay, *arguments in self._offers:
+            overlay(*arguments)
+        blocks = list(dict.fromkeys(self._planned.values()))
+        arenas = place(blocks, self.position, banks, self._overlays.groups, self.is_tight)
         overread = self._storage.overread if self._delegates else 0
         for ref, block in self._planned.items():
             high, low = divmod(block.offset + self._offsets.get(ref, 0), 2**32)

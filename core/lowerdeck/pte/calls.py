@@ -17,6 +17,10 @@ from lowerdeck.pte.container import Data
 LACKS_COPY = "lowerdeck.lacks_copy"
 # In a buffer's `meta`: whether the file holds its first value. ExecuTorch reads this key too.
 INITIALIZED = "et_init_buffer"
+# In a call's `meta`: whether its kernel can write its result over an operand.
+IN_PLACE = "lowerdeck.in_place"
+# In a host graph's `meta`: what it is estimated to need at its peak, if it has a budget.
+PEAK = "lowerdeck.peak"
 ROW_MAJOR_KERNEL = "dim_order_ops::_to_dim_order_copy.out"
 
 
@@ -44,6 +48,11 @@ def scratch(size: int) -> torch.Tensor:
 def part(whole: torch.Tensor, offset: int) -> torch.Tensor:
     """The target of a node that stands for a tensor within another's memory, from some byte on."""
     raise NotImplementedError("only a memory plan has such parts")
+
+
+def in_strips(chain: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    """The target of a node that stands for some calls, which are made on a few rows at a time."""
+    raise NotImplementedError("only the emitter can write such a loop")
 
 
 def row_major(x: torch.Tensor) -> torch.Tensor:

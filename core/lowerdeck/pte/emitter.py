@@ -214,6 +214,8 @@ class _MethodWriter:
                 )
 
         outputs, writes = self._outputs_and_writes()
+        graph.own_inputs = set(user_inputs(program)).difference(writes)
+        code.is_tight |= calls.PEAK in program.graph_module.meta
         # A reshape that is only stored need not copy, unless another store may change its base.
         graph.copied -= {
             node

@@ -1,7 +1,7 @@
 """Turns the nodes of a host graph into instructions: calls, arithmetic on sizes, and jumps."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,15 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from lowerdeck.errors import LoweringError
-from lowerdeck.ir.nodes import arg, aten, is_size, is_tensor, map_nested, op_name
+from lowerdeck.ir.nodes import arg, aten, is_size, is_tensor, map_nested, op_name, rank_of
 from lowerdeck.ir.program import placeholders, results
 from lowerdeck.ir.shapes import is_static
 from lowerdeck.pte import calls
 from lowerdeck.pte.assembler import Assembler, Ref
+from lowerdeck.pte.strips import StripWriter
 
 _higher = torch.ops.higher_order
-_INTS = torch.ListType.ofInts()
+_INTS, _SLICE = torch.ListType.ofInts(), aten.slice_copy.Tensor
 
 
 class DebugInfo(NamedTuple):
@@ -36,6 +37,8 @@ class GraphWriter:
         self.values: dict[Node, Any] = {}
         # The nodes whose result has to be a tensor that exists already.
         self._destinations: dict[Node, Ref] = {}
+        # The inputs whose memory is the method's to use as it likes.
+        self.own_inputs: Collection[Node] = ()
         # The reshapes that must copy, since they are returned.
         self.copied = {node for node in results(module.graph) if isinstance(node, Node)}
 
@@ -62,6 +65,8 @@ class GraphWriter:
         if is_size(node):
             is_aten = isinstance(target, OpOverload)
             return code.compute(target.name() if is_aten else op_name(target), *args)  # type: ignore[union-attr]
+        if target is calls.in_strips:
+            return StripWriter(code, args[0], args[1:], self._call_kernel).write(node.meta["val"])
         out = self._results(node)
         if target in _CONTROL_FLOW:
             _CONTROL_FLOW[target](self, out, *args)
@@ -69,10 +74,33 @@ class GraphWriter:
             self._debug[code.position] = DebugInfo(args[0].handles, args[0].backend_id, len(out))
             code.call_delegate(args[0], [*args[1:], *out])
         elif target is not calls.scratch:
-            if handle := node.meta.get("debug_handle"):
-                self._debug[code.position] = DebugInfo([handle])
-            self._call_kernel(target, args, kwargs, out)
+            if node not in self._destinations:
+                self._offer_memory(node, args, kwargs, out)
+            self._call_kernel(target, args, kwargs, out, node.meta.get("debug_handle"))
         return out
+
+    def _offer_memory(self, node: Node, args: Any, kwargs: Mapping[str, Any], out: Any) -> None:
+        code, target = self._code, node.target
+        if not (node.meta.get(calls.IN_PLACE) or target in (_SLICE, aten.cat.default)):
+            return
+        lasting = [self.values[x] for x in node.all_input_nodes if self._is_written_once(x)]
+        if target is aten.cat.default:
+            code.may_join(out, args[0], kwargs.get("dim", [*args, 0][1]) % rank_of(node), lasting)
+        elif target is not _SLICE:
+            for operand in lasting:
+                code.may_overwrite(out, operand)
+        elif lasting and not kwargs and len(node.all_input_nodes) == 1:
+            given: Any = (*args, *(None, 0, 0, None, 1)[len(args) :])
+            _, axis, start, _, step = given
+            if step == 1 and (start or 0) >= 0:
+                code.may_slice(out, args[0], axis % rank_of(node), start or 0)
+
+    def _is_written_once(self, node: Node) -> bool:
+        while self.is_view(node):
+            node = arg(node)
+        is_result = node.op == "call_function" and node.target is not calls.part
+        is_own = (is_result and node not in self._destinations) or node in self.own_inputs
+        return is_own and is_tensor(node)
 
     def _results(self, node: Node) -> Any:
         """New values for what the node gives, unless they have a destination."""
@@ -89,8 +117,12 @@ class GraphWriter:
         picks = {arg(user, 1): user for user in node.users}
         return [value(like, picks.get(index)) for index, like in enumerate(node.meta["val"])]
 
-    def _call_kernel(self, op: Any, args: Any, kwargs: Mapping[str, Any], out: Any) -> None:
+    def _call_kernel(
+        self, op: Any, args: Any, kwargs: Mapping[str, Any], out: Any, handle: int | None = None
+    ) -> None:
         code = self._code
+        if handle:
+            self._debug[code.position] = DebugInfo([handle])
         if op is calls.row_major:
             order = code.literal([0, 1, 2, 3], _INTS)
             return code.call(calls.ROW_MAJOR_KERNEL, args[0], False, order, out, out)

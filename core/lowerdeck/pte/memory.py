@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.errors import LoweringError
@@ -22,13 +22,32 @@ class Block:
     offset: int = 0
 
 
-def place(blocks: Sequence[Block], end: int, banks: Sequence[int] = ()) -> list[int]:
+# Blocks that are placed as one, each with its offset from where they start.
+Group = dict[Block, int]
+_Places = dict[Block, tuple[int, int]]
+# Groups are placed from the least of one of these keys. The first is the best for most graphs.
+_ORDERS: Sequence[Callable[[int, range], float]] = (
+    lambda size, steps: -size,
+    lambda size, steps: -size * len(steps),
+    lambda size, steps: -size * math.sqrt(len(steps)),
+    lambda size, steps: steps.start,
+    lambda size, steps: -steps.stop,
+)
+
+
+def place(
+    blocks: Sequence[Block],
+    end: int,
+    banks: Sequence[int] = (),
+    groups: Sequence[Group] = (),
+    is_thorough: bool = False,
+) -> list[int]:
     """Places the blocks that have no place yet, and returns the bytes used of each bank.
 
-    The largest goes first, to the lowest free offset of the first bank that has room. `banks` are
-    sizes in bytes, and by default there is one of any size. `end` follows the last instruction.
+    Each goes to the lowest free offset of the first bank that has room. `banks` are sizes in
+    bytes, and by default there is one of any size. `end` follows the last instruction. The
+    `groups` are kept unless that takes more memory.
     """
-    limits: Sequence[float] = banks or [math.inf]
     # Step 0 is before the first instruction, when inputs are set.
     lifetimes = {
         block: range(int(max(block.first, -1)) + 1, int(min(block.last, end)) + 2)
@@ -37,24 +56,51 @@ def place(blocks: Sequence[Block], end: int, banks: Sequence[int] = ()) -> list[
         for block in blocks
         if not block.arena
     }
+    grouped = {block for group in groups for block in group}
+    together = [*groups, *({block: 0} for block in lifetimes if block not in grouped)]
+    ways = [together, *[[{block: 0} for block in lifetimes]] * bool(groups)]
+    orders = _ORDERS if is_thorough else _ORDERS[:1]
+    plans = (_first_fit(way, order, lifetimes, banks) for way in ways for order in orders)
+    if not (found := min(filter(None, plans), key=lambda each: sum(each[0]), default=None)):
+        raise LoweringError(
+            f"tensors of up to {max(block.size for block in lifetimes):,} bytes have no room in "
+            f"the memory banks, which hold {', '.join(f'{n:,}' for n in banks)} bytes",
+            "emit",
+        )
+    for block, where in found[1].items():
+        block.arena, block.offset = where
+    return found[0]
+
+
+def _first_fit(
+    groups: Sequence[Group],
+    order: Callable[[int, range], float],
+    lifetimes: dict[Block, range],
+    banks: Sequence[int],
+) -> tuple[list[int], _Places] | None:
+    def extent(group: Group) -> int:
+        return max(at + block.size for block, at in group.items())
+
+    def steps(group: Group) -> range:
+        own = [lifetimes[block] for block in group]
+        return range(min(each.start for each in own), max(each.stop for each in own))
+
+    limits: Sequence[float] = banks or [math.inf]
     used, longest = [0] * len(limits), max(map(len, lifetimes.values()), default=0)
-    taken = [_Occupancy(longest) for _ in limits]
-    for block in sorted(lifetimes, key=lambda block: -block.size):
-        size, steps = block.size, lifetimes[block]
+    taken, places = [_Occupancy(longest) for _ in limits], _Places()
+    for group in sorted(groups, key=lambda each: order(extent(each), steps(each))):
+        spans = [(lifetimes[block], at, block.size) for block, at in group.items()]
         for bank, limit in enumerate(limits):
-            offset = taken[bank].first_gap(steps, size)
-            if offset + size <= limit:
+            offset = taken[bank].first_gap(spans)
+            if offset + extent(group) <= limit:
                 break
         else:
-            raise LoweringError(
-                f"a tensor of {size:,} bytes has no room in the memory banks, which hold "
-                f"{', '.join(f'{n:,}' for n in banks)} bytes",
-                "emit",
-            )
-        block.arena, block.offset = bank + 1, offset
-        used[bank] = max(used[bank], offset + size)
-        taken[bank].add(steps, offset, offset + size)
-    return used
+            return None
+        used[bank] = max(used[bank], offset + extent(group))
+        places |= {block: (bank + 1, offset + at) for block, at in group.items()}
+        for own, at, size in spans:
+            taken[bank].add(own, offset + at, offset + at + size)
+    return used, places
 
 
 class _Spans:
@@ -92,14 +138,18 @@ class _Occupancy:
         for run in self._runs_around(steps.start):
             self._born_within[run].add(start, end)
 
-    def first_gap(self, steps: range, size: int) -> int:
-        found = [self._alive_throughout.get(run) for run in self._runs_around(steps.start)]
-        found += [self._born_within.get(run) for run in _runs_of(steps)]
-        others, offset, before = list(filter(None, found)), 0, None
+    def first_gap(self, wanted: Sequence[tuple[range, int, int]]) -> int:
+        """The lowest offset from which all are free. Each is some steps, a start and a size."""
+        others = []
+        for steps, at, size in wanted:
+            found = [self._alive_throughout.get(run) for run in self._runs_around(steps.start)]
+            found += [self._born_within.get(run) for run in _runs_of(steps)]
+            others += [(spans, at, size) for spans in found if spans]
+        offset, before = 0, None
         while offset != before:
             before = offset
-            for spans in others:
-                offset = spans.first_gap(offset, size)
+            for spans, at, size in others:
+                offset = spans.first_gap(offset + at, size) - at
         return offset
 
     def _runs_around(self, step: int) -> list[_Run]:

@@ -1,6 +1,7 @@
 """Runs one partition, or one host op, as a program of its own."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from lowerdeck.target import Delegate, Partition
 
 # These only change how a value is stored, so running one alone says nothing.
 EDGE_OPS = (*placement.CONVERSIONS, ops.AS_STORED)
+# What loads the small programs here in place of `loading.load`, while a device is being checked.
+LOADER: ContextVar[Callable[..., Executor] | None] = ContextVar("loader", default=None)
 
 
 class CompiledPart:
@@ -112,7 +115,7 @@ def _load_partition(
     output.args = (tuple(map(tracer.unwrap, returned)),)
     # A delegate may look its graph up by the method's name.
     pte = emit_program({method_of(partition.method): editor.finish()}).to_bytes()
-    return loading.load(pte, [delegate.backend_id], delegate.artifacts)
+    return (LOADER.get() or loading.load)(pte, [delegate.backend_id], delegate.artifacts)
 
 
 def host_ops(plan: Plan) -> list[Node]:
@@ -144,7 +147,7 @@ def run_host_op(method: LoweredMethod, node: Node, values: Mapping[Node, Any]) -
     ]
     editor = Editor(extract(source, operands, outputs_of(node)))
     emitted = pipeline.emit(Plan(editor, schedule(editor, pipeline.targets, ""), {}))
-    executor = StockExecutor(emit_program({"forward": emitted}).to_bytes())
+    executor = (LOADER.get() or StockExecutor)(emit_program({"forward": emitted}).to_bytes())
     return executor.run("forward", [values[each].contiguous() for each in operands])
 
 

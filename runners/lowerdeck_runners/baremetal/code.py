@@ -17,7 +17,6 @@ from lowerdeck_runners.baremetal.tensors import Tensor, c_type, dense_strides
 ALIGNMENT = 16
 # Both are pointers that the firmware may change when it starts.
 ARENA, SCRATCH = "arena", "SCRATCH"
-WRITE_ROW = "executorch_prim::et_copy_index.tensor"
 _MAX_AXES = 16  # LD_MAX_AXES
 
 # Called with a `Code`, then the op's arguments in the order of its schema, outputs included.
@@ -39,6 +38,14 @@ class Kernel:
     functions: tuple[str, ...]  # patterns for the C functions that `--kernel` keeps in an image
 
 
+@dataclass(frozen=True)
+class Ports:
+    """Where in its scratch a delegate takes its inputs, and then leaves its outputs."""
+
+    input_count: int
+    offsets: Sequence[int]
+
+
 @dataclass
 class KernelSet:
     """Kernels and delegates by name, with their C files. Sets add up with `|`.
@@ -51,6 +58,7 @@ class KernelSet:
     # By delegate id: called with a `Code`, a `hybrid.DelegateSite`, and the inputs and outputs.
     delegates: dict[str, Emit] = field(default_factory=dict)
     drivers: dict[str, str] = field(default_factory=dict)  # the CMake target that each one needs
+    ports: dict[str, Callable[[Any], Ports]] = field(default_factory=dict)  # from its site
 
     @classmethod
     def from_folder(cls, folder: Path) -> "KernelSet":
@@ -69,6 +77,7 @@ class KernelSet:
             self.kernels | other.kernels,
             self.delegates | other.delegates,
             self.drivers | other.drivers,
+            self.ports | other.ports,
         )
 
     def headers(self) -> dict[str, str]:
@@ -108,6 +117,7 @@ class Needs:
     data_prefix: str = "model_data"
     # The position in its method and the title of each op, if they are to be profiled.
     steps: list[tuple[int, str]] | None = None
+    is_measuring: bool = False  # only the RAM is wanted, so weights need no packing
 
     def address(self, tensor: Tensor) -> str:
         """A constant takes up flash only once something points to it."""
@@ -120,9 +130,10 @@ class Needs:
 class Code:
     """The C statements of one instruction. A kernel refuses with `require`."""
 
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, needs: Needs, scratch_taken: int = 0) -> None:
         self.lines: list[str] = []
-        self._needs, self._scratch_used = needs, 0
+        self._needs, self._scratch_used = needs, aligned(scratch_taken)
+        self.is_measuring = needs.is_measuring
 
     def has(self, function: str) -> bool:
         return function in self._needs.headers
@@ -169,6 +180,8 @@ class Code:
         With `lanes`, each row is the whole last dimension. Otherwise the longest run is the row.
         """
         require(self.has(function), f"there is no C function {function}")
+        if self.is_measuring:
+            return
         shape = operands[0].shape if shape is None else shape
         steps = zip(*(operand.expand(shape).steps for operand in operands), strict=True)
         axes: list[_Axis] = list(zip(shape, steps, strict=True))
@@ -192,7 +205,7 @@ class Code:
         if source.dtype != out.dtype:
             types = self.declare("ld_cast_types", [(c_type(out.dtype), c_type(source.dtype))])
             self.walk("ld_cast", out, source, options=types)
-        elif source != out:
+        elif not source.is_same_as(out):
             self.walk(f"ld_copy_{out.dtype.itemsize}", out, source)
 
     def typed(self, value: Tensor | float, dtype: torch.dtype) -> Tensor:

@@ -19,9 +19,10 @@ from lowerdeck_runners import cmake
 from lowerdeck_runners.baremetal.code import KernelSet
 from lowerdeck_runners.baremetal.custom import custom_kernels
 from lowerdeck_runners.baremetal.generate import PROJECT, Program, generate
-from lowerdeck_runners.baremetal.header import DEFAULT_NAME, harness, require_usable
+from lowerdeck_runners.baremetal.header import DEFAULT_NAME, harness, require_usable, template
 from lowerdeck_runners.baremetal.kernels import LIBRARY
 from lowerdeck_runners.baremetal.methods import VIEW
+from lowerdeck_runners.baremetal.self_test import trials
 from lowerdeck_runners.baremetal.session import Service, Session
 
 IMAGE = "firmware.elf"
@@ -60,6 +61,11 @@ def _memory_use(image: Path) -> dict[str, int]:
     }
 
 
+def _for_make(name: str, program: Program) -> bytes:
+    text = template("sources.mk.in", name).replace("@SOURCES@", " ".join(program.sources))
+    return text.replace("@KEPT@", " ".join(program.kept_functions)).encode()
+
+
 @dataclass(frozen=True)
 class FirmwareRunner(Runner):
     kernel: tuple[str, ...] = field(
@@ -80,6 +86,12 @@ class FirmwareRunner(Runner):
     )
     profile: bool = field(
         default=False, kw_only=True, metadata={"help": "count the instructions of each op"}
+    )
+    self_test: bool = field(
+        default=False, kw_only=True, metadata={"help": "add a function that checks the firmware"}
+    )
+    self_test_input: tuple[str, ...] = field(
+        default=(), kw_only=True, metadata={"help": "a file of its inputs; by default, noise"}
     )
 
     name: ClassVar[str]
@@ -125,7 +137,7 @@ class FirmwareRunner(Runner):
         generate(pte, self._kernel_set())
 
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
-        program = self._build(pte, folder)
+        program = self._build(pte, artifacts, folder)
         sizes = _memory_use(folder / IMAGE)
         sizes |= {"weights": program.weight_bytes, "arena": program.arena_bytes}
         return Manifest(self.name, IMAGE, program.kernels, pte.delegates, sizes=sizes)
@@ -148,7 +160,7 @@ class FirmwareRunner(Runner):
     @contextlib.contextmanager
     def boot(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Iterator[Session]:
         """Build in `folder` and start the emulator, for any number of runs."""
-        command, program = self.emulator(), self._build(pte, folder)
+        command, program = self.emulator(), self._build(pte, artifacts, folder)
         services = self.services(pte, artifacts)
         with Session(
             command, folder, program.methods, self.timeout, services, program.steps
@@ -158,11 +170,13 @@ class FirmwareRunner(Runner):
     def _kernel_set(self) -> KernelSet:
         return self.library | custom_kernels(self.custom_kernel)
 
-    def _build(self, pte: Pte, folder: Path) -> Program:
+    def _build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Program:
         self.check_delegates(pte)
         kernels = self._kernel_set()
         custom = [option.partition("=")[0] for option in self.custom_kernel]
-        program = generate(pte, kernels, [*self.kernel, *custom], self.model_name, self.profile)
+        is_tested, extra = self.self_test or self.self_test_input, [*self.kernel, *custom]
+        calls = trials(pte, artifacts, self.self_test_input) if is_tested else None
+        program = generate(pte, kernels, extra, self.model_name, self.profile, calls)
         settings = {
             "MODEL_SOURCES": program.sources,
             "MODEL_KEPT_FUNCTIONS": program.kept_functions,
@@ -172,5 +186,6 @@ class FirmwareRunner(Runner):
         files = harness(self.model_name)
         files |= {f"board/{name}": text for name, text in self.board_files(pte, program).items()}
         files |= program.files | {"program.cmake": listing.encode()}
+        files["sources.mk"] = _for_make(self.model_name, program)
         cmake.build_runner(folder, files, IMAGE, self.definitions())
         return program

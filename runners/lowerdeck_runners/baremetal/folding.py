@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from lowerdeck.pte import describe_value, kernel_name, schema
-from lowerdeck_runners.baremetal.memory import bytes_of, calls_of
+from lowerdeck.pte.lifetimes import VIEW, bytes_of, calls_of, tensors_among
 from lowerdeck_runners.baremetal.tensors import Tensor
-
-VIEW = "executorch_prim::et_view.default"
 
 
 def _per_channel(x: torch.Tensor, scales: Any, zeros: Any, axis: int, *_: Any) -> torch.Tensor:
@@ -45,8 +43,8 @@ def folded(plan: Any, value_of: Callable[[int], Any], custom: Container[str]) ->
     writers = Counter(call.args[-1] for call in kernel_calls)
     for call in kernel_calls:
         name, out = kernel_name(plan.operators[call.op_index]), call.args[-1]
-        given, written = [index for index in call.args if index != out], _tensors(plan, [out])
-        read = [index for index in _tensors(plan, given) if index not in written]
+        given, written = [index for index in call.args if index != out], tensors_among(plan, [out])
+        read = [index for index in tensors_among(plan, given) if index not in written]
         for index in set(read) - seen:
             if base := last_written.get(_bytes_at(plan, index)):
                 found[index] = base.reshape(plan.values[index].val.sizes)
@@ -89,10 +87,3 @@ def _bytes_at(plan: Any, index: int) -> Any:
     value = plan.values[index].val
     place = getattr(value, "allocation_info", None)
     return place and (dataclasses.astuple(place), value.scalar_type, bytes_of(value))
-
-
-def _tensors(plan: Any, indices: list[int]) -> list[int]:
-    lists = (schema.TensorList, schema.OptionalTensorList)
-    values = [(index, plan.values[index].val) for index in indices]
-    flat = [i for index, v in values for i in (v.items if isinstance(v, lists) else [index])]
-    return [i for i in flat if i >= 0 and isinstance(plan.values[i].val, schema.Tensor)]

@@ -37,14 +37,17 @@ def harness(name: str = DEFAULT_NAME) -> dict[str, bytes]:
     return files | {"board.h": (PROJECT / "board.h").read_bytes()}
 
 
-def header(name: str, methods: Sequence[Method], arena_bytes: int) -> list[str]:
+def header(
+    name: str, methods: Sequence[Method], arena_bytes: int, has_self_test: bool
+) -> list[str]:
     prefix, names = name.upper(), list[str]()
     for number, method in enumerate(methods):
         own = syntax.identifier(method.name).upper()
         names.append(f"{own}__{number}" if own in (*names, "COUNT") else own)
     guard = f"{prefix}_H"
     lines = [f"#ifndef {guard}", f"#define {guard}", "", '#include "kernels/tensor.h"', ""]
-    lines += [f"#define {prefix}_ARENA_BYTES {arena_bytes}", "", "enum {"]
+    lines += [f"#define {prefix}_ARENA_BYTES {arena_bytes}"]
+    lines += [f"#define {prefix}_HAS_SELF_TEST {int(has_self_test)}", "", "enum {"]
     lines += [f"  {prefix}_METHOD_{own}," for own in names]
     lines += [f"  {prefix}_METHOD_COUNT", "};"]
     for own, method in zip(names, methods, strict=True):

@@ -1,25 +1,16 @@
 """Where each tensor lives in RAM: in the arena, which models can share, or in the state."""
 
-import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lowerdeck.pte import describe_value, kernel_name, offset_of, schema
-from lowerdeck_runners.baremetal.code import ALIGNMENT, ARENA, aligned
+from lowerdeck.pte import kernel_name, offset_of, schema
+from lowerdeck.pte.lifetimes import Lifetime, bytes_of, calls_of, lifetimes
+from lowerdeck_runners.baremetal.code import ALIGNMENT, ARENA, Ports, aligned
 
 STATE, SHARED = "model_arena_state", "model_arena_shared_state"
 Place = tuple[str, int]  # a C array, and an offset in it
-
-
-def calls_of(plan: Any) -> list[Any]:
-    return [each.instr_args for chain in plan.chains for each in chain.instructions]
-
-
-def bytes_of(value: Any) -> int:
-    info = describe_value(value)
-    return math.prod(info.shape) * info.dtype.itemsize
 
 
 @dataclass
@@ -59,6 +50,32 @@ class Memory:
             _, first = self.take(array, block.end - block.start)
             places |= {i: (array, first + at - block.start) for i, at in block.offsets.items()}
         return places
+
+
+def in_scratch(plan: Any, ports: Mapping[int, Ports]) -> dict[Lifetime, int]:
+    """The tensors that can stay where a delegate has them in its scratch, with their offsets.
+
+    `ports` are by the position of each call, which may overwrite all of the scratch.
+    """
+    calls, found = calls_of(plan), dict[Lifetime, int]()
+    if not ports or any(isinstance(call, schema.JumpFalseCall) for call in calls):
+        return found
+    counts = {id(calls[at]): each.input_count for at, each in ports.items()}
+    lives = lifetimes(plan, lambda call: counts[id(call)])
+    of, buffers = {index: each for each in lives for index in each.indices}, _buffers(plan)
+    for at, own in ports.items():
+        given = [of.get(index) for index in calls[at].args]
+        for number, (life, offset) in enumerate(zip(given, own.offsets, strict=False)):
+            if not life or life.is_state or given.count(life) > 1 or buffers & {*life.indices}:
+                continue
+            is_only_here = (life.last if number < own.input_count else life.first) == at
+            if not is_only_here or sum(life.first <= each <= life.last for each in ports) > 1:
+                continue
+            meeting = (x for x in found if x.first <= life.last and life.first <= x.last)
+            others = (x for x in meeting if x not in given)
+            if not any(offset - x.size < found[x] < offset + life.size for x in others):
+                found[life] = offset
+    return found
 
 
 def _buffers(plan: Any) -> set[int]:

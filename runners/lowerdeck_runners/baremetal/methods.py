@@ -1,5 +1,6 @@
 """Writes one method of a .pte as a C function."""
 
+import contextlib
 import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass
@@ -17,10 +18,11 @@ from lowerdeck.errors import (
 )
 from lowerdeck.execute.hybrid import DelegateSite
 from lowerdeck.pte import Pte, describe_value, kernel_name, notes, schema
+from lowerdeck.pte.lifetimes import VIEW, WRITE_ROW, Lifetime, calls_of, kernel_called
 from lowerdeck_runners.baremetal import syntax
-from lowerdeck_runners.baremetal.code import ARENA, WRITE_ROW, Code, KernelSet, Needs, Variable
-from lowerdeck_runners.baremetal.folding import VIEW, folded
-from lowerdeck_runners.baremetal.memory import Memory, Place, calls_of
+from lowerdeck_runners.baremetal.code import ARENA, SCRATCH, Code, KernelSet, Needs, Variable
+from lowerdeck_runners.baremetal.folding import folded
+from lowerdeck_runners.baremetal.memory import Memory, Place, in_scratch
 from lowerdeck_runners.baremetal.tensors import Tensor, dense_strides
 
 __all__ = ["VIEW", "Method", "MethodWriter", "Port"]
@@ -52,7 +54,9 @@ class MethodWriter:
         self._pte, self._plan, self._kernels, self._needs = pte, pte.plans[name], kernels, needs
         self._memory, self._calls, self._setup = memory, calls_of(self._plan), Code(needs)
         self._moved_to = {c.move_to for c in self._calls if isinstance(c, schema.MoveCall)}
-        named = [(self._kernel_of(call), getattr(call, "args", [])) for call in self._calls]
+        named = [
+            (kernel_called(self._plan, call), getattr(call, "args", [])) for call in self._calls
+        ]
         # The runtime grows these as a loop fills them, and in the end they are whole.
         self._stacks = {args[0] for name, args in named if name == WRITE_ROW}
         computed = {args[-1] for name, args in named if name.endswith(".Scalar")} | self._moved_to
@@ -64,13 +68,19 @@ class MethodWriter:
         self._tensors: dict[int, Tensor] = {}
         self._folded: dict[int, Tensor] = {}
         self._places: dict[int, Place] = {}
+        self._in_scratch: dict[Lifetime, int] = {}
 
     def write(self, custom: Container[str] = ()) -> Method:
         """`custom` names the kernels that must really be called, even on constants."""
-        plan, body = self._plan, [f"int32_t {name} = 0;" for name in self._variables.values()]
+        plan, body = (
+            self._plan,
+            [f"int32_t {name} = 0; (void){name};" for name in self._variables.values()],
+        )
         self._folded = folded(plan, self._value, custom)
         self._tensors |= self._folded
-        self._places = self._memory.places(plan, {*self._folded, *self._moved_to})
+        self._in_scratch = in_scratch(plan, self._delegates_ports())
+        moved = {i: (SCRATCH, at) for each, at in self._in_scratch.items() for i in each.indices}
+        self._places = self._memory.places(plan, {*self._folded, *self._moved_to, *moved}) | moved
         inputs = [self._value(index) for index in plan.inputs]
         jumps = [c for c in self._calls if isinstance(c, schema.JumpFalseCall)]
         labels = {jump.destination_instruction for jump in jumps}
@@ -80,6 +90,15 @@ class MethodWriter:
         outputs = [self._value(index) for index in plan.outputs]
         ports = self._ports("inputs", inputs), self._ports("outputs", outputs)
         return Method(plan.name, inputs, outputs, ports, self._setup.lines, body)
+
+    def _delegates_ports(self) -> dict[int, Any]:
+        """Methods share the scratch, so one of several keeps its tensors out of it."""
+        calls = {at: x for at, x in enumerate(self._calls) if isinstance(x, schema.DelegateCall)}
+        sites = {at: DelegateSite.of(self._pte, self._plan, call) for at, call in calls.items()}
+        is_alone = sum(bool(calls_of(each)) for each in self._pte.plans.values()) == 1
+        if not (is_alone and all(x.backend_id in self._kernels.ports for x in sites.values())):
+            return {}
+        return {at: self._kernels.ports[site.backend_id](site) for at, site in sites.items()}
 
     def _ports(self, side: str, values: list[Any]) -> list[Port]:
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -93,7 +112,16 @@ class MethodWriter:
             ) from None
 
     def _step(self, position: int, call: Any) -> list[str]:
-        code, title = Code(self._needs), self._title(call)
+        alive = (at + x.size for x, at in self._in_scratch.items() if x.first <= position <= x.last)
+        code = Code(
+            self._needs, 0 if isinstance(call, schema.DelegateCall) else max(alive, default=0)
+        )
+        if self._needs.is_measuring:
+            # A call that this library cannot make is the user's own, or for another runtime.
+            with contextlib.suppress(Refusal, KeyError, InputError):
+                self._instruction(code, call)
+            return []
+        title = self._title(call)
         try:
             self._instruction(code, call)
         except Refusal as refusal:
@@ -108,10 +136,6 @@ class MethodWriter:
             code.lines.append(f"ld_step_done({len(steps)});")
             steps.append((position, title))
         return [syntax.comment(title), "{", *(f"  {line}" for line in code.lines), "}"]
-
-    def _kernel_of(self, call: Any) -> str:
-        is_kernel = isinstance(call, schema.KernelCall)
-        return kernel_name(self._plan.operators[call.op_index]) if is_kernel else ""
 
     def _title(self, call: Any) -> str:
         if isinstance(call, schema.KernelCall):

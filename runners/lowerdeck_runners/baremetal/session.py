@@ -27,6 +27,10 @@ _PROBLEMS = (  # by ld_status, from 1
     "an integer was divided by zero",
     "a delegate failed",
     "a kernel failed",
+    "there is no such method",
+    "the arena is not usable",
+    "the self-test found damaged weights",
+    "the self-test found a wrong result",
 )
 
 
@@ -79,7 +83,7 @@ class Session:
         number = names.index(choose_method(names, method))
         chosen = self._methods[number]
         pairs = zip(chosen.inputs, inputs, strict=True)
-        data = [_stored(slot, value) for slot, value in pairs if isinstance(slot, Tensor)]
+        data = [stored(slot, value) for slot, value in pairs if isinstance(slot, Tensor)]
         self.write(b"".join([struct.pack("<I", number), *data]))
         self.profile, self.by_position = Counter(), Counter()
         while (tag := self.read_numbers("I")[0]) != _FINISHED:
@@ -147,7 +151,7 @@ class Session:
         return told and f": {told}"
 
 
-def _stored(slot: Tensor, value: Any) -> bytes:
+def stored(slot: Tensor, value: Any) -> bytes:
     """The bytes of `value`, in the order in which the program keeps them."""
     if not isinstance(value, torch.Tensor) or (value.dtype, value.shape) != (
         slot.dtype,

@@ -83,6 +83,13 @@ class Tensor:
         """The strides in bytes."""
         return tuple(stride * self.dtype.itemsize for stride in self.strides)
 
+    def is_same_as(self, other: "Tensor") -> bool:
+        """Whether each element of both has the same address."""
+        is_alike = self.shape == other.shape and self.is_dense and other.is_dense
+        return (
+            dataclasses.replace(self, strides=other.strides if is_alike else self.strides) == other
+        )
+
     def values(self) -> torch.Tensor:
         """What a constant holds."""
         assert isinstance(self.memory, bytes)

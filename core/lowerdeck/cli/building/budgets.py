@@ -18,6 +18,7 @@ _BUDGETS = {
     "max-cycles": _FROM_TARGET,
     "max-sram-bytes": _FROM_TARGET,
     "max-flash-bytes": _FROM_TARGET,
+    "max-instructions": "this target has no firmware that runs here",
     "max-dram-bytes": _FROM_TARGET,
     "min-snr-db": "it takes a float output, and test-data or verify",
     "min-top-class-agreement": "it takes test-data, and an output of class scores",
@@ -29,6 +30,15 @@ def limits_of(recipe: Recipe) -> dict[str, float]:
     where = f"the budget of {recipe.name}"
     require_known(recipe.budget, _BUDGETS, where)
     return {key: _number(key, value, where) for key, value in recipe.budget.items()}
+
+
+def firmware_figures(limits: Mapping[str, Any]) -> list[str]:
+    """The figures that take a build of the firmware, if these budgets ask for them."""
+    return [
+        name
+        for name in ("flash_bytes", "instructions")
+        if f"max-{name}".replace("_", "-") in limits
+    ]
 
 
 def exceeded(limits: Mapping[str, float], figures: Mapping[str, float]) -> list[str]:

@@ -11,20 +11,17 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lowerdeck import registry
 from lowerdeck.cli import loading
-from lowerdeck.cli.building import budgets, settings, state, summary, watching
+from lowerdeck.cli.building import budgets, figures, settings, state, summary, watching
 from lowerdeck.cli.building.recipes import Recipe
 from lowerdeck.cli.run import read_whole_program
 from lowerdeck.cli.runner import build_folder
 from lowerdeck.cli.session import without_exit
 from lowerdeck.errors import InputError, LowerdeckError, VerificationError, first_line
 from lowerdeck.util import files
-
-if TYPE_CHECKING:
-    from lowerdeck.lowered import Lowered
 
 
 @dataclasses.dataclass
@@ -91,7 +88,8 @@ def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
         if may_change(model, lowering.flags.revision):
             watching.note_unseen("a download with no commit as its `revision`")
     result.report, result.warnings = lowered.report.to_dict(), lowered.report.warnings
-    result.figures = _figures(lowered, result.report)
+    result.figures = figures.of_report(result.report)
+    result.figures |= figures.of_firmware(lowered, budgets.firmware_figures(result.budget))
     result.problems = budgets.exceeded(result.budget, result.figures)
     if result.problems:
         return []
@@ -105,24 +103,6 @@ def _build(recipe: Recipe, result: summary.Result) -> list[Path]:
         result.figures |= {f"runner_{name}_bytes": n for name, n in manifest.sizes.items()}
         written.append(runner_folder)
     return written
-
-
-def _figures(lowered: "Lowered", report: dict[str, Any]) -> dict[str, float]:
-    outputs = [each for check in report["verification"] or () for each in check["outputs"]]
-    ratios = [each["snr_db"] for each in outputs if each["snr_db"] is not None]
-    figures = {
-        "bytes": report["bytes"],
-        "arena_bytes": sum(report["arena_bytes"]),
-        "host_ops": len(report["fallbacks"]),
-        "partitions": len(report["partitions"]),
-        **report["cost"],
-        "snr_db": min(ratios, default=None),
-    }
-    judged = report["evaluation"] or {}
-    figures |= {
-        name: judged[name] for name in ("snr_db", "top_class_agreement", "metric") if judged
-    }
-    return {name: value for name, value in figures.items() if value is not None}
 
 
 def _runner_folder(recipe: Recipe, program: Path) -> Path | None:

@@ -14,6 +14,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from lowerdeck.cli.building.budgets import firmware_figures
 from lowerdeck.cli.building.recipes import Recipe
 from lowerdeck.util import files
 
@@ -88,10 +89,14 @@ class State:
 
 
 def settings_digest(recipe: Recipe) -> str:
-    """The budget is not a part of it, since kept figures can be held to a new one."""
+    """The budget is not a part of it, since kept figures can be held to a new one.
+
+    Only the names of those that are measured on request are.
+    """
     watched = map(str, listed(recipe.settings.get("watch-env")))
     variables = {name: os.environ.get(name) for name in (*_VARIABLES, *watched)}
-    text = json.dumps([sorted(recipe.settings.items()), variables], default=str)
+    on_request = firmware_figures(recipe.budget)
+    text = json.dumps([sorted(recipe.settings.items()), variables, on_request], default=str)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -20,7 +20,6 @@ from lowerdeck.forms.elementwise import cast
 from lowerdeck.ir import ops
 from lowerdeck.ir.draws import GENERATORS, pinned_draw
 from lowerdeck.ir.editor import Editor
-from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.nodes import arg, aten, dtype_of, is_tensor, map_nested
 from lowerdeck.ir.opsets import SIZE_ASSERTIONS
 from lowerdeck.ir.origin import origin_of
@@ -130,7 +129,7 @@ class Emitter:
         delegates: Mapping[int, Delegate],
         describe: Describe | None = None,
     ) -> ExportedProgram:
-        """`delegates` holds each partition's result under its position in `steps`."""
+        """A flat graph. `delegates` holds each partition's under its position in `steps`."""
         with self._editor.graph.inserting_before(self._output):
             for position, step in enumerate(steps):
                 if isinstance(step, Partition):
@@ -148,7 +147,7 @@ class Emitter:
                 node.meta["debug_handle"] = node.meta["origin"].handle
             if node.target is aten.view_copy.default and arg(node).target is node.target:
                 node.update_arg(0, arg(arg(node)))
-        return nest_regions(self._editor.finish())
+        return self._editor.finish()
 
     def _buffers_in_place(self) -> dict[int, Node]:
         """By position among the results, the buffers that hold their new value already."""

@@ -93,7 +93,8 @@ def convolve(
     )
     with code.result(out, torch.int8, dense=True) as dense:
         if groups > 1 and weight.shape[3] == 1:
-            code.call("ld_packed_depthwise", layer, dense, x, _packed_depthwise(weight, numbers))
+            packed = None if code.is_measuring else _packed_depthwise(weight, numbers)
+            code.call("ld_packed_depthwise", layer, dense, x, packed)
             return
         is_run = columns.taps == 1 or (columns.dilation == 1 and groups == 1)
         if rows.taps == 1 and is_run and not (rows.is_padded or columns.is_padded):
@@ -103,7 +104,7 @@ def convolve(
                 spare if spare and spare.nbytes >= depth else code.scratch([4 * depth], x.dtype)
             )
             gathered = min(buffer.nbytes // depth, _MOST_GATHERED)
-        packed = _packed(weight.reshape(groups, -1, depth), numbers)
+        packed = None if code.is_measuring else _packed(weight.reshape(groups, -1, depth), numbers)
         code.call("ld_packed_convolution", layer, dense, x, packed, buffer, gathered)
 
 

@@ -4,15 +4,20 @@ import dataclasses
 from typing import Any
 
 from lowerdeck.errors import require
-from lowerdeck_runners.baremetal.code import WRITE_ROW, Code, Variable
+from lowerdeck.pte.lifetimes import WRITE_ROW
+from lowerdeck_runners.baremetal.code import Code, Variable
 from lowerdeck_runners.baremetal.kernels.table import LIBRARY
 from lowerdeck_runners.baremetal.tensors import Tensor
 
 
+def rows_from(code: Code, x: Tensor, axis: int, start: Variable, count: int) -> Tensor:
+    rows = x.narrow(axis, 0, count)
+    memory = f"(const uint8_t *){code.expression(rows)} + {start} * {x.steps[axis]}"
+    return dataclasses.replace(rows, memory=memory, offset=0)
+
+
 def row_of(code: Code, x: Tensor, index: Variable) -> Tensor:
-    row = x.narrow(0, 0, 1).reshape(x.shape[1:])
-    memory = f"(const uint8_t *){code.expression(row)} + {index} * {x.steps[0]}"
-    return dataclasses.replace(row, memory=memory, offset=0)
+    return rows_from(code, x, 0, index, 1).reshape(x.shape[1:])
 
 
 @LIBRARY.add(WRITE_ROW, functions="ld_copy_*")

@@ -12,7 +12,7 @@ from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
 from lowerdeck_runners.baremetal.code import Code, Variable
 from lowerdeck_runners.baremetal.kernels import elementwise
-from lowerdeck_runners.baremetal.kernels.loops import row_of
+from lowerdeck_runners.baremetal.kernels.loops import row_of, rows_from
 from lowerdeck_runners.baremetal.kernels.table import LIBRARY, aten
 from lowerdeck_runners.baremetal.tensors import Tensor
 
@@ -78,6 +78,9 @@ def _view(op: Any, code: Code, x: Tensor, *arguments: Any) -> None:
     if op is _views.select and isinstance(options[1], Variable):
         require(options[0] == 0, "its index varies, and is not of the first dimension")
         return code.copy(out, row_of(code, x, options[1]))
+    if op is _views.slice and isinstance(options[1], Variable):
+        require(options[3] == 1, "its start varies, and it has a step")
+        return code.copy(out, rows_from(code, x, options[0], options[1], out.shape[options[0]]))
     views = op(x.meta(), *options)
     pairs = zip(out, views, strict=True) if isinstance(out, list) else [(out, views)]
     for part, view in pairs:

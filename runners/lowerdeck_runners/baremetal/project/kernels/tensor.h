@@ -12,7 +12,9 @@ typedef enum {
   LD_DELEGATE_FAILED,
   LD_KERNEL_FAILED,
   LD_NO_SUCH_METHOD,
-  LD_BAD_ARENA /* there is none, or it is too small or not aligned */
+  LD_BAD_ARENA, /* there is none, or it is too small or not aligned */
+  LD_DAMAGED_WEIGHTS,
+  LD_WRONG_RESULT
 } ld_status;
 
 typedef enum {
