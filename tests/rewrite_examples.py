@@ -11,7 +11,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torchvision import ops as vision
 
 from lowerdeck.suite.cases.tools import Group, booleans, integers, positive
@@ -468,3 +468,88 @@ shared(
     ],
     IMAGE,
 )
+
+
+def regular():
+    return torch.randn(2, 5, 5) + 4 * torch.eye(5).flip(0)
+
+
+def definite():
+    return (x := torch.randn(2, 5, 5)) @ x.mT + 3 * torch.eye(5)
+
+
+def bounded_counts(x):
+    torch._check((counts := x.bincount(minlength=3)).shape[0] <= 8)
+    return counts
+
+
+def inside_one():
+    return torch.rand(ROWS) * 1.98 - 0.99
+
+
+linalg, special, SIDES, few = torch.linalg, torch.special, (2, 5, 3), integers(0, 5, 12)
+for name, (model, *inputs) in {
+    "addbmm_as_one_product": (lambda x, a: x.addbmm(a, a.mT, beta=2, alpha=3), (4, 4), LINE),
+    "angle_of_real": (torch.angle, ROWS),
+    "bessel_0": (special.i0, wide),
+    "bessel_1": (special.i1, wide),
+    "scaled_bessel_0": (special.i0e, wide),
+    "scaled_bessel_1": (special.i1e, wide),
+    "bilinear_as_products": (nn.Bilinear(9, 9, 3), ROWS, ROWS),
+    "binary_search": (
+        [
+            lambda x, y, side=side: torch.searchsorted(x.sort()[0], y, side=side)
+            for side in ("left", "right")
+        ],
+        few,
+        few,
+    ),
+    "bucketize_by_search": (lambda x, y: torch.bucketize(x, y.sort()[0]), ROWS, (7,)),
+    "bincount_by_scatter": (bounded_counts, few),
+    "histogram_by_scatter": (calls(torch.histc, (5, -1, 1), (4, 0, 0)), ROWS),
+    "isin_by_search": (torch.isin, few, integers(0, 5, 2)),
+    "mode_by_sorting": (lambda x: x.mode()[0], integers(0, 4, 3, 9)),
+    "nonzero_by_scatter": (lambda x: x.nonzero_static(size=30), booleans(*ROWS)),
+    "unique_by_sorting": (lambda x: x.unique(return_inverse=True, return_counts=True), few),
+    "unique_neighbours": (lambda x: x.unique_consecutive(return_counts=True), few),
+    "cholesky_with_status": (linalg.cholesky_ex, definite),
+    "inverse_from_cholesky": (lambda x: x.tril().cholesky_inverse(), definite),
+    "solve_from_cholesky": (lambda x, b: b.cholesky_solve(x.tril()), definite, SIDES),
+    "determinant_by_elimination": (lambda x: aten._linalg_det(x)[0], regular),
+    "log_determinant_by_elimination": (lambda x: aten._linalg_slogdet(x)[:2], regular),
+    "inverse_by_elimination": (linalg.inv_ex, regular),
+    "solve_by_elimination": (lambda *x: aten._linalg_solve_ex(*x)[0], regular, SIDES),
+    "lu_by_elimination": (linalg.lu_factor_ex, regular),
+    "lu_in_three": (linalg.lu, regular),
+    "lu_unpacked": (lambda x: torch.lu_unpack(*linalg.lu_factor_ex(x)[:2]), regular),
+    "solve_from_lu": (lambda x, b: linalg.lu_solve(*linalg.lu_factor_ex(x)[:2], b), regular, SIDES),
+    "old_triangular_solve": (lambda x, b: b.triangular_solve(x)[0], definite, SIDES),
+    "triangular_solve_by_blocks": (
+        lambda *x: linalg.solve_triangular(*x, upper=True),
+        definite,
+        SIDES,
+    ),
+    "matrix_exponential_by_squaring": (linalg.matrix_exp, (2, 4, 4)),
+    "copysign_by_choice": (torch.copysign, ROWS, ROWS),
+    "sign_bit_by_division": (torch.signbit, lambda: torch.tensor([-0.0, 0, 2, -math.inf])),
+    "hypot_without_overflow": (lambda x, y: torch.hypot(x * 1e30, y * 1e30), ROWS, ROWS),
+    "extreme_without_nans": ([torch.fmax, torch.fmin], with_nans, ROWS),
+    "frexp_by_logarithm": (torch.frexp, halves),
+    "log_gamma_by_stirling": (torch.lgamma, wide),
+    "digamma_by_stirling": (torch.digamma, positive(*ROWS)),
+    "polygamma_by_stirling": (calls(Tensor.polygamma, (1,), (3,)), positive(*ROWS)),
+    "erfc_by_fraction": (torch.erfc, wide),
+    "erfcx_by_fraction": (special.erfcx, ROWS),
+    "erfinv_by_newton": (torch.erfinv, inside_one),
+    "normal_quantile_by_newton": (lambda x: special.ndtri(x.abs()), inside_one),
+    "diagonal_as_flat_index": (lambda x, y: x.diagonal_scatter(y, 1), ROWS, (4,)),
+    "put_as_flat_index": (lambda x, at, y: x.put(at, y, True), ROWS, few, (12,)),
+    "scatter_with_reduction": (
+        lambda x, at, y: x.scatter(0, at, y, reduce="add"),
+        (5,),
+        few,
+        (12,),
+    ),
+    "fold_as_transposed_convolution": (nn.Fold((5, 6), 2, padding=1, stride=(2, 1)), (2, 8, 21)),
+}.items():
+    shared(name, model, *inputs)

@@ -57,7 +57,8 @@ def lacking(name, op):
 def miscompiling(wrong, name="xnnpack-fp32", when=lambda op, earlier: True):
     """A target that emits abs for the op `wrong`, if `when` says so of it and the ops before it."""
     rules = Rules()
-    for each in XnnpackTarget.rules:
+    # Without exp, a sigmoid has no other way to run on the target.
+    for each in set(XnnpackTarget.rules) - {wrong is aten.sigmoid.default and aten.exp.default}:
         right = XnnpackTarget.rules[each]
 
         def rule(op, out, right=right):

@@ -128,7 +128,9 @@ def _options(arguments: list[str], target: str, flags: Flags) -> Options:
 
 def _words(options: Options, flags: Flags) -> list[str]:
     """The flags that make `lowerdeck lower` repeat what is left of the options, from any folder."""
-    left: dict[str, Any] = {name: None for name, x in options.as_arguments().items() if x is None}
+    left: dict[str, Any] = {
+        k: None for k, x in options.as_arguments().items() if x is None and hasattr(flags, k)
+    }
     left["precision"] = [f"{what}={name}" for what, name in (options.precision or {}).items()]
     left["keep_on_host"], preprocess = options.keep_on_host, flags.preprocess
     if options.calibration == EXAMPLE:

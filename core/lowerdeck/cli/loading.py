@@ -70,10 +70,12 @@ def load_job(name: str, settings: Settings, targets: Sequence[str], flags: Flags
     if flags.preprocess and not (flags.calibration or flags.test_data):
         raise InputError("--preprocess is for calibration files, so it needs --calibration")
     from lowerdeck.cli.models import load_model
-    from lowerdeck.execute.data_files import files_in
+    from lowerdeck.execute.data_files import files_in, is_data
 
     # Not every lowering reads all of the calibration data, which is the user's all the same.
-    files.keep(*(file for path in flags.calibration or () for file in files_in(path)))
+    files.keep(
+        *(file for path in flags.calibration or () for file in files_in(path) if is_data(file))
+    )
     chosen, processor = [_target(each, settings) for each in targets], None
     if is_pretrained(name):
         from lowerdeck.hub import pretrained

@@ -89,10 +89,13 @@ def _sine_ratios(pipeline: Pipeline, sines: Sequence[Node]) -> dict[str, float]:
         [_values(run, program, list(nodes.values()), x) for x in pipeline.calibration.samples]
         for run in (Evaluator, UnroundedRun)
     )
-    return {
-        key: snr_db(*(torch.cat([call[node] for call in calls]) for calls in (rounded, exact)))
-        for key, node in (nodes.items() if exact else ())
-    }
+    ratios: dict[str, float] = {}
+    for key, node in nodes.items():  # A call may not take the branch that it is in.
+        pairs = [
+            (a[node], b[node]) for a, b in zip(rounded, exact, strict=True) if node in a.keys() & b
+        ]
+        ratios |= {key: snr_db(*map(torch.cat, zip(*pairs, strict=True)))} if pairs else {}
+    return ratios
 
 
 def _since_last_layer(node: Node) -> set[Node]:

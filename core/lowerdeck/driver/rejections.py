@@ -19,7 +19,9 @@ from lowerdeck.ir.buckets import method_of
 from lowerdeck.ir.evaluate import Evaluator, ModelRefuses, as_refusal
 from lowerdeck.ir.nodes import dtype_of, is_tensor, tensor_inputs
 from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.regions import loop
 from lowerdeck.ir.shapes import example_size
+from lowerdeck.pipeline.decisions import Excluded
 from lowerdeck.pipeline.method import LoweredMethod, Methods
 from lowerdeck.pipeline.partition import first_faulty_op
 from lowerdeck.rules import Op
@@ -59,7 +61,18 @@ def exclude_parts_that_do_not_run(method: LoweredMethod) -> None:
 
 
 def _exclude(method: LoweredMethod, ops: Sequence[tuple[Op, str]]) -> NoReturn:
-    excluded = method.decisions.excluding((op.origin, op.scheme, why) for op, why in ops)
+    """Of an op that became a loop, only that kind of piece leaves at first."""
+    known, in_loops = (
+        method.decisions.excluded,
+        {origin_of(n) for n in method.pipeline.canonical.graph.nodes if n.target is loop},
+    )
+
+    def left(op: Op) -> Excluded:
+        piece = op.scheme, op.target
+        is_first = op.origin in in_loops and piece not in known.get(op.origin.name, ())
+        return piece if is_first else op.scheme
+
+    excluded = method.decisions.excluding((op.origin, left(op), why) for op, why in ops)
     if excluded == method.decisions.excluded:
         raise LoweringError(f"{ops[0][0].origin}: {ops[0][1]}", "compile") from None
     method.revise(excluded=excluded)

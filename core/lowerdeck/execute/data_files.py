@@ -110,6 +110,15 @@ def files_in(path: Path) -> list[Path]:
     return sorted(files.files_under(path), key=lambda each: natural_order(str(each)))
 
 
+def is_data(path: Path) -> bool:
+    return path.suffix.lower() in (
+        *SUFFIXES,
+        *media_files.image_suffixes(),
+        *media_files.SOUNDS,
+        _TEXT,
+    )
+
+
 def _of_one_kind(found: Sequence[Path], takes_media: bool) -> list[Path]:
     """A folder's data is its tensors, its images or its sounds. The others are labels or previews.
 

@@ -8,12 +8,11 @@ import torch
 
 from lowerdeck.execute.stock import Executor, StockExecutor
 
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
 
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keep".split()  # noqa: SIM905
-    ]
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
 
 
 _mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc's

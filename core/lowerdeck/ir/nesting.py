@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from lowerdeck.ir.nodes import arg, aten, is_tensor, map_nested
+from lowerdeck.ir.program import results as results_of
 from lowerdeck.ir.program import sync_signature
 from lowerdeck.ir.regions import CLOSERS, Region, Regions, has_regions, merge
 
@@ -69,6 +70,7 @@ class _Scope:
         asking = _Scope(self._regions, torch.nn.Module())
         likes = [flag, *own, *(node.meta["val"] for node in outer)]
         asked = self._holder(asking, [asking._input(like) for like in likes][:1])
+        asking.graph.output_node().args = (results_of(asking.graph)[0],)  # PyTorch wants no tuple.
         arguments = [asked, body, tuple(self._read([test, *first])), tuple(self._read(outer))]
         return self._call(_higher.while_loop, arguments, closer, [flag, *results])[1:]
 

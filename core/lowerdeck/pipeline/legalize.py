@@ -341,5 +341,6 @@ _IRREDUCIBLE = {
         ("add", "Tensor"), ("sub", "Tensor"), ("mul", "Tensor"), ("div", "Tensor"),
         ("_to_copy", "default"), ("embedding", "default"), ("index_select", "default"),
         ("max_pool2d", "default"), ("where", "self"), ("softmax", "int"),
+        ("cumsum", "default"),  # This one becomes a square of its length.
     )
 }  # fmt: skip

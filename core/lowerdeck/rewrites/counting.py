@@ -61,6 +61,7 @@ def bincount_by_scatter(x: Tensor, weights: Tensor | None, least: int) -> Tensor
     """A value past the bound of the result's length fails as an index."""
     (length,) = shape_of(current_tracer().like)
     most, x = bounds_of(length)[1] or 0, x.long()
+    require(most or isinstance(length, int), "its length has no upper bound")
     added = torch.ones_like(x) if weights is None else weights
     added = added if weights is None or added.dtype is torch.float32 else added.double()
     counts = torch.zeros(most, dtype=added.dtype).scatter_add(0, x, added)

@@ -147,6 +147,7 @@ def test_a_step_that_does_not_help_on_held_out_data_is_dropped():
 
 def test_a_rewrite_that_changes_the_float_result_is_dropped_and_named(monkeypatch):
     monkeypatch.setattr(gains, "_fold", lambda *arguments, is_gain: None)
+    monkeypatch.setattr(steps, "_SUSPECT_DB", 0)  # This model has next to nothing to lose.
     monkeypatch.setattr(steps, "rotate_streams", lambda editor, **options: False)
     model, data = Transformer().eval(), batches(2, 12, 8)
     lowered = lowerdeck.lower(model, data[0], INT8, calibration=data, recover=True)

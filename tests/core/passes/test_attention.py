@@ -81,6 +81,8 @@ def attention_calls(lowered):
     calls = [each for each in calls if isinstance(each, schema.KernelCall)]
     own = [each for each in calls if plan.operators[each.op_index].name == "llama::custom_sdpa"]
     given = [[plan.values[at].val for at in each.args] for each in own]
+    if any(args[6].bool_val for args in given):  # The other branch is for one token.
+        given = [args for args in given if args[6].bool_val]
     return ["causal" if args[6].bool_val else args[1].sizes[1] for args in given]
 
 

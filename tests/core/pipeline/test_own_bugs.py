@@ -105,7 +105,7 @@ def test_refusal_and_shape_guard_only_pass_a_rewrite_over():
 
 @torch.library.custom_op("own_bugs::opaque", mutates_args=())
 def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
+    return torch.from_numpy(x.numpy() + 1)
 
 
 opaque.register_fake(torch.empty_like)

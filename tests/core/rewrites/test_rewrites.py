@@ -13,6 +13,7 @@ from lowerdeck import registry
 from lowerdeck.errors import Refusal
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.passes import canonicalize
 from lowerdeck.rewrites import REWRITES
@@ -57,7 +58,7 @@ def rewritten(name, program, may_refuse=False):
             with contextlib.suppress(*[Refusal] * may_refuse):
                 result, _ = tracer.expand(node, rewrite.bound_to(node.target))
                 editor.replace(node, result)
-    program = editor.finish()
+    program = nest_regions(editor.finish())
     program.validate()
     return program.module()
 

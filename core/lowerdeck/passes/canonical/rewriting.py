@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from lowerdeck.errors import InputError, Refusal
 from lowerdeck.forms import FORMS
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nesting import nest_regions
 from lowerdeck.ir.tracer import Tracer
 from lowerdeck.passes.canonical.forms import to_canonical_form
 from lowerdeck.passes.canonical.mutation import remove_mutation
@@ -42,4 +43,4 @@ class RewriteOps:
                 except Refusal:
                     continue
                 editor.replace(node, result)
-        return editor.finish()
+        return nest_regions(editor.finish())
