@@ -14,6 +14,7 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from benchmarks.real_data import Subject
+from lowerdeck_openvino.compiler import without_telemetry
 
 _FOUR_BITS = "xnnpack-8da4w"
 
@@ -36,6 +37,7 @@ def stock(subject: Subject, target: str) -> Callable[..., Tensor]:
 def nncf(subject: Subject, target: str) -> Callable[..., Tensor]:
     """The quantized model, run by OpenVINO, with the options that NNCF advises for its kind."""
     os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # They send no usage data then.
+    without_telemetry()
     import nncf
     import openvino
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 import lowerdeck
 from lowerdeck import registry
@@ -13,8 +12,10 @@ from lowerdeck.rules import Rules
 from lowerdeck.suite import Outcome, judge, support_tables
 from lowerdeck.suite.cases import built_in
 from lowerdeck.suite.cases.tools import Lambda
-from lowerdeck.util import compare
+from lowerdeck.testing import assert_matches, export, host_ops, lowered_and_verified, run_checked
 from lowerdeck_xnnpack import XnnpackTarget
+
+__all__ = ["assert_matches", "export", "host_ops", "lowered_and_verified", "run_checked"]
 
 aten = torch.ops.aten
 ROOT = Path(__file__).parents[1]
@@ -114,46 +115,9 @@ def lowered_case(name, target="xnnpack-fp32", **options):
     return lowerdeck.lower(model, inputs, target, calibration=[inputs], **options), model, inputs
 
 
-def export(model, *inputs, **parts):
-    model = model if isinstance(model, torch.nn.Module) else Lambda(model, **parts)
-    return torch.export.export(model.eval(), inputs)
-
-
 def ops(program):
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     return [node.target.__name__.split(".")[0] for node in calls]
-
-
-def assert_matches(actual, expected, db=compare.FP32_DB):
-    for mine, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
-        assert compare.judge_float(mine, theirs, db).problem is None
-
-
-def run_checked(each, program):
-    """Run a pass, and require a valid program that computes what it did."""
-    inputs = program.example_inputs[0]
-    expected = program.module()(*pytree.tree_map(torch.clone, inputs))
-    each(program)
-    program.validate()
-    assert_matches(program.module()(*inputs), expected)
-    shapes = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    shapes.run(*program._graph_module_flat_inputs(inputs, {}))
-    for node, value in shapes.env.items():
-        if isinstance(value, torch.Tensor):
-            assert node.meta["val"].shape == value.shape, node
-    return program
-
-
-def lowered_and_verified(model, *inputs, target="xnnpack-fp32", **options):
-    model = model if isinstance(model, torch.nn.Module) else Lambda(model)
-    options.setdefault("calibration", [inputs])
-    lowered = lowerdeck.lower(model.eval(), inputs, target, **options)
-    lowered.verify()
-    return lowered
-
-
-def host_ops(lowered):
-    return [fallback.op.split(".")[-2] for fallback in lowered.report.fallbacks]
 
 
 def final_graph(lowered):

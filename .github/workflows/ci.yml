@@ -7,6 +7,7 @@ on:
 
 permissions:
   contents: read
+  actions: read
 
 jobs:
   lint:
@@ -25,7 +26,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04]
-        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m]
+        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m, openvino]
         include:
           # Only macOS has the real Core ML runtime.
           - os: macos-15
@@ -48,6 +49,19 @@ jobs:
         with:
           name: suite-${{ matrix.backend }}-${{ matrix.os }}
           path: build/suite
+      - name: Compare with main
+        if: ${{ !cancelled() && github.event_name == 'pull_request' }}
+        env:
+          GH_TOKEN: ${{ github.token }}
+          RESULTS: suite-${{ matrix.backend }}-${{ matrix.os }}
+        run: |
+          last=$(gh run list --workflow ci.yml --branch main --status success --limit 1 --json databaseId --jq '.[0].databaseId')
+          if ! gh run download "$last" --name "$RESULTS" --dir build/main; then
+            echo "::warning::main has no results for $RESULTS to compare with"
+            exit
+          fi
+          source scripts/setup "dev,$BACKEND"
+          lowerdeck suite compare "build/main/$BACKEND" "build/suite/$BACKEND" | tee -a "$GITHUB_STEP_SUMMARY"
 
   aarch64:
     name: xnnpack on aarch64, in QEMU

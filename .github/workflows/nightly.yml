@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m]
+        backend: [xnnpack, arm, vgf, qnn, coreml, cadence, cortex_m, openvino]
         shard: [1, 2, 3, 4]
     env:
       BACKEND: ${{ matrix.backend }}
@@ -87,6 +87,7 @@ jobs:
           - { backend: coreml, flow: coreml-fp16 }
           - { backend: cadence, flow: cadence-int8 }
           - { backend: cortex_m, flow: cortex-m-int8 }
+          - { backend: openvino, flow: openvino-fp32 }
     env:
       BACKEND: ${{ matrix.backend }}
       FLOW: ${{ matrix.flow }}
@@ -95,4 +96,40 @@ jobs:
       - uses: ./.github/actions/python
       - run: scripts/suite "$BACKEND" --flow "$FLOW" --fuzz 2000 --seed "$((GITHUB_RUN_NUMBER * 2000))" >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() && matrix.backend == 'arm' }}
-        run: scripts/suite arm --flow "$FLOW" --cases "lowerdeck.suite.cases.windows:cases:$((GITHUB_RUN_NUMBER * 1000)),1000" >> "$GITHUB_STEP_SUMMARY"
+        run: scripts/suite arm --flow "$FLOW" --cases "lowerdeck.suite.cases.windows:cases:$((GITHUB_RUN_NUMBER * 1000)),1000" --output build/suite/windows >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: fuzz-${{ matrix.flow }}
+          path: build/suite
+
+  operators:
+    name: PyTorch's operator database on ${{ matrix.flow }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { backend: xnnpack, flow: xnnpack-fp32 }
+          - { backend: arm, flow: ethos-u85 }
+    env:
+      BACKEND: ${{ matrix.backend }}
+      FLOW: ${{ matrix.flow }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/python
+      - run: scripts/suite "$BACKEND" --flow "$FLOW" --opinfo >> "$GITHUB_STEP_SUMMARY"
+
+  causal-types:
+    name: transformers' causal model types
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/python
+      - run: |
+          source scripts/setup dev
+          python -m benchmarks.causal_types --table docs/support/language-models.md
+      - if: ${{ !cancelled() }}
+        run: cat docs/support/language-models.md >> "$GITHUB_STEP_SUMMARY"

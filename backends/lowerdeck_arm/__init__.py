@@ -31,6 +31,10 @@ BACKEND = Backend(
     loaders=dict.fromkeys(
         ("EthosUBackend", "TOSABackend", vgf.BACKEND_ID), "lowerdeck_arm.executor:load"
     ),
+    blob_readers={
+        "EthosUBackend": "lowerdeck_arm.contents:npu_operations",
+        "TOSABackend": "lowerdeck_arm.contents:tosa_ops",
+    },
     flows="lowerdeck_arm.flows",
     target_requirements=dict.fromkeys(vgf.TARGETS, tools.PACKAGES),
     executor_requirements=dict.fromkeys(vgf.TARGETS, (tools.DRIVER,)),

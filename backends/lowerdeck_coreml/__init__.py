@@ -23,6 +23,7 @@ BACKEND = Backend(
     requirements=[python_package("coremltools", "coreml")],
     loaders={DELEGATE_ID: "lowerdeck_coreml.executor:load"},
     host_libraries={DELEGATE_ID: "lowerdeck_coreml.runner.host:HOST_LIBRARY"},
+    blob_readers={DELEGATE_ID: "lowerdeck_coreml.executor:ops_in"},
     flows="lowerdeck_coreml.flows",
 )
 __getattr__ = BACKEND.exported

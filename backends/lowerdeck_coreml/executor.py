@@ -1,6 +1,7 @@
 """What runs a Core ML delegate: the real runtime on macOS, and the MIL evaluator elsewhere."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ def load(pte: Pte, artifacts: Mapping[str, bytes]) -> stock.Executor:
     if _has_core_ml():
         return stock.StockExecutor(pte.data)
     return HybridExecutor(pte, {DELEGATE_ID: _serve})
+
+
+def ops_in(site: DelegateSite) -> Counter[str]:
+    operations = serialize.load_model(site.blob, site.named_data).function.operations
+    return Counter(each.op_type for each in operations if each.op_type != "const")
 
 
 def _has_core_ml() -> bool:

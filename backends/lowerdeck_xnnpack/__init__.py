@@ -21,6 +21,7 @@ BACKEND = Backend(
     },
     target_class="lowerdeck_xnnpack.targets:XnnpackTarget",
     host_libraries={"XnnpackBackend": "lowerdeck_xnnpack.runner.host:HOST_LIBRARY"},
+    blob_readers={"XnnpackBackend": "lowerdeck_xnnpack.serialize:ops_in"},
     flows="lowerdeck_xnnpack.flows",
 )
 __getattr__ = BACKEND.exported

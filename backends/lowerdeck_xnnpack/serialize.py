@@ -1,6 +1,7 @@
 """Writes a subgraph in the format that ExecuTorch's `XnnpackBackend` reads."""
 
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,6 +77,12 @@ def serialize(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
     header = _HEADER.pack(b"XH00", _HEADER.size, start, len(body), start + len(body), 0)
     blob = header.ljust(start, b"\0") + body
     return Delegate("XnnpackBackend", blob, named_data=constants.named, overread=_ARENA_OVERREAD)
+
+
+def ops_in(site: Any) -> Counter[str]:
+    _, _, start, size, *_ = _HEADER.unpack_from(site.blob)
+    nodes = schema.read(site.blob[start : start + size]).xnodes
+    return Counter(type(each.xnode_union).__name__.removeprefix("XNN") for each in nodes)
 
 
 def _live(calls: Sequence[Call], outputs: list[Tensor]) -> list[Call]:

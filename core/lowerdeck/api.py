@@ -13,6 +13,8 @@ from lowerdeck.driver.loop import attempt, settle
 from lowerdeck.driver.methods import methods_of
 from lowerdeck.lowered import Lowered
 from lowerdeck.options import Options
+from lowerdeck.passes.managing.dumps import dumping
+from lowerdeck.passes.managing.stages import StageRunner
 from lowerdeck.target import Target
 from lowerdeck.util.lock import one_at_a_time
 from lowerdeck.util.stopwatch import Stopwatch
@@ -38,8 +40,10 @@ def lower(
     The other arguments are the fields of `Options`.
     """
     options, stopwatch = Options(target, **given), Stopwatch()
-    methods = methods_of(model, example_inputs, example_kwargs, dynamic_shapes, options, stopwatch)
-    lowered = Lowered(*settle(functools.partial(attempt, options, stopwatch), methods))
+    with dumping(options.dump_dir) as after_pass:
+        stages = StageRunner(stopwatch, after_pass=after_pass)
+        methods = methods_of(model, example_inputs, example_kwargs, dynamic_shapes, options, stages)
+        lowered = Lowered(*settle(functools.partial(attempt, options, stopwatch), methods))
     for warning in lowered.report.warnings:
         warnings.warn(warning, stacklevel=3)
     return lowered

@@ -86,6 +86,9 @@ class Options:
         None, int, "The most boxes that non-maximum suppression keeps."
     )
     cache: str = option("float", str, "float or int8, for a cache that the llm runner attends to.")
+    dump_dir: str | Path | None = option(
+        None, Path, "Write the graph after each pass that changed it."
+    )
     feeding: Feeding | None = None
 
     def __post_init__(self) -> None:

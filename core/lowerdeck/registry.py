@@ -49,6 +49,8 @@ class Backend:
     loaders: Mapping[str, str] = field(default_factory=dict)
     # By delegate id: the `lowerdeck.runners.HostLibrary` that the host runner links.
     host_libraries: Mapping[str, str] = field(default_factory=dict)
+    # By delegate id: a function that counts the ops in a `DelegateSite`'s blob, for `inspect`.
+    blob_readers: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     # The module whose `FLOWS` the conformance suite runs.
     flows: str | None = None
     # What only some of its targets need, by target.

@@ -11,9 +11,10 @@ from torch.fx import Node
 from lowerdeck.errors import Refusal, require
 from lowerdeck.formats.encodings import Encoding, RowEncoding, WeightEncoding, encoding_of
 from lowerdeck.formats.half import vanishes_in_half
-from lowerdeck.formats.placement import fused_after, last_fused, scheme_of
+from lowerdeck.formats.placement import fused_after, has_several_results, last_fused, scheme_of
 from lowerdeck.formats.schemes import Activations, Scheme
 from lowerdeck.formats.weights import BIAS, WEIGHT, has_weights, scale_shape
+from lowerdeck.forms.canonical_ops import require_canonical
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import (
@@ -101,6 +102,8 @@ class Rules:
 
     def add(self, *targets: Any, **traits: Any) -> Callable[[F], F]:
         """Register a function of an `Op` and a builder. `traits` are the fields of `Rule`."""
+        for op in targets:
+            require_canonical(op)
 
         def register(function: F) -> F:
             self._rules.update(dict.fromkeys(targets, Rule(function, **traits)))
@@ -132,7 +135,7 @@ class Op:
     """A node as its rule sees it, with whatever is fused into it.
 
     Arguments are attributes with their schema's names, and `input` is the first. Tensors are
-    `Value`s, and dynamic numbers are SymInts.
+    `Value`s, and dynamic numbers are SymInts. `outputs` has None for a result that is not used.
     """
 
     def __init__(
@@ -143,7 +146,9 @@ class Op:
         self.origin: Origin = origin_of(node)
         self.scheme: Scheme = planned or scheme_of(node)
         self.clamp = (-math.inf, math.inf)
-        require(is_tensor(node), "it does not return one tensor")
+        results = {arg(x, 1): x for x in node.users} if has_several_results(node) else {0: node}
+        require(results and all(map(is_tensor, results.values())), "it does not return tensors")
+        require(node in results.values() or self.scheme.is_float, "it has several results to round")
         self._editor, self._planned = editor, planned
         self._turn = rule.channels_last and node.target is self.target
         names = [name for name, _, _ in parameters(self.target)]
@@ -152,7 +157,13 @@ class Op:
         clamp = fused_after(node)
         if clamp is not None and clamp.target is aten.clamp.default:
             self.clamp = clamp_bounds(arg(clamp, 1), arg(clamp, 2))
-        self.output = self._value(node if planned else last_fused(node), self._turn)
+        values = {
+            at: self._value(each if planned else last_fused(each), self._turn)
+            for at, each in sorted(results.items())
+        }
+        count = len(node.meta["val"]) if has_several_results(node) else 1
+        self.outputs: list[Value | None] = [values.get(at) for at in range(count)]
+        self.output = next(iter(values.values()))
 
     def __getattr__(self, name: str) -> Any:
         name = self._first if name == "input" else name

@@ -62,3 +62,5 @@ class HostLibrary:
     cmake_target: str
     # Shared libraries that the backend opens by bare name. Linking them is what lets it find them.
     vendor_libraries: Callable[[], Sequence[Path]] = tuple
+    # The variables that the backend reads. The runner sets those that its user has not.
+    environment: Callable[[], Mapping[str, str]] = dict

@@ -5,6 +5,7 @@ another, so timing, and a missing wait between two of them, cannot be seen. Noth
 torch, and it runs in a worker process, because Vela's weight decoder exits on a corrupt stream.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,3 +47,13 @@ def _run_job(commands: bytes, weights: bytes, scratch: bytes, fast_scratch: bool
     from lowerdeck_arm.simulator.job import execute
 
     return execute(commands, weights, scratch, fast_scratch)
+
+
+def operations_in(commands: bytes) -> Counter[str]:
+    return _worker.call(_operations_in, commands, timeout=_TIME_LIMIT)
+
+
+def _operations_in(commands: bytes) -> Counter[str]:
+    from lowerdeck_arm.simulator.job import operations
+
+    return operations(commands)

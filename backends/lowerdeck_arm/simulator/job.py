@@ -1,12 +1,13 @@
 """Takes a job apart as Arm's driver does, and steps through its commands."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterator
 
 from lowerdeck.errors import ExecutionError
 from lowerdeck_arm.simulator.memory import Memory
 from lowerdeck_arm.simulator.npu import Npu
-from lowerdeck_arm.simulator.registers import Fault, choice
+from lowerdeck_arm.simulator.registers import FIRST_REGISTER, Fault, choice
 from lowerdeck_arm.simulator.u55 import U55
 from lowerdeck_arm.simulator.u65 import U65
 from lowerdeck_arm.simulator.u85 import U85
@@ -31,6 +32,18 @@ def execute(job: bytes, weights: bytes, scratch: bytes, fast_scratch: bool) -> b
         raise Fault("it ends without a STOP")
     except Fault as fault:
         raise ExecutionError(f"the Ethos-U command stream fails {place}: {fault}") from None
+
+
+def operations(job: bytes) -> Counter[str]:
+    """The commands that compute or move data, by their names."""
+    try:
+        configuration, words = _unwrap(job)
+        names = choice(_PRODUCTS, configuration >> 28, "NPU product").interface.short
+    except Fault as fault:
+        raise ExecutionError(f"the Ethos-U command stream cannot be read: {fault}") from None
+    codes = (code for _, code, _, payload in _commands(words) if payload is None)
+    found = (names[code] for code in codes if code < FIRST_REGISTER)
+    return Counter(name for name in found if not name.endswith(("WAIT", "STOP")))
 
 
 def _unwrap(job: bytes) -> tuple[int, tuple[int, ...]]:

@@ -4,7 +4,18 @@ import signal
 
 import typer
 
-from lowerdeck.cli import build, diagnose, generate, inspect, llm, lower, run, runner, suite
+from lowerdeck.cli import (
+    build,
+    diagnose,
+    generate,
+    installed,
+    llm,
+    lower,
+    programs,
+    run,
+    runner,
+    suite,
+)
 
 _TAKES_OPTIONS = {"ignore_unknown_options": True}
 
@@ -22,9 +33,11 @@ app.command(context_settings=_TAKES_OPTIONS)(diagnose.explain)
 app.command(context_settings=_TAKES_OPTIONS)(diagnose.reduce)
 app.command(context_settings=_TAKES_OPTIONS)(llm.llm)
 app.command()(generate.generate)
-app.command()(inspect.targets)
-app.command()(inspect.doctor)
-app.command()(inspect.kernels)
+app.command()(installed.targets)
+app.command()(installed.doctor)
+app.command()(programs.inspect)
+app.command()(programs.diff)
+app.command()(programs.kernels)
 app.add_typer(runner.app, name="runner")
 app.add_typer(suite.app, name="suite")
 

@@ -13,8 +13,9 @@ from lowerdeck.cli.building import budgets, pool, recipes, summary
 from lowerdeck.cli.building.recipes import Recipe
 from lowerdeck.cli.building.state import Record, State, settings_digest, variable_digests
 from lowerdeck.cli.building.summary import Result
-from lowerdeck.cli.session import BAD_INPUT, FAILED, AsJson, Verbose, session
+from lowerdeck.cli.session import BAD_INPUT, FAILED, AsJson, MaxDbLoss, MaxGrowth, Verbose, session
 from lowerdeck.util import progress
+from lowerdeck.util.regressions import Thresholds
 
 _OWN_FOLDER = ".lowerdeck"
 
@@ -35,9 +36,15 @@ def build(
     summary_folder: Annotated[
         Path | None,
         typer.Option(
-            "--summary", help=f"A folder for summary.txt, .json and .md. Default: {_OWN_FOLDER}."
+            "--summary", help=f"A folder for the summaries and junit.xml. Default: {_OWN_FOLDER}."
         ),
     ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(help="An earlier summary.json or its folder. A job that got worse fails."),
+    ] = None,
+    max_growth: MaxGrowth = Thresholds.growth_percent,
+    max_db_loss: MaxDbLoss = Thresholds.db,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -48,6 +55,7 @@ def build(
         results = {each.name: _unbuilt(each) for each in wanted}
         config = config.resolve()
         folder = summary_folder or config.parent / _OWN_FOLDER
+        before = summary.figures_in(baseline) if baseline else {}
         summary.require_writable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         state = State(config.parent / _OWN_FOLDER / f"{config.stem}.state.json")
@@ -59,7 +67,8 @@ def build(
         stale = [(each, results[each.name]) for each in wanted if results[each.name].reason]
         status = _build(stale, config, jobs, timeout, state, results) if stale else FAILED
         state.save()
-        ordered = list(results.values())
+        limits = Thresholds(max_growth, max_db_loss)
+        ordered = [each.held_to(before.get(each.name, {}), limits) for each in results.values()]
         shared = summary.without_absolute_paths(ordered, config.parent)
         summary.write(shared, folder)
         out.json(summary.as_dict(shared)) if as_json else out.text(summary.as_text(ordered))

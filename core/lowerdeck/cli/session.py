@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show vendor output and tracebacks.")
 ]
+MaxGrowth = Annotated[
+    float, typer.Option(min=0, help="The percent by which bytes, RAM and cost may grow.")
+]
+MaxDbLoss = Annotated[float, typer.Option(min=0, help="The decibels by which accuracy may fall.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 FAILED, BAD_INPUT = 1, 2
 

@@ -1,6 +1,7 @@
 """`lowerdeck suite`."""
 
 import importlib.util
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,17 +10,18 @@ from typing import Annotated
 
 import typer
 
-from lowerdeck.cli.session import BAD_INPUT, FAILED, AsJson, session
+from lowerdeck.cli.session import BAD_INPUT, FAILED, AsJson, MaxDbLoss, MaxGrowth, session
 from lowerdeck.errors import InputError, LowerdeckError
 from lowerdeck.suite import render
 from lowerdeck.suite.results import RESULTS_NAME, Results
+from lowerdeck.util.regressions import Thresholds
 
 app = typer.Typer(rich_markup_mode=None)
 Folder = Annotated[
     Path | None,
     typer.Option("--output", "-o", help="A folder for results.json, junit.xml and summary.md."),
 ]
-_PYTEST_BAD_USAGE = (4, 5)
+_PYTEST_STOPPED, _PYTEST_BAD_USAGE = 2, (4, 5)
 
 
 @app.callback(invoke_without_command=True)
@@ -112,16 +114,26 @@ def suite(
             "-p",
             "no:cacheprovider",
             "--disable-warnings",
-            f"--lowerdeck-report={scratch}",
+            f"--lowerdeck-report={(folder := output or Path(scratch))}",
             *flags,
         ]
-        status = subprocess.run(command, stdout=sys.stderr, check=False).returncode
+        status = _status_of(command)
         if status in _PYTEST_BAD_USAGE:
             raise typer.Exit(BAD_INPUT)
         with session():
-            if status > FAILED or not Path(scratch, RESULTS_NAME).exists():
+            if status not in (0, FAILED, _PYTEST_STOPPED) or not (folder / RESULTS_NAME).exists():
                 raise LowerdeckError("the suite did not finish")
-        _conclude([Path(scratch)], output, as_json, merging=False)
+        _conclude([folder], None, as_json, merging=False)
+
+
+def _status_of(command: list[str]) -> int:
+    """When this process is told to stop, pytest is too, once, and then saves what it has."""
+    with subprocess.Popen(command, stdout=sys.stderr, process_group=0) as process:
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            process.send_signal(signal.SIGINT)
+            return process.wait()
 
 
 @app.command()
@@ -148,10 +160,18 @@ def _conclude(reports: list[Path], folder: Path | None, as_json: bool, merging: 
 
 
 @app.command()
-def compare(before: Path, after: Path, as_json: AsJson = False) -> None:
-    """List what got worse between two results, lost delegation included. Fails if anything did."""
+def compare(
+    before: Path,
+    after: Path,
+    max_growth: MaxGrowth = Thresholds.growth_percent,
+    max_db_loss: MaxDbLoss = Thresholds.db,
+    as_json: AsJson = False,
+) -> None:
+    """Fail if a case got worse in delegation, accuracy, bytes, RAM or cost, and list those."""
     with session() as out:
-        found = Results.load(after).regressions_from(Results.load(before))
+        found = Results.load(after).regressions_from(
+            Results.load(before), Thresholds(max_growth, max_db_loss)
+        )
         out.json([vars(each) for each in found]) if as_json else out.text(render.regressions(found))
         if found:
             raise typer.Exit(FAILED)

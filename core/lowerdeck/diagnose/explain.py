@@ -52,6 +52,7 @@ def explain(
             lowered = _lowered(options, source)
             measured = _measured(options, lowered) if measure else {"errors_db": {}}
             columns.append(_column(options, lowered, graph) | measured)
+            del lowered  # While it is loaded, the next one's memory cannot be measured.
         except LowerdeckError as error:
             if len(each_target) == 1 or (isinstance(error, InputError) and not columns):
                 raise

@@ -36,7 +36,7 @@ def layer_costs(options: Options, lowered: Lowered) -> dict[str, Any]:
             }
         except (LowerdeckError, Refusal) as error:
             unmeasured.append(str(error))
-    if "nanoseconds" in costs:
+    if lowered.report.executor == Target.executor and not unmeasured:
         whole = _whole_time(lowered, method)
     return {"costs": costs, "nanoseconds": whole, "unmeasured": unmeasured}
 

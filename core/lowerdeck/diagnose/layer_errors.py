@@ -50,7 +50,9 @@ def layer_errors(options: Options, method: LoweredMethod) -> tuple[dict[str, Dec
         return {"total": total, "own": own}, "Measured on the quantized reference, in PyTorch."
     chosen = {**method.decisions.formats, **(options.precision or {}), **method.decisions.precision}
     # Another search would see other outputs, so this one's choice is repeated instead.
-    unasked: Any = dict.fromkeys(("min_snr_db", "metric", "min_metric", "test_data", "recover"))
+    unasked: Any = dict.fromkeys(
+        ("min_snr_db", "metric", "min_metric", "test_data", "recover", "dump_dir")
+    )
     options = dataclasses.replace(options, precision=chosen, **unasked)
     try:
         total = _accumulated(options, source, names, method.example)

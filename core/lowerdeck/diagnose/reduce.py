@@ -115,7 +115,9 @@ def reduce(
 def _narrowed(options: Options, part: ExportedProgram) -> Options:
     """The options for a part of the model, which has inputs of its own and only some modules."""
     matches = functools.partial(selected, working_copy(part))
-    dropped = dict.fromkeys(("test_data", "min_snr_db", "metric", "min_metric", "recover"))
+    dropped = dict.fromkeys(
+        ("test_data", "min_snr_db", "metric", "min_metric", "recover", "dump_dir")
+    )
     kept = {
         "keep_on_host": list(filter(matches, options.keep_on_host or ())),
         "precision": {key: name for key, name in (options.precision or {}).items() if matches(key)},

@@ -14,7 +14,7 @@ from lowerdeck.formats.encodings import Encoding, WeightEncoding, encoding_of
 from lowerdeck.ir import ops
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.nodes import is_size, is_tensor, leaves, op_name, tensor_inputs
-from lowerdeck.ir.origin import origin_of
+from lowerdeck.ir.origin import Origin, origin_of
 from lowerdeck.ir.program import inputs_with_specs, results, user_inputs, user_outputs
 from lowerdeck.pipeline.plan import Plan
 from lowerdeck.rules import value_of
@@ -95,13 +95,30 @@ def _format(editor: Editor, pieces: list[Node]) -> dict[str, Any]:
     schemes = (placement.scheme_of(node).name for node in pieces if placement.on_target(node))
     # A permute after the last piece that computes only turns the result for its reader.
     turns = (torch.ops.aten.permute.default, ops.AS_STORED)
-    last = placement.last_fused(([n for n in pieces if n.target not in turns] or pieces)[-1])
+    computing = [node for node in pieces if node.target not in turns] or pieces
+    # A layer that was split has several results.
+    ends, read, own = list[Node](), set[Node](), origin_of(pieces[0])
+    for node in reversed(computing):
+        ends += [placement.last_fused(node)] * (node not in read)
+        waiting = list(node.all_input_nodes)
+        while waiting:
+            if (source := waiting.pop()) not in read and _is_part_of(source, own):
+                read.add(source)
+                waiting += source.all_input_nodes
     return {
         "schemes": list(dict.fromkeys(schemes)),
         "pieces": [op_name(m.target) for n in pieces for m in _without_rounding(n)],
         "weights": [each.format for node in pieces for each in stored_weights(editor, node)],
-        "gives": _stored(last),
+        "gives": "; ".join(map(_stored, reversed(ends))),
     }
+
+
+def _is_part_of(node: Node, origin: Origin) -> bool:
+    return (
+        node.meta.get("origin") is origin
+        or (node.op == "call_function" and not placement.is_op(node))
+        or node.target in placement.CONVERSIONS
+    )
 
 
 def _without_rounding(node: Node) -> list[Node]:

@@ -41,14 +41,13 @@ from lowerdeck.quantize.sequences import CallSequence, SequenceCalibration
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
 from lowerdeck.util.replay import replayable
-from lowerdeck.util.stopwatch import Stopwatch
 from lowerdeck.verify.export_check import guards_against_one, require_state_in_buffers
 
 
 def methods_of(
-    model: Any, inputs: Any, keywords: Any, shapes: Any, options: Options, stopwatch: Stopwatch
+    model: Any, inputs: Any, keywords: Any, shapes: Any, options: Options, stages: StageRunner
 ) -> dict[str, LoweredMethod]:
-    calls, stages = _calls_in_order(options.calibration, model), StageRunner(stopwatch)
+    calls, stopwatch = _calls_in_order(options.calibration, model), stages.stopwatch
     given = (model, inputs, keywords, shapes, None if calls else options.calibration)
     models, inputs, keywords, shapes, batches = (_by_method(each, model) for each in given)
     _check_constants(options.constant_methods or {}, models)

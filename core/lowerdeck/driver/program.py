@@ -12,7 +12,7 @@ from lowerdeck.ir.draws import has_draws
 from lowerdeck.options import Options
 from lowerdeck.pipeline.linking import as_linked
 from lowerdeck.pipeline.method import Methods
-from lowerdeck.pte import Pte, calls, is_built_in, weights_file
+from lowerdeck.pte import Pte, calls, is_built_in, notes, weights_file
 from lowerdeck.pte.emitter import Emitted, emit_program
 from lowerdeck.runners import Runner
 from lowerdeck.target import Target
@@ -25,15 +25,19 @@ class Program:
 
     def __init__(self, methods: Methods, options: Options, stopwatch: Stopwatch) -> None:
         self.methods, self.options = methods, options
+        self._cost: dict[str, int] = {}
         with stopwatch.stage("compile"):
             for target, by_method in delegates_by_target(methods):
-                target.accept(target.total_cost([each for own in by_method for each in own]))
+                target.accept(cost := target.total_cost([x for own in by_method for x in own]))
+                self._cost = cost | self._cost
                 target.link(by_method)
         self.delegates = [d for method in methods.values() for d in method.plan.delegates.values()]
         self.artifacts = {name: data for d in self.delegates for name, data in d.artifacts.items()}
         self.draws = any(has_draws(method.plan.editor.program) for method in methods.values())
         with stopwatch.stage("emit"):
             emitted = self.emit()
+            if any(self._cost.values()):
+                emitted.file.named_data[notes.COST] = notes.encoded(self._cost)
             self.buffer: bytes
             self.weights: bytes | None  # the .ptd file, if the weights are external
             self.buffer, self.weights = (

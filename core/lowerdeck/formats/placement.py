@@ -27,6 +27,9 @@ _KEY, _UNPLACED = "placement", Placement()
 
 
 def placement_of(node: Node) -> Placement:
+    """Each of several results is a part of its op, if the target has that."""
+    if node.target is operator.getitem and on_target(source := arg(node)):
+        return Placement(scheme_of(source), is_fused=True)
     return node.meta.get(_KEY, _UNPLACED)
 
 
@@ -50,7 +53,7 @@ def on_host(node: Node) -> bool:
 
 
 def scheme_of(node: Node) -> Scheme:
-    return node.meta[_KEY].scheme
+    return (arg(node) if node.target is operator.getitem else node).meta[_KEY].scheme
 
 
 def is_half(node: Node) -> bool:
@@ -65,12 +68,14 @@ def host_reason(node: Node) -> str:
 def put_on_target(node: Node, scheme: Scheme) -> None:
     """Place an op, and whatever is fused into it."""
     for member in with_fused(node):
-        member.meta[_KEY] = Placement(scheme, is_fused=is_fused(member))
+        if member.target is not operator.getitem:
+            member.meta[_KEY] = Placement(scheme, is_fused=is_fused(member))
 
 
 def put_on_host(node: Node, reason: str) -> None:
     for member in with_fused(node):
-        member.meta[_KEY] = Placement(reason=reason)
+        if member.target is not operator.getitem:
+            member.meta[_KEY] = Placement(reason=reason)
 
 
 def forget(node: Node) -> None:
@@ -91,7 +96,13 @@ def fused_after(node: Node) -> Node | None:
     return user if user is not None and is_fused(user) else None
 
 
+def has_several_results(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), list | tuple)
+
+
 def with_fused(node: Node) -> list[Node]:
+    if has_several_results(node):
+        return [node, *(sorted(node.users) if on_target(node) else ())]
     members = [node]
     while following := fused_after(members[-1]):
         members.append(following)

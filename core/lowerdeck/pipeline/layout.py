@@ -1,6 +1,7 @@
 """Fuses clamps, gives channels-last ops their layout, and cancels the permutes that this takes."""
 
 import dataclasses
+from operator import getitem
 
 from torch.fx import Node
 
@@ -44,7 +45,9 @@ def _compute_alike(node: Node, clamp: Node) -> bool:
 def lay_out(editor: Editor, targets: Targets) -> None:
     merge_duplicates(editor)
     hoist_clamps(editor)
-    for node in [n for n in editor.graph.nodes if placement.on_target(n)]:
+    for node in [
+        n for n in editor.graph.nodes if placement.on_target(n) and n.target is not getitem
+    ]:
         rule, user = targets.rule(node), sole_user(node)
         is_clamp = user is not None and user.target is aten.clamp.default
         if user and is_clamp and rule.fuses_clamp and _compute_alike(node, user):

@@ -19,6 +19,8 @@ from lowerdeck.pte.container import PteFile
 INPUT_NAMES = "lowerdeck.input_names"
 # By method, the scale and zero point of each of its tensor inputs and outputs, or null.
 INTEGER_IO = "lowerdeck.integer_io"
+# The vendor's estimates for the whole program, by name, where its compiler gives any.
+COST = "lowerdeck.cost"
 # The keys that the delegates look for in a .ptd file.
 EXTERNAL_KEYS = "lowerdeck.external_keys"
 

@@ -67,10 +67,11 @@ class MissingKernels(Exception):
 class Trial:
     """What came of lowering and running one sample."""
 
-    outputs: list[Any]
+    outputs: list[Any] | None  # None if nothing here can run it
     partitions: int
     host_ops: list[str]
     repairs: list[str] = field(default_factory=list)
+    figures: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +147,9 @@ class TargetFlow(Flow):
         lowered = self.lower(sample)
         host_ops = [fallback.op for fallback in lowered.report.fallbacks]
         outputs, repairs = self.execute(lowered, sample), list(map(str, lowered.report.repairs))
-        return Trial(outputs, len(lowered.report.partitions), host_ops, repairs)
+        report = lowered.report
+        figures = {"bytes": report.bytes, "arena_bytes": sum(report.arena_bytes), **report.cost}
+        return Trial(outputs, len(report.partitions), host_ops, repairs, figures)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,10 +159,13 @@ class PartitionerFlow(Flow):
     partitioner: Callable[[], Any] | None = None
     quantizer: Callable[[], Any] | None = None
     delegate: str | None = None  # the id that the runtime must have registered
+    runs: bool = True  # or else its programs are only lowered
 
     def load(self) -> str:
         for factory in filter(None, (self.partitioner, self.quantizer)):
             factory()
+        if not self.runs:
+            return "nothing"
         if self.delegate and self.delegate not in stock.stock_delegates():
             raise LoweringError(f"this build of the ExecuTorch runtime has no {self.delegate}")
         return super().load()
@@ -186,10 +192,6 @@ class PartitionerFlow(Flow):
                 .to_executorch()
                 .buffer
             )
-        if missing := sorted(set(pte.kernels) - stock.stock_kernels()):
-            raise MissingKernels(missing)
-        inputs = pte.fitted_inputs("forward", pytree.tree_leaves(sample.inputs), "the case")
-        outputs = loading.load(pte.data, pte.delegates, {}).run("forward", inputs)
         plan = pte.plans["forward"]
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
         names = [
@@ -198,9 +200,18 @@ class PartitionerFlow(Flow):
             if isinstance(c, schema.KernelCall)
         ]
         host_ops = [n for n in names if not is_built_in(n) and "quantize_per_tensor" not in n]
+        figures = {"bytes": len(pte.data), "arena_bytes": sum(plan.non_const_buffer_sizes)}
         # The runtime returns the inputs that a model writes to first.
-        returned = outputs[len(outputs) - len(program.graph_signature.user_outputs) :]
-        return Trial(returned, len(plan.delegates), host_ops)
+        first = len(plan.outputs) - len(program.graph_signature.user_outputs)
+        returned = _executed(pte, sample)[first:] if self.runs else None
+        return Trial(returned, len(plan.delegates), host_ops, figures=figures)
+
+
+def _executed(pte: Pte, sample: Sample) -> list[Any]:
+    if missing := sorted(set(pte.kernels) - stock.stock_kernels()):
+        raise MissingKernels(missing)
+    inputs = pte.fitted_inputs("forward", pytree.tree_leaves(sample.inputs), "the case")
+    return loading.load(pte.data, pte.delegates, {}).run("forward", inputs)
 
 
 @dataclass(frozen=True, kw_only=True)

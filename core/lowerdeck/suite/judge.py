@@ -52,6 +52,10 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
         if case.startswith("opinfo/"):
             result.expected, result.expected_reason = Outcome.REFUSED, "not every op is lowered"
         return result
+    result = CaseResult(flow.name, case, Outcome.NOT_RUN, "", trial.partitions, trial.host_ops)
+    result.repairs, result.figures = trial.repairs, trial.figures
+    if trial.outputs is None:
+        return result
     needed_db = flow.needed_db(sample, len(expected))
     if any(hasattr(weight, "__tensor_flatten__") for weight in sample.model.parameters()):
         # From torchao's `quantize_`: it rounds its own activations, and a program need not.
@@ -63,16 +67,8 @@ def run_case(flow_name: str, sources: tuple[str, ...], case: str) -> CaseResult:
     )
     if trial.repairs and not problem and _must_need_no_repair(flow, case):
         outcome, problem = Outcome.NEEDED_REPAIR, "; ".join(trial.repairs)
-    return CaseResult(
-        flow.name,
-        case,
-        outcome,
-        problem or "",
-        trial.partitions,
-        trial.host_ops,
-        ratio,
-        repairs=trial.repairs,
-    )
+    result.outcome, result.message, result.snr_db = outcome, problem or "", ratio
+    return result
 
 
 def _must_need_no_repair(flow: Flow, case: str) -> bool:

@@ -1,5 +1,6 @@
 """The pytest plugin. `--lowerdeck-flow NAME` adds that flow's cases to a run."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from lowerdeck.errors import InputError
 from lowerdeck.suite import render
 from lowerdeck.suite.items import PROPERTY, SuiteCollector, check_options
 from lowerdeck.suite.results import CaseResult, Outcome, Problem, Results, parse_shard
+
+_INTERRUPTED, _SAVE_SECONDS = Problem("", "the run was interrupted"), 20
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,6 +54,7 @@ class _Suite:
         self._cases: list[CaseResult] = []
         self._problems: list[Problem] = []
         self._executors: dict[str, str] = {}
+        self._saved_at = time.monotonic()
         self._is_controller = not hasattr(config, "workerinput")
         try:
             shard = config.option.lowerdeck_shard
@@ -81,15 +85,22 @@ class _Suite:
             )
         elif "case" in data:
             self._cases.append(CaseResult.from_dict(data))
+            if time.monotonic() - self._saved_at > _SAVE_SECONDS:  # in case it is killed
+                self._save([_INTERRUPTED])
         else:
             self._executors[data["flow"]] = data["executor"]
             self._problems += [Problem(data["flow"], message) for message in data["problems"]]
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
-        if exitstatus == pytest.ExitCode.INTERRUPTED:
-            self._problems.append(Problem("", "the run was interrupted"))
+        self._save([_INTERRUPTED] * (exitstatus == pytest.ExitCode.INTERRUPTED))
+
+    def _save(self, more: list[Problem]) -> None:
         if self._is_controller and (folder := self._config.option.lowerdeck_report):
-            render.write_reports(self._results(), folder)
+            problems = [*self._problems, *more]
+            render.write_reports(
+                Results(self._cases, problems, self._executors, self._shard), folder
+            )
+        self._saved_at = time.monotonic()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for flow, counts in self._results().counts().items():

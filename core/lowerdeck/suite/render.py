@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from xml.etree import ElementTree
 
 from lowerdeck.suite.results import RESULTS_NAME, Outcome, Regression, Results, Status
-from lowerdeck.util.markdown import cell, printable, table
+from lowerdeck.util import junit as xml
+from lowerdeck.util.markdown import cell, table
 from lowerdeck.util.own_files import OwnFiles
 
 # GitHub drops a step summary over 1 MiB.
@@ -122,28 +122,17 @@ def regressions(found: Sequence[Regression]) -> str:
 
 
 def junit(results: Results) -> bytes:
-    root = ElementTree.Element("testsuites", name="lowerdeck")
-    for flow in sorted({*results.counts(), *(problem.flow for problem in results.problems)}):
-        suite = _child(root, "testsuite", name=flow)
-        for problem in (p for p in results.problems if p.flow == flow):
-            _child(
-                _child(suite, "testcase", classname=flow, name="set-up"),
-                "error",
-                message=problem.message,
-            )
-        for result in (r for r in results.cases if r.flow == flow):
-            case = _child(
-                suite, "testcase", classname=flow, name=result.case, time=f"{result.seconds:.3f}"
-            )
-            if result.status is not Status.OK:
-                tag = "skipped" if result.status is Status.EXPECTED_FAILURE else "failure"
-                _child(case, tag, type=result.outcome, message=result.description)
-        tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
-        suite.attrib.update({name: str(len(list(suite.iter(tag)))) for name, tag in tags.items()})
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
-
-
-def _child(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:
-    return ElementTree.SubElement(
-        parent, tag, {k: printable(str(v)) for k, v in attributes.items()}
-    )
+    flows = sorted({*results.counts(), *(problem.flow for problem in results.problems)})
+    suites: dict[str, list[xml.Test]] = {flow: [] for flow in flows}
+    for problem in results.problems:
+        suites[problem.flow].append(
+            xml.Test({"name": "set-up"}, "error", {"message": problem.message})
+        )
+    for each in results.cases:
+        is_skipped = each.status is Status.EXPECTED_FAILURE or each.outcome is Outcome.NOT_RUN
+        verdict = "skipped" if is_skipped else None if each.status is Status.OK else "failure"
+        details = {"type": each.outcome, "message": each.description}
+        suites[each.flow].append(
+            xml.Test({"name": each.case, "time": f"{each.seconds:.3f}"}, verdict, details)
+        )
+    return xml.junit(suites)

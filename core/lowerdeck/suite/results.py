@@ -11,14 +11,17 @@ from typing import Any
 
 from lowerdeck.errors import InputError
 from lowerdeck.util import files
+from lowerdeck.util.regressions import Thresholds
 
 VERSION = 1
 RESULTS_NAME = "results.json"
+_EXACT_DB = 144.0
 
 
 class Outcome(enum.StrEnum):
     PASSED = "passed"  # wholly on the target
     PASSED_WITH_HOST_OPS = "passed_with_host_ops"
+    NOT_RUN = "lowered_not_run"  # Nothing here can execute the flow's programs.
     REFUSED = "refused"
     QUANTIZE_FAILED = "quantize_failed"
     LOWER_FAILED = "lower_failed"
@@ -73,10 +76,11 @@ class CaseResult:
     expected: Outcome | None = None
     expected_reason: str = ""
     repairs: list[str] = field(default_factory=list)
+    figures: dict[str, int] = field(default_factory=dict)  # bytes, RAM and the target's cost
 
     @property
     def status(self) -> Status:
-        if self.outcome.is_pass:
+        if self.outcome.is_pass or self.outcome is Outcome.NOT_RUN:
             return Status.UNEXPECTED_PASS if self.expected else Status.OK
         return Status.EXPECTED_FAILURE if self.outcome == self.expected else Status.FAILED
 
@@ -90,7 +94,7 @@ class CaseResult:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "CaseResult":
-        data = {"repairs": [], **data}  # Earlier releases did not repair.
+        data = {"repairs": [], "figures": {}, **data}  # Earlier releases had neither.
         given = {f.name: data[f.name] for f in dataclasses.fields(cls)}
         given["outcome"] = Outcome(given["outcome"])
         given["expected"] = given["expected"] and Outcome(given["expected"])
@@ -186,9 +190,12 @@ class Results:
             problems += [Problem(flow, f"shard {shard} is missing") for shard in wanted - shards]
         return cls(cases, problems, executors)
 
-    def regressions_from(self, before: "Results") -> list[Regression]:
+    def regressions_from(
+        self, before: "Results", thresholds: Thresholds | None = None
+    ) -> list[Regression]:
         now = {(result.flow, result.case): result for result in self.cases}
-        changes = [(old, _worsening(old, now.get((old.flow, old.case)))) for old in before.cases]
+        limits = thresholds or Thresholds()
+        changes = [(x, _worsening(x, now.get((x.flow, x.case)), limits)) for x in before.cases]
         known = {(result.flow, result.case) for result in before.cases}
         changes += [
             (r, f"new, and {r.description}")
@@ -203,15 +210,14 @@ class Results:
         ]
 
 
-def _worsening(old: CaseResult, new: CaseResult | None) -> str | None:
+def _worsening(old: CaseResult, new: CaseResult | None, thresholds: Thresholds) -> str | None:
+    was_lowered = old.outcome.is_pass or old.outcome is Outcome.NOT_RUN
     if new is None:
-        return f"was {old.outcome}, and was not run" if old.outcome.is_pass else None
-    if not new.outcome.is_pass:
-        was_better = old.outcome.is_pass or (
-            new.outcome != old.outcome and new.outcome != Outcome.REFUSED
-        )
+        return f"was {old.outcome}, and was not run" if was_lowered else None
+    if not (new.outcome.is_pass or (new.outcome is Outcome.NOT_RUN and not old.outcome.is_pass)):
+        was_better = was_lowered or new.outcome not in (old.outcome, Outcome.REFUSED)
         return f"was {old.outcome}, and is {new.description}" if was_better else None
-    if not old.outcome.is_pass:
+    if not was_lowered:
         return None
     if len(new.host_ops) > len(old.host_ops) or (
         old.outcome is Outcome.PASSED and new.outcome is not Outcome.PASSED
@@ -220,7 +226,13 @@ def _worsening(old: CaseResult, new: CaseResult | None) -> str | None:
         return f"lost delegation: {', '.join(lost) or 'everything'} now on the host"
     if len(new.repairs) > len(old.repairs):
         return f"now needs repair: {new.repairs[-1]}"
-    return None
+    return "; ".join(thresholds.worsened(_figures(old), _figures(new))) or None
+
+
+def _figures(result: CaseResult) -> dict[str, float]:
+    """With no ratio, its outputs are exact, which is as good as float32's last digit."""
+    ratio = _EXACT_DB if result.snr_db is None else min(result.snr_db, _EXACT_DB)
+    return {"partitions": result.partitions, "snr_db": ratio, **result.figures}
 
 
 def parse_shard(text: str) -> tuple[int, int]:

@@ -22,11 +22,6 @@ def _xnnpack_quantizer() -> Any:
     )
 
 
-def _openvino() -> Any:
-    spec = pkgutil.resolve_name("executorch.exir.backend.backend_details:CompileSpec")
-    return _stock("openvino.partitioner:OpenvinoPartitioner")([spec("device", b"CPU")])
-
-
 _XNNPACK = _plain("xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner")
 _VULKAN = _plain("vulkan.partitioner.vulkan_partitioner:VulkanPartitioner")
 
@@ -40,6 +35,8 @@ FLOWS = [
         quantized=True,
         tolerance_db=QUANTIZED_DB,
     ),
-    PartitionerFlow(name="stock-vulkan", partitioner=_VULKAN, delegate="VulkanBackend"),
-    PartitionerFlow(name="stock-openvino", partitioner=_openvino, delegate="OpenvinoBackend"),
+    PartitionerFlow(name="stock-vulkan", partitioner=_VULKAN, runs=False),
+    PartitionerFlow(
+        name="stock-webgpu", partitioner=_plain("webgpu.partitioner:WebGPUPartitioner"), runs=False
+    ),
 ]

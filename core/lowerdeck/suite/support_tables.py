@@ -9,8 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch._ops import OpOverload
+
 from lowerdeck import registry
-from lowerdeck.ir.nodes import op_name
+from lowerdeck.forms import FORMS
+from lowerdeck.forms.canonical_ops import SETTLED, is_canonical, written_as
+from lowerdeck.ir.nodes import aten, op_name
 from lowerdeck.rules import Rule, Rules
 
 _TRAITS = {
@@ -25,6 +30,14 @@ _INTRODUCTION = """\
 [canonical form](../architecture.md#canonical-form). An op that its rule refuses is tried in pieces,
 and goes to the host if those are refused too.
 """
+_CANONICAL = """\
+# Canonical ops
+
+`scripts/support-tables` generates this page. A [rule](../extending.md#a-rule) can be for these ops,
+and for any other that PyTorch does not itself take apart and that writes to no operand.
+"""
+_SCHEMAS = (each.name.partition("::") for each in torch._C._jit_get_all_schemas())
+_ATEN = sorted({name for space, _, name in _SCHEMAS if space == "aten"})
 
 
 def table(backend: registry.Backend) -> str:
@@ -49,6 +62,27 @@ def table(backend: registry.Backend) -> str:
     rewrites = dict.fromkeys(rewrite for target in targets for rewrite in target.rewrites)
     lines += [f"| `{r.name}` | {', '.join(map(_shown, r.ops))} |" for r in rewrites]
     return "\n".join(lines) + "\n"
+
+
+def canonical_ops() -> str:
+    with_forms = [op for op in FORMS if isinstance(op, OpOverload) and not is_canonical(op)]
+    by_pieces: dict[str, list[str]] = {}
+    for op in sorted(with_forms, key=op_name):
+        pieces = ", ".join(map(_shown, written_as(op))) or "other ops, or none"
+        by_pieces.setdefault(pieces, []).append(_shown(op))
+    core = (getattr(x, name) for x in map(aten.__getattr__, _ATEN) for name in x.overloads())
+    plain = {op for op in core if torch.Tag.core in op.tags and is_canonical(op)} | SETTLED
+    return "\n".join(
+        [
+            _CANONICAL,
+            ", ".join(sorted(map(_shown, plain))),
+            "\n## What the others become\n",
+            "For one small call of each. Other arguments may add ops.\n",
+            "| canonical ops | are what these become |\n|---|---|",
+            *(f"| {pieces} | {', '.join(ops)} |" for pieces, ops in sorted(by_pieces.items())),
+            "",
+        ]
+    )
 
 
 def _shown(op: Any) -> str:
@@ -95,3 +129,4 @@ if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(exist_ok=True)
     for each in registry.backends():
         Path(sys.argv[1], f"{each.name}.md").write_text(table(each), encoding="utf-8")
+    Path(sys.argv[1], "canonical.md").write_text(canonical_ops(), encoding="utf-8")

@@ -43,7 +43,8 @@ class _PartlyOnDevice(Evaluator):
         for node in (each for each in region.nodes if each.op == "placeholder"):
             self._value(node)
         for head in self._steps[region]:
-            self._value(placement.last_fused(head))
+            for member in placement.with_fused(head):
+                self._value(member)
             if part := self._ending_with.get(head):
                 outputs = (value.node for value in part.partition.outputs)
                 self.env.update(zip(outputs, part.run(self.env), strict=True))

@@ -1,6 +1,7 @@
 """Builds the host runner with only the libraries that a program needs, and runs it."""
 
 import contextlib
+import os
 import pkgutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from lowerdeck.pte import Pte, is_built_in, weights_file
 from lowerdeck.pte.manifest import Manifest
 from lowerdeck.runners import Execution, HostLibrary, Runner, require_delegates
 from lowerdeck_runners import cmake
+from lowerdeck_runners.baremetal import syntax
 from lowerdeck_runners.host import aarch64
 from lowerdeck_runners.host.server import Server
 
@@ -57,7 +59,7 @@ class HostRunner(Runner):
         require_delegates(pte, "host", _host_libraries())
         for delegate in pte.delegates:
             library = pkgutil.resolve_name(_host_libraries()[delegate])
-            if library.vendor_libraries() and self.arch != "native":
+            if (library.vendor_libraries() or library.environment()) and self.arch != "native":
                 raise LoweringError(f"{delegate} has no libraries for {self.arch}", "build")
 
     def build(self, pte: Pte, artifacts: Mapping[str, bytes], folder: Path) -> Manifest:
@@ -95,6 +97,9 @@ class HostRunner(Runner):
         )
         sources = {name: (resources.files(__package__) / name).read_bytes() for name in _SOURCES}
         sources["no_weights.inc"] = ", ".join(map(str, weights_file.empty())).encode()
+        variables = (pair for backend in backends for pair in backend.environment().items())
+        quoted = ([syntax.string(os.fsencode(text)) for text in pair] for pair in variables)
+        sources["environment.inc"] = "".join(f"setenv({k}, {v}, 0);\n" for k, v in quoted).encode()
         sources["program.cmake"] = config.encode()
         cmake.build_runner(folder, sources, _EXECUTABLE, definitions)
         linked = [

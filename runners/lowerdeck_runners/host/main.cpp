@@ -347,6 +347,7 @@ void serve() {
 }  // namespace
 
 int main(int count, char** arguments) {
+#include "environment.inc"
   const std::vector<std::string> words(arguments + 1, arguments + count);
   try {
     if (words == std::vector<std::string>{"--serve"}) {

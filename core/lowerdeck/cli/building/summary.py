@@ -4,16 +4,20 @@ import dataclasses
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.util import markdown
+from lowerdeck.errors import InputError
+from lowerdeck.util import files, markdown
+from lowerdeck.util.junit import Test, junit
 from lowerdeck.util.own_files import OwnFiles
 from lowerdeck.util.paths import made_relative
+from lowerdeck.util.regressions import Thresholds
 
 VERSION = 1
 BUILT, UP_TO_DATE, OVER_BUDGET, FAILED = "built", "up to date", "over budget", "failed"
+REGRESSED = "regressed"
 _COLUMNS = {
     "bytes": ("bytes", ","),
     "arena_bytes": ("arena", ","),
@@ -42,6 +46,21 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.status in (BUILT, UP_TO_DATE)
+
+    def held_to(self, baseline: Mapping[str, float], thresholds: Thresholds) -> "Result":
+        worse = list(thresholds.worsened(baseline, self.figures)) if self.ok else []
+        return dataclasses.replace(self, status=REGRESSED, problems=worse) if worse else self
+
+
+def figures_in(baseline: Path) -> dict[str, dict[str, float]]:
+    """By job, from an earlier build's summary, which this one must then not replace."""
+    path = baseline / "summary.json" if baseline.is_dir() else baseline
+    files.keep(path)
+    try:
+        jobs = json.loads(files.read_text(path))["jobs"]
+        return {each["name"]: {k: x + 0 for k, x in each["figures"].items()} for each in jobs}
+    except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not the summary of a build ({error!r})") from None
 
 
 def as_dict(results: Sequence[Result]) -> dict[str, Any]:
@@ -107,7 +126,16 @@ def _contents(results: Sequence[Result], folder: Path) -> dict[Path, bytes]:
         "summary.json": json.dumps(as_dict(results), indent=1),
         "summary.md": as_markdown(results),
     }
-    return {folder / name: f"{text}\n".encode(errors="replace") for name, text in texts.items()}
+    tests = [
+        Test(
+            {"name": x.name, "time": f"{x.seconds:.3f}"},
+            None if x.ok else "failure",
+            {"type": x.status, "message": "; ".join(x.problems)},
+        )
+        for x in results
+    ]
+    encoded = {folder / name: f"{text}\n".encode(errors="replace") for name, text in texts.items()}
+    return encoded | {folder / "junit.xml": junit({"build": tests})}
 
 
 def _rows(results: Sequence[Result]) -> list[list[str]]:

@@ -39,19 +39,40 @@ const decibels = (db) => (db >= 160 ? "exact" : `${db.toFixed(1)} dB`);
 const duration = (ns) => (ns < 1e6 ? `${(ns / 1e3).toFixed(1)} µs` : `${(ns / 1e6).toFixed(2)} ms`);
 const shortOp = (op) => op.split(".").at(-2) ?? op;
 const titleOf = (node) => (node.kind === "op" ? shortOp(node.op) : node.kind === "input" ? `input ${node.name}` : node.name);
-const moduleOf = (node) => node.modules.at(-1) ?? "";
+// A module that calls several layers itself, as attention does, tells them apart by their weights.
+function moduleOf(node) {
+  const module = node.modules.at(-1) ?? "", [weight = ""] = Object.keys(node.weights ?? {});
+  const layer = weight.replace(/[._]?weight$/, "");
+  return layer !== weight && layer.startsWith(module) ? layer : module;
+}
 // The file and the line are what is looked for, so the folders show only on hover and in the details.
 const line = (source) => make("span", { class: "line", title: source }, source.split(/[\\/]/).at(-1));
 const withoutFolders = (text) => text.replace(/\(\/[^()]*\/([^/()]+:\d+)\)/g, "($1)");
 
 function link(node) {
   const name = [moduleOf(node), titleOf(node)].filter(Boolean).join(" · ");
-  return make("button", { class: "link", onclick: () => showInGraph(node) }, name);
+  return make("button", { class: "link", onclick: () => goTo(addressOf(node)) }, name);
+}
+
+// Each section and each layer has an address, so Back works and a layer can be linked to.
+const addressOf = (node) => `layer=${encodeURIComponent(node.name)}`;
+
+function goTo(address) {
+  if (location.hash !== `#${address}`) history.pushState(null, "", `#${address}`);
+  follow();
+}
+
+function follow() {
+  const address = location.hash.slice(1), node = nodes.find((each) => addressOf(each) === address);
+  if (node) return showInGraph(node);
+  const place = [...document.querySelectorAll("section")].find((each) => each.id === address);
+  (place?.querySelector("input") ?? place?.querySelector("h2") ?? document.querySelector("nav button")).focus({ preventScroll: true });
+  (place ?? document.body).scrollIntoView();
 }
 
 function section(id, title, about, ...content) {
-  document.querySelector("nav").append(make("button", { onclick: () => document.getElementById(id).scrollIntoView() }, title));
-  document.body.append(make("section", { id }, make("h2", {}, title), about && make("p", {}, about), content));
+  document.querySelector("nav").append(make("button", { onclick: () => goTo(id) }, title));
+  document.body.append(make("section", { id }, make("h2", { tabindex: -1 }, title), about && make("p", {}, about), content));
 }
 
 function sideBySide(draw) {

@@ -38,11 +38,15 @@ function costliest(target) {
   ];
 }
 
+// The stages add up to the whole time. The passes are within them.
 function times(target) {
+  function ranked(heading, seconds, first) {
+    const steps = Object.entries(seconds).sort((a, b) => b[1] - a[1]);
+    const rows = steps.map(([name, time]) => [
+      name, (1000 * time).toFixed(1), make("div", { class: "meter", style: `width:${(100 * time) / steps[0][1]}%` })]);
+    return make("div", {}, shortTable([heading, "ms", ""], rows, first, { class: "ranking" }));
+  }
   const { seconds, pass_seconds: passes } = target.report;
-  const later = ["quantize", "partition", "compile", "emit", "trial"].filter((name) => name in seconds);
-  const steps = [...Object.entries(passes), ...later.map((name) => [name, seconds[name]])].sort((a, b) => b[1] - a[1]);
-  const rows = steps.map(([name, time]) => [
-    name, (1000 * time).toFixed(1), make("div", { class: "meter", style: `width:${(100 * time) / steps[0][1]}%` })]);
-  return shortTable(["pass or stage", "ms", ""], rows, 5, { class: "ranking" });
+  const within = Object.fromEntries(Object.entries(passes).filter(([name]) => !Object.hasOwn(seconds, name)));
+  return [ranked(`stages, of ${sum(Object.values(seconds)).toFixed(2)} s`, seconds, 5), ranked("passes within those", within, 3)];
 }

@@ -3,10 +3,12 @@ const placeName = (place) => (place === undefined ? "folded" : place === "host" 
 const MOST_EDGES = 12;
 
 // An op that was folded into the one before it, as a batch norm is, hands on that one's tensor.
+// One that reshapes it, or takes a part of it, has no tensor of its own.
 function storedBy(target, node) {
   if (node.kind === "op") {
-    const format = own(target.formats, node.name);
-    return format ? format.gives : node.from.length === 1 ? storedBy(target, node.from[0]) : "folded";
+    const format = own(target.formats, node.name), [source] = node.from;
+    const isHandedOn = node.from.length === 1 && source.to.length === 1 && `${source.gives}` === `${node.gives}`;
+    return format ? format.gives : isHandedOn ? storedBy(target, source) : "folded";
   }
   const ports = target.report.methods[0][`${node.kind}s`], index = ports.findIndex((port) => port.name === node.name);
   if (index < 0) return "fixed by export";

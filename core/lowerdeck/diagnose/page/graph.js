@@ -68,8 +68,9 @@ function rowButton(item, depth) {
   attributes.onclick = () => {
     item.open = Boolean(item.children) && !item.open;
     select(item);
+    if (!item.children) history.replaceState(null, "", `#${addressOf(item.members[0])}`);
   };
-  item.button = make("button", attributes, make("span", { class: "name" }, name),
+  item.button = make("button", attributes, make("span", { class: "name", title: name }, make("bdi", {}, name)),
     make("span", { class: "note type" }, last.gives.join(", ")));
   return item.button;
 }
@@ -105,12 +106,12 @@ const showInGraph = (node) => reveal(allItems.find((item) => !item.children && i
 function search() {
   const found = make("div", { class: "found", "aria-live": "polite" });
   const textOf = ({ children, label, members: [node] }) =>
-    (children ? label : [nameOf({ members: [node] }), node.op, node.source?.split("/").at(-1), ...node.gives].join(" ")).toLowerCase();
+    (children ? label : [nameOf({ members: [node] }), node.op, node.source?.split("/").at(-1), ...node.gives, ...Object.keys(node.weights ?? {})].join(" ")).toLowerCase();
   function update() {
     const query = input.value.trim().toLowerCase(), words = query.split(/\s+/);
     const isExact = (item) => item.label?.toLowerCase() === query;
     const matches = allItems.filter((item) => words.every((word) => textOf(item).includes(word))).sort((a, b) => isExact(b) - isExact(a));
-    const rows = matches.map((item) => [make("button", { class: "link", onclick: () => reveal(item) }, nameOf(item))]);
+    const rows = matches.map((item) => [make("button", { class: "link", onclick: () => (item.children ? reveal(item) : goTo(addressOf(item.members[0]))) }, nameOf(item))]);
     found.replaceChildren(make("div", {}, query && shortTable([`${matches.length} found`], rows, MOST_FOUND)));
   }
   function onkeydown(event) {

@@ -10,3 +10,5 @@ section("errors", "Accuracy by layer",
   sideBySide((target) => errors(target, axis)));
 section("graph", "Graph", "Ops run from top to bottom. For the selected row, blue arcs bring its inputs and orange ones take its outputs.", graph());
 section("times", "Lowering time", "", sideBySide(times));
+addEventListener("popstate", follow);
+if (location.hash) follow();

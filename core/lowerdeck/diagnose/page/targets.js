@@ -12,9 +12,20 @@ function verdict(target) {
   return !checks.length ? "no example" : checks.some((each) => each.unverified) ? "unverified" : "passed";
 }
 
+// The truest figure that each target has. Only those on one basis can be ranked.
+const firstKnown = (...ways) => ways.find(([value]) => typeof value === "number") ?? [];
+const timeOf = (t) => firstKnown(
+  [t.nanoseconds, "measured on this machine", duration],
+  [own(t.report.cost, "cycles"), "Vela's estimate for the NPU alone", (n) => `${whole(n)} cycles`],
+  [t.costs?.instructions && sum(Object.values(t.costs.instructions)), "counted in emulated firmware", (n) => `${whole(n)} instructions`]);
+const memoryOf = (t) => firstKnown(
+  [own(t.report.cost, "sram_bytes"), "all RAM of the firmware"],
+  [t.report.peak_bytes, "measured here, with packed weights"],
+  [sum(t.report.arena_bytes), "the arena alone, without the delegate's memory", whole, true]);
+
 // `absent` says why a target can lack the figure. `best` names the target with the lowest, or highest.
 function figures() {
-  const estimates = [...new Set(lowered.flatMap((each) => Object.keys(each.report.cost)))];
+  const estimates = [...new Set(lowered.flatMap((each) => Object.keys(each.report.cost)))].filter((name) => !["cycles", "sram_bytes"].includes(name));
   const judged = (name) => (t) => t.report.evaluation?.[name] ?? undefined, isJudged = lowered.some(judged("snr_db"));
   const onTestData = { higher: true, absent: "its outputs give none" };
   return [
@@ -26,14 +37,11 @@ function figures() {
     { name: "same choices", of: (t) => least(outputChecks(t).map((x) => x.agreement)), shown: percent, higher: true,
       about: "the indices and booleans that equal PyTorch's", absent: "it did not run" },
     { name: "verify", of: verdict },
-    { name: "time here", of: (t) => t.nanoseconds ?? undefined, shown: duration, best: "Quickest here",
-      about: "the quickest of some runs on this machine", absent: "this machine only emulates the target" },
-    { name: "instructions", of: (t) => t.costs?.instructions && sum(Object.values(t.costs.instructions)), best: "Fewest instructions",
-      about: "of the host, in the emulated firmware", absent: "it was not run as firmware" },
+    { name: "time", based: timeOf, best: "Quickest", absent: "nothing here times it" },
+    { name: "working memory", based: memoryOf, best: "Least memory", about: "in bytes" },
     ...estimates.map((name) => ({ name: name.replaceAll("_", " "), of: (t) => own(t.report.cost, name),
-      best: name === "cycles" && "Fewest cycles", about: "the vendor's estimate", absent: "its compiler gives none" })),
+      about: "the vendor's estimate", absent: "its compiler gives none" })),
     { name: "file bytes", of: (t) => t.report.bytes, best: "Smallest" },
-    { name: "arena bytes", of: (t) => sum(t.report.arena_bytes) },
     { name: "partitions", of: (t) => t.report.partitions.length },
     { name: "fallback ops", of: (t) => (t.report.methods[0].fallback ? t.on_fallback.length : undefined), absent: "it has no fallback" },
     { name: "host ops", of: (t) => t.host_ops.length },
@@ -44,17 +52,20 @@ function figures() {
 
 function comparison() {
   const rows = [], winners = [];
-  for (const { name, of, shown = whole, higher, best, about, absent } of figures()) {
-    const values = lowered.map(of), numbers = values.filter((value) => typeof value === "number");
+  for (const { name, of, based, shown: usual = whole, higher, best, about, absent } of figures()) {
+    const found = lowered.map(based ?? ((t) => [of(t)])), values = found.map(([value]) => value);
     if (values.every((value) => value === undefined)) continue;
+    const shown = (at) => (found[at][2] ?? usual)(values[at]), numbered = values.flatMap((value, at) => (typeof value === "number" ? [at] : []));
+    const isRanked = !based || (found.every(([, basis, , isPartial]) => basis === found[0][1] && !isPartial));
     // A wrong program wins nothing.
     const rivals = values.map((value, at) => (outputChecks(lowered[at]).some((x) => x.problem) ? undefined : value));
-    const top = new Set(numbers.map(shown)).size > 1 ? (higher ? Math.max : Math.min)(...rivals.filter((x) => x !== undefined)) : NaN;
+    const top = isRanked && new Set(numbered.map(shown)).size > 1 ? (higher ? Math.max : Math.min)(...rivals.filter((x) => x !== undefined)) : NaN;
     const names = lowered.filter((_, at) => rivals[at] === top).map((each) => each.target);
-    if (best && names.length) winners.push(make("li", {}, `${best}: `, make("b", {}, names.join(", ")), ` (${shown(top)}${name === "file bytes" ? " bytes" : ""})`));
-    const cell = (value, at) => (value === undefined ? make("span", { class: "note" }, "n/a")
-      : typeof value === "number" ? make("span", { class: rivals[at] === top ? "figure best" : "figure" }, shown(value)) : value);
-    const remark = [about, values.includes(undefined) && `n/a: ${absent}`].filter(Boolean).join("; ");
+    const unit = ["file bytes", "working memory"].includes(name) ? " bytes" : "";
+    if (best && names.length) winners.push(make("li", {}, `${best}: `, make("b", {}, names.join(", ")), ` (${shown(rivals.indexOf(top))}${unit})`));
+    const cell = (value, at) => (value === undefined ? make("span", { class: "note" }, "n/a") : typeof value !== "number" ? value
+      : [make("span", { class: rivals[at] === top ? "figure best" : "figure" }, shown(at)), based && note(found[at][1])]);
+    const remark = [about, values.includes(undefined) && `n/a: ${absent}`, !isRanked && lowered.length > 1 && "these cannot be ranked"].filter(Boolean).join("; ");
     rows.push(make("tr", {}, make("th", { scope: "row" }, name), values.map((value, at) => make("td", {}, cell(value, at))),
       make("td", { class: "note remark" }, remark)));
   }

@@ -132,13 +132,18 @@ class PassRunner:
         numerics = Numerics(program, self.example_inputs) if self.check_numerics else None
         return self._drive(program, numerics)
 
-    def _drive(self, subject: Program | Editor, numerics: Numerics | None) -> list[PassRecord]:
+    def _drive(
+        self, subject: Program | Editor, numerics: Numerics | None, after: Any = None
+    ) -> list[PassRecord]:
         """The pipeline's passes share an open `Editor`, and one numeric check spans its stages."""
         program, passes, records = _program_of(subject), self._ordered(), list[PassRecord]()
         self._dump(program, 0, "input")
+        after = after or (lambda *_: None)
+        after("input", program)
         for step in range(self.steps):
             for each in passes:
                 records.append(self._run(each, subject, step, records, numerics))
+                after(records[-1].name, program)
             if not any(record.modified for record in records if record.step == step):
                 break
         if not (self.check_structure and records):

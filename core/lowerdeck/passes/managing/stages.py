@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 
 from lowerdeck.ir.editor import Editor
 from lowerdeck.passes.managing.checks import Numerics
+from lowerdeck.passes.managing.dumps import AfterPass
 from lowerdeck.passes.managing.manager import OwnPass, PassRunner
 from lowerdeck.util.stopwatch import Stopwatch
 
@@ -15,8 +16,9 @@ from lowerdeck.util.stopwatch import Stopwatch
 class StageRunner:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     numerics: Numerics | None = None
+    after_pass: AfterPass | None = None
 
     def run(self, stage: str, passes: Sequence[OwnPass], subject: ExportedProgram | Editor) -> None:
         with self.stopwatch.stage(stage):
-            for record in PassRunner(passes)._drive(subject, self.numerics):
+            for record in PassRunner(passes)._drive(subject, self.numerics, self.after_pass):
                 self.stopwatch.count_pass(record.name, record.seconds)

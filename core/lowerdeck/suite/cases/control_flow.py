@@ -32,7 +32,8 @@ def _dense_copy(x: Tensor) -> Tensor:
 
 
 def _body(dice: random.Random) -> Function:
-    return dice.choice((_cond, _while_loop))(dice) if dice.random() < 0.2 else dice.choice(_PLAIN)
+    body = dice.choice((_cond, _while_loop))(dice) if dice.random() < 0.2 else dice.choice(_PLAIN)
+    return lambda x, y: _dense_copy(body(x, y))
 
 
 def _cond(dice: random.Random) -> Function:

@@ -1,16 +1,13 @@
-"""`lowerdeck targets`, `doctor` and `kernels`."""
+"""`lowerdeck targets` and `doctor`."""
 
-import enum
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lowerdeck import registry
 from lowerdeck.cli import options
-from lowerdeck.cli.run import read_program
 from lowerdeck.cli.session import FAILED, AsJson, session
 
 _CORE_PACKAGES = ("lowerdeck", "torch", "executorch", "torchao")
@@ -77,32 +74,3 @@ def doctor(as_json: AsJson = False) -> None:
 
 def _version(package: str) -> str:
     return next((found.version for found in metadata.distributions(name=package)), "")
-
-
-class Format(enum.StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    SELECT_OPS = "select-ops"
-
-
-def kernels(
-    program: Annotated[Path, typer.Argument(help="Any .pte.")],
-    form: Annotated[
-        Format,
-        typer.Option("--format", help="select-ops is the value for EXECUTORCH_SELECT_OPS_LIST."),
-    ] = Format.TEXT,
-    as_json: AsJson = False,
-) -> None:
-    """List the kernels and delegates that a .pte calls."""
-    with session() as out:
-        pte = read_program(program)
-        from lowerdeck.pte import is_built_in
-
-        if as_json or form is Format.JSON:
-            out.json({"version": 1, "kernels": pte.kernels, "delegates": pte.delegates})
-        elif form is Format.SELECT_OPS:
-            out.text(",".join(name for name in pte.kernels if not is_built_in(name)))
-        else:
-            for kind, names in (("delegate", pte.delegates), ("kernel", pte.kernels)):
-                for name in names:
-                    out.text(f"{kind:9}{name}")

@@ -1,0 +1,59 @@
+"""OpenVINO's targets, and the number formats that each tries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from lowerdeck.formats.schemes import FP32, Activations, Scheme, Weights
+from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.opsets import HEAVY, MAX_POOLS, MOVEMENT
+from lowerdeck.passes.layout.lone_movement import lone_reshape
+from lowerdeck.target import Target
+from lowerdeck_openvino import BACKEND, runtime
+from lowerdeck_openvino.builder import Builder
+from lowerdeck_openvino.passes import keep_wide_integers_on_host
+from lowerdeck_openvino.rules import RULES
+
+# The processor multiplies unsigned bytes by signed ones.
+INT8 = Scheme("int8", Activations(torch.uint8), Weights(8, "channel"))
+# OpenVINO computes any other op in float, so rounding its operands would gain nothing.
+_IN_INT8 = (
+    *HEAVY,
+    *MOVEMENT,
+    *MAX_POOLS.values(),
+    aten.add.Tensor,
+    aten.cat.default,
+    aten.clamp.default,
+)
+
+
+@dataclass(frozen=True)
+class OpenvinoTarget(Target):
+    name: str = "openvino-fp32"
+
+    rules = RULES
+    dynamic_shapes = False
+    trial_run = True
+
+    def __post_init__(self) -> None:
+        BACKEND.require_target(self.name)
+        runtime.find_library()  # A program from our partitioner is loaded by the user's own code.
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        return (INT8, FP32) if self.name == "openvino-int8" else (FP32,)
+
+    def schemes_for(self, node: Node) -> Sequence[Scheme]:
+        return self.schemes if node.target in _IN_INT8 else (FP32,)
+
+    def builder(self) -> Builder:
+        return Builder()
+
+    def optimize(self, editor: Editor) -> None:
+        keep_wide_integers_on_host(editor)
+
+    def not_worth_delegating(self, ops: Sequence[Node]) -> str | None:
+        return lone_reshape(ops)
