@@ -16,7 +16,7 @@ from lowerdeck.util import progress
 
 _TARGETS = (
     *("xnnpack-fp32", "xnnpack-int8", "ethos-u55", "ethos-u85"),
-    *("qnn-8a8w", "coreml-fp16", "cadence-int8", "cortex-m-int8"),
+    *("qnn-8a8w", "coreml-fp16", "cadence-int8", "cortex-m-int8", "openvino-fp32"),
 )
 
 

@@ -39,6 +39,7 @@ def nncf(subject: Subject, target: str) -> Callable[..., Tensor]:
     os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # They send no usage data then.
     without_telemetry()
     import nncf
+
     import openvino
 
     program = torch.export.export(subject.model, subject.calibration[0])

@@ -15,6 +15,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
+from lowerdeck_arm import ArmTarget
 from lowerdeck_arm.vela import read_summary
 
 _ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u85": "ethos-u85-256"}
@@ -51,7 +52,9 @@ def lower(target: str, program: ExportedProgram, calibration: Sequence[Any]) -> 
 
 def cost(target: str, lowered: Any) -> dict[str, int]:
     if not isinstance(lowered, StockProgram):
-        return dict(lowered.report.cost)
+        # The report's RAM is all that the firmware needs, and stock's figure is Vela's alone.
+        delegates = list(lowered._methods["forward"].plan.delegates.values())
+        return ArmTarget(target).total_cost(delegates)
     # Each partition overwrites the summary, so it is the whole program's only if there is one.
     (summary,) = (data for name, data in lowered.artifacts.items() if "_summary_" in name)
     return read_summary(summary.decode())

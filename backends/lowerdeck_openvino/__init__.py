@@ -15,7 +15,7 @@ BACKEND = Backend(
     name="openvino",
     targets={
         "openvino-fp32": "x86 CPU through OpenVINO, fp32",
-        "openvino-int8": "x86 CPU through OpenVINO, calibrated 8-bit activations and weights",
+        "openvino-int8": "x86 CPU through OpenVINO, calibrated 8-bit activations, 7-bit weights",
     },
     target_class="lowerdeck_openvino.targets:OpenvinoTarget",
     requirements=[python_package("openvino", "openvino")],

@@ -8,11 +8,13 @@ import torch
 
 from lowerdeck.errors import require
 from lowerdeck.formats.encodings import Encoding, WeightEncoding
+from lowerdeck.ir.marks import is_marked
 from lowerdeck.rules import Op, Value
 from lowerdeck.target import Delegate, Partition
 from lowerdeck_openvino import BACKEND_ID
 from lowerdeck_openvino.compiler import Call, Tensor, compile_graph
 
+GUARDED = "openvino_guarded"  # The op's operands may not be finite.
 _TYPES = {
     **{torch.float32: np.float32, torch.int32: np.int32, torch.int64: np.int64},
     **{torch.bool: np.bool_, torch.uint8: np.uint8, torch.int8: np.int8},
@@ -22,6 +24,10 @@ _TYPES = {
 def type_of(dtype: torch.dtype) -> Any:
     require(dtype in _TYPES, f"OpenVINO's processor plugin has no exact arithmetic in {dtype}")
     return _TYPES[dtype]
+
+
+def is_guarded(op: Op) -> bool:
+    return op.scheme.is_float and op.input.dtype.is_floating_point and is_marked(op.node, GUARDED)
 
 
 def integers(values: Any) -> np.ndarray:
@@ -56,8 +62,20 @@ class Builder:
             if value:
                 require(all(value.shape), "the delegate takes no empty tensor")
                 type_of(value.dtype)
-                real = self.clamped(real, *op.clamp, value.dtype)
+                if op.clamp != (-np.inf, np.inf):
+                    real = self.with_nans(op, self.clamped(real, *op.clamp, value.dtype), real)
                 self._real[value.node] = self.rounded(real, value.encoding)
+
+    def is_nan(self, x: Tensor) -> Tensor:
+        """The plugin's own test, like `is_inf`, spoils the arithmetic that it is fused with."""
+        return self.not_equal(x, x)
+
+    def is_inf(self, x: Tensor) -> Tensor:
+        return self.equal(self.absolute(x), np.float32("inf"))
+
+    def with_nans(self, op: Op, result: Tensor, x: Tensor) -> Tensor:
+        """The result, with a NaN wherever `x` has one. Some of the plugin's kernels lose them."""
+        return self.select(self.is_nan(x), np.float32("nan"), result) if is_guarded(op) else result
 
     def clamped(self, x: Tensor, low: float, high: float, dtype: torch.dtype) -> Tensor:
         if (low, high) == (-np.inf, np.inf):

@@ -1,7 +1,6 @@
 """Builds and compiles an OpenVINO model in a worker process. Nothing here imports torch."""
 
 import functools
-import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -74,8 +73,17 @@ def _compiled(calls: Sequence[Call], inputs: list[Tensor], outputs: list[Tensor]
 
 
 def ops_in(site: Any) -> Counter[str]:
-    """The blob holds the optimized model as XML."""
-    kinds = Counter(
-        map(bytes.decode, re.findall(rb'<layer id="\d+" name="[^"]*" type="(\w+)"', site.blob))
-    )
-    return Counter({k: n for k, n in kinds.items() if k not in ("Const", "Parameter", "Result")})
+    """The layers of the compiled model, after OpenVINO's fusions."""
+    try:
+        return _worker.call(_layers, bytes(site.blob), timeout=_TIME_LIMIT)
+    except WorkerDied as death:
+        raise ValueError(death) from None
+
+
+def _layers(blob: bytes) -> Counter[str]:
+    try:
+        model = _core().import_model(blob, "CPU").get_runtime_model()
+    except RuntimeError as error:  # Another version or processor made it.
+        raise ValueError(error) from None
+    kinds = (op.get_rt_info()["layerType"].astype(str) for op in model.get_ordered_ops())
+    return Counter(kind for kind in kinds if kind not in ("Const", "Input", "Output"))

@@ -8,17 +8,20 @@ from torch.fx import Node
 
 from lowerdeck.formats.schemes import FP32, Activations, Scheme, Weights
 from lowerdeck.ir.editor import Editor
+from lowerdeck.ir.marks import mark
 from lowerdeck.ir.nodes import aten
+from lowerdeck.ir.non_finite import reached_by_non_finite
 from lowerdeck.ir.opsets import HEAVY, MAX_POOLS, MOVEMENT
 from lowerdeck.passes.layout.lone_movement import lone_reshape
 from lowerdeck.target import Target
 from lowerdeck_openvino import BACKEND, runtime
-from lowerdeck_openvino.builder import Builder
+from lowerdeck_openvino.builder import GUARDED, Builder
 from lowerdeck_openvino.passes import keep_wide_integers_on_host
 from lowerdeck_openvino.rules import RULES
 
-# The processor multiplies unsigned bytes by signed ones.
-INT8 = Scheme("int8", Activations(torch.uint8), Weights(8, "channel"))
+# The processor multiplies unsigned bytes by signed ones. Without VNNI it adds each pair of products
+# in 16 bits, which saturate unless the weights keep to 7.
+INT8 = Scheme("int8", Activations(torch.uint8), Weights(7, "channel"))
 # OpenVINO computes any other op in float, so rounding its operands would gain nothing.
 _IN_INT8 = (
     *HEAVY,
@@ -51,6 +54,10 @@ class OpenvinoTarget(Target):
 
     def builder(self) -> Builder:
         return Builder()
+
+    def prepare(self, editor: Editor) -> None:
+        for node in reached_by_non_finite(editor):
+            mark(node, GUARDED)
 
     def optimize(self, editor: Editor) -> None:
         keep_wide_integers_on_host(editor)

@@ -4,7 +4,8 @@ from torch.fx import Node
 
 from lowerdeck.ir.editor import Editor
 from lowerdeck.ir.marks import mark
-from lowerdeck.ir.nodes import arg, aten, is_float, tensor_inputs
+from lowerdeck.ir.nodes import aten, tensor_inputs
+from lowerdeck.ir.non_finite import has_epsilon, reached_by_non_finite
 from lowerdeck.ir.opsets import (
     ADAPTIVE_AVERAGES,
     AVERAGE_POOLS,
@@ -32,6 +33,7 @@ _KEEPING_SIZE = {
 _NEED_GUARDS = {
     *(aten.maximum, aten.minimum, aten.amax, aten.amin, aten.max, aten.min, aten.aminmax),
     *(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.exp, aten.sqrt, aten.pow),
+    *(aten.log, aten.log2, aten.log10, aten.log1p),
     *(
         op.overloadpacket
         for ops in (MAX_POOLS, AVERAGE_POOLS, ADAPTIVE_AVERAGES)
@@ -39,42 +41,16 @@ _NEED_GUARDS = {
     ),
 }
 _SOUND_ONLY_IN_FP32 = {aten.clamp, aten.hardsigmoid, aten.gelu, aten.softplus, aten.log_sigmoid}
-# These can make a NaN or an infinity of ordinary numbers.
-_PARTIAL = {aten.div, aten.reciprocal, aten.log, aten.log1p, aten.sqrt, aten.rsqrt, aten.pow}
 
 
 def mark_operands(editor: Editor) -> None:
     _mark_ordinary(editor)
-    _mark_non_finite(editor)
-
-
-def _mark_non_finite(editor: Editor) -> None:
-    """Follows the model's inputs, and results such as `0 / 0`, as far as the next layer."""
-    doubtful: set[Node] = set()
-    for node in editor.graph.nodes:
+    for node in reached_by_non_finite(editor):
         family = getattr(node.target, "overloadpacket", None)
-        is_reached = not doubtful.isdisjoint(node.all_input_nodes)
-        if is_reached and (family in _NEED_GUARDS or node.target is aten.clamp.Tensor):
+        if family in _NEED_GUARDS or node.target is aten.clamp.Tensor:
             mark(node, GUARDED)
-        if is_reached and (family in _NEED_GUARDS or family in _SOUND_ONLY_IN_FP32):
+        if family in _NEED_GUARDS or family in _SOUND_ONLY_IN_FP32:
             mark(node, NEEDS_FP32)
-        if node.op == "placeholder":
-            is_reached = is_float(node) and node not in editor.constants
-        elif family in _PARTIAL and not _is_defined_everywhere(editor, node):
-            is_reached = True
-        if is_reached and node.target not in (*HEAVY, *RECURRENT):
-            doubtful.add(node)
-
-
-def _is_defined_everywhere(editor: Editor, node: Node) -> bool:
-    if node.target is aten.pow.Tensor_Scalar and arg(node, 1) in range(2**8):
-        return True
-    operand = arg(node, 1 if node.target is aten.div.Tensor else 0)
-    if operand in editor.constants:
-        return bool(editor.constants[operand].all())
-    if isinstance(operand, Node) and operand.target is aten.sqrt.default:
-        operand = arg(operand)
-    return isinstance(operand, Node) and _has_epsilon(editor, operand)
 
 
 def _mark_ordinary(editor: Editor) -> None:
@@ -91,12 +67,5 @@ def _mark_ordinary(editor: Editor) -> None:
             moderate.add(node)
         if node.target in RECURRENT or moderate.issuperset(node.all_input_nodes):
             mark(node, NOT_HUGE)
-        if node.target in _NORMS or any(_has_epsilon(editor, x) for x in node.all_input_nodes[:1]):
+        if node.target in _NORMS or any(has_epsilon(editor, x) for x in node.all_input_nodes[:1]):
             mark(node, NOT_ZERO)
-
-
-def _has_epsilon(editor: Editor, node: Node) -> bool:
-    if node.target is aten.clamp.default:
-        return (arg(node, 1) or 0) > 0
-    added = node.all_input_nodes if node.target is aten.add.Tensor else []
-    return any(x in editor.constants and bool((editor.constants[x] > 0).all()) for x in added)

@@ -23,7 +23,6 @@ XNNPACK = {
     **dict.fromkeys(["sin", "cos", "sinc"], beyond(1e6)),
     "tan": lambda x: (x.abs() > 1e6) | (x.cos().abs() < 1e-7),
     **dict.fromkeys(["sqrt", "rsqrt", "pow_0.5", "pow_-0.5", "pow_1.5", "pow_-1.5"], beyond(4e37)),
-    **dict.fromkeys(["log", "log2", "log10", "log1p"], torch.isinf),
 }
 BY_TANH = ["tanh", "tanhshrink", "expm1", "elu", "elu_wide", "selu", "celu"]
 TOSA = {

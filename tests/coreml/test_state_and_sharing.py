@@ -15,7 +15,7 @@ from lowerdeck_coreml import CoreMLTarget, serialize
 from lowerdeck_coreml.vendor import types
 from toolkit import assert_matches, lowered_and_verified
 
-IOS18 = CoreMLTarget("coreml-fp16", "iOS18")
+IOS18 = CoreMLTarget("coreml-fp16", "iOS18", share_weights=False)
 SHARING = CoreMLTarget("coreml-fp16", "iOS18", share_weights=True)
 
 

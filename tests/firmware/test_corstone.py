@@ -81,7 +81,7 @@ def ds_cnn():
 
 
 def host_op_between():
-    model = Lambda(lambda x, y: (x.tanh().cumsum(0).sigmoid() + y, y.relu()))
+    model = Lambda(lambda x, y: (x.tanh().topk(300)[0].sigmoid() + y, y.relu()))
     return model, tuple(torch.randn(2, 300))
 
 
@@ -121,7 +121,7 @@ def test_missing_kernel_and_oversized_program_stop_the_build(tmp_path):
         build(for_board(*noise, runner=None))
     with pytest.raises(UnsupportedError, match="no float64 arithmetic"):
         build(for_board(Lambda(lambda x: x.mean(dtype=torch.float64)), (torch.ones(3),)))
-    with pytest.raises(LoweringError, match=r"arena needs 8,388,6.. bytes.* 2,097,152"):
+    with pytest.raises(LoweringError, match=r"arena needs 4,194,3.. bytes.* 2,097,152"):
         build(for_board(Lambda(torch.neg), (torch.ones(2**20),), keep_on_host="neg"))
     with pytest.raises(LoweringError, match="Ethos-U85"):
         build(lowered_case("layer/linear", "ethos-u85")[0])
@@ -207,7 +207,7 @@ def test_driver_builds_without_cmsis_and_its_messages_arrive(tmp_path):
         (driver / name).write_text(text)
     lowered, _, inputs = lowered_case("layer/linear", ArmTarget(macs=64))
     runner = CorstoneRunner(ethosu_driver=driver, npu_macs=64)
-    program = runner._build(Pte(lowered.buffer), tmp_path / "image")
+    program = runner._build(Pte(lowered.buffer), lowered.artifacts, tmp_path / "image")
     with (
         Session(CorstoneRunner().emulator(), tmp_path / "image", program.methods, 120) as board,
         pytest.raises(ExecutionError, match="failed: W: starting ethos-u55-64\nE: NPU error 7"),

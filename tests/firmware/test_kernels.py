@@ -9,6 +9,7 @@ import pytest
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch._higher_order_ops.map import map as map_rows
 from torch.utils import _pytree as pytree
 
 import lowerdeck.pte.exir  # noqa: F401  (registers the quantized ops)
@@ -198,9 +199,16 @@ def writes(in_place):
     return set(pte.kernels)
 
 
+def loop():
+    model, inputs = Lambda(lambda x: map_rows(torch.neg, x)), (torch.randn(5, 3),)
+    pte = Pte(to_edge(torch.export.export(model, inputs)).to_executorch().buffer)
+    assert torch.equal(NativeExecutor(pte, flags=CHECKED).run("forward", inputs)[0], -inputs[0])
+    return set(pte.kernels)
+
+
 def test_every_kernel():
     covered = writes(True).union(
-        writes(False), *(checked(group, seed) for group in GROUPS for seed in range(2))
+        loop(), writes(False), *(checked(group, seed) for group in GROUPS for seed in range(2))
     )
     assert set(LIBRARY.kernels) - covered == set()
 

@@ -7,6 +7,7 @@ A signature there lists the parameters, with "=" after each that has a default.
 import inspect
 import json
 import pkgutil
+import runpy
 import shutil
 from pathlib import Path
 
@@ -130,3 +131,26 @@ def test_sums_of_rules_and_of_rewrites_keep_their_order():
 def test_errors_keep_their_base():
     names = (name.partition(":")[2] for name in SURFACE["names"] if name.endswith("Error"))
     assert all(issubclass(getattr(lowerdeck, name), lowerdeck.LowerdeckError) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("forward", "xnnpack-fp32"), ("two_methods", "coreml-fp32")]
+)
+def test_saved_language_model_writes_what_it_wrote(name, target, cli):
+    require_backend_of(target)
+    words = "--tokenizer", STORED / "forward.tokenizer", "--prompt", "the cat sat"
+    assert cli("generate", STORED / f"{name}.pte", *words)[:2] == (0, "rjjj.ljjjh\n")
+
+
+def test_project_files_and_input_names_still_work(cli, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    model, (left, right) = runpy.run_path("two_inputs.py")["model"]()
+    np.savez("inputs.npz", right=right, left=left)
+    assert cli("run", "named.pte", "inputs.npz", "-o", "now.npy")[0] == 0
+    np.testing.assert_allclose(np.load("now.npy"), model(left, right).detach(), atol=1e-6)
+    words = "-t", "xnnpack-int8", "--calibration", "example", "--precision-file", "precision.json"
+    assert cli("lower", "two_inputs.py:model", *words, "--save-precision", "again.json")[0] == 0
+    assert json.loads(Path("again.json").read_text())["precision"] == {"first": "float"}
+    status, out, err = cli("build", "--baseline", "summary.json", "--max-db-loss", 30)
+    assert status == 0, out + err

@@ -47,7 +47,8 @@ def as_bool(out: Builder, value: Value) -> Tensor:
 @rules.add(*_OF_FLOATS)
 def function_of_floats(op: Op, out: Builder) -> None:
     require_float(op)
-    out.write(op, getattr(out, _OF_FLOATS[op.target])(out.read(op.input, torch.float32)))
+    x = out.read(op.input, torch.float32)
+    out.write(op, out.with_nans(op, getattr(out, _OF_FLOATS[op.target])(x), x))
 
 
 @rules.add(*_OF_NUMBERS)
@@ -86,7 +87,8 @@ def prelu(op: Op, out: Builder) -> None:
 def clamp(op: Op, out: Builder) -> None:
     dtype = op.output.dtype
     require(dtype != torch.bool, "OpenVINO cannot clamp booleans")
-    out.write(op, out.clamped(out.read(op.input, dtype), *clamp_bounds(op.min, op.max), dtype))
+    x = out.read(op.input, dtype)
+    out.write(op, out.with_nans(op, out.clamped(x, *clamp_bounds(op.min, op.max), dtype), x))
 
 
 @rules.add(*_ARITHMETIC, fuses_clamp=True)

@@ -1,10 +1,12 @@
 """Rules for convolutions, matrix products, pooling, resizing and normalization."""
 
+import numpy as np
+
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rewrites.pooling import end_padding
 from lowerdeck.rules import Op, Rules
-from lowerdeck_openvino.builder import Builder, integers
+from lowerdeck_openvino.builder import Builder, integers, is_guarded
 from lowerdeck_openvino.rules.elementwise import require_float
 
 LAYER_RULES = rules = Rules()
@@ -55,7 +57,11 @@ def _ends(op: Op, dilation: list[int]) -> list[int]:
 def max_pool(op: Op, out: Builder) -> None:
     require_float(op)
     window = op.stride, op.dilation, op.padding, _ends(op, op.dilation), op.kernel_size
-    out.write(op, out.max_pool(out.read(op.input), *window))
+    found = out.max_pool(x := out.read(op.input), *window)
+    if is_guarded(op):
+        has_nan = out.max_pool(out.convert(out.is_nan(x), np.float32), *window)
+        found = out.select(out.greater(has_nan, np.float32(0)), np.float32("nan"), found)
+    out.write(op, found)
 
 
 @rules.add(aten.avg_pool2d.default, aten.avg_pool3d.default)
@@ -97,7 +103,12 @@ def softmax(op: Op, out: Builder) -> None:
     require_float(op)
     require(op.input.rank, "it has no axes")
     function = out.softmax if op.target is aten.softmax.int else out.log_softmax
-    out.write(op, function(out.read(op.input), op.dim))
+    found = function(x := out.read(op.input), op.dim)
+    if is_guarded(op):
+        axes = integers([op.dim]), True
+        total = out.reduce_sum(out.subtract(x, out.reduce_max(x, *axes)), *axes)
+        found = out.with_nans(op, found, total)
+    out.write(op, found)
 
 
 @rules.add(aten.layer_norm.default)

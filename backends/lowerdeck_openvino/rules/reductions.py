@@ -8,7 +8,7 @@ import torch
 from lowerdeck.errors import require
 from lowerdeck.ir.nodes import aten
 from lowerdeck.rules import Op, Rules
-from lowerdeck_openvino.builder import Builder, integers
+from lowerdeck_openvino.builder import Builder, integers, is_guarded
 from lowerdeck_openvino.compiler import Tensor
 from lowerdeck_openvino.rules.elementwise import as_bool, require_float
 
@@ -51,10 +51,18 @@ def cumulative_sum(op: Op, out: Builder) -> None:
     out.write(op, out.cum_sum(out.read(op.input, torch.float32), integers(op.dim)))
 
 
-def _ranked(out: Builder, x: Tensor, count: int, axis: int, is_largest: bool) -> list[Tensor]:
+def _ranked(op: Op, out: Builder, x: Tensor, count: int, axis: int, most: bool) -> list[Tensor]:
     """The values and their positions. Of a tie, the first comes first."""
-    found = out.topk(x, integers(count), axis, "max" if is_largest else "min", "value", "i64", True)
-    return [found, Tensor(found.call, 1)]
+    keys = x
+    if is_guarded(op):  # To PyTorch a NaN is the largest, and for `argmin` the least.
+        largest, end = (
+            float(np.finfo(np.float32).max),
+            -1 if op.target is aten.argmin.default else 1,
+        )
+        keys = out.select(out.is_nan(x), np.float32(end * np.inf), out.clamp(x, -largest, largest))
+    found = out.topk(keys, integers(count), axis, "max" if most else "min", "value", "i64", True)
+    positions = Tensor(found.call, 1)
+    return [found if keys is x else out.gather_elements(x, positions, axis), positions]
 
 
 def _ordered(op: Op, out: Builder) -> Tensor:
@@ -67,16 +75,17 @@ def position_of_extreme(op: Op, out: Builder) -> None:
     op.ignore("keepdim")
     x = _ordered(op, out)
     x = out.reshape(x, integers([math.prod(op.input.shape)]), False) if op.dim is None else x
-    _, positions = _ranked(out, x, 1, op.dim or 0, op.target is aten.argmax.default)
+    _, positions = _ranked(op, out, x, 1, op.dim or 0, op.target is aten.argmax.default)
     out.write(op, out.reshape(positions, integers(op.output.shape), False))
 
 
 @rules.add(aten.topk.default)
 def top_k(op: Op, out: Builder) -> None:
     op.ignore("sorted")
-    out.write(op, *_ranked(out, _ordered(op, out), op.k, op.dim, op.largest))
+    out.write(op, *_ranked(op, out, _ordered(op, out), op.k, op.dim, op.largest))
 
 
 @rules.add(aten.sort.default)
 def sort(op: Op, out: Builder) -> None:
-    out.write(op, *_ranked(out, _ordered(op, out), op.input.shape[op.dim], op.dim, op.descending))
+    x = _ordered(op, out)
+    out.write(op, *_ranked(op, out, x, op.input.shape[op.dim], op.dim, op.descending))

@@ -29,7 +29,6 @@ _UNARY = {
 _FLOAT_UNARY = {
     aten.floor.default: "Floor",
     aten.ceil.default: "Ceiling",
-    aten.log.default: "Log",
     aten.sin.default: "Sin",
     aten.cos.default: "Cos",
 }
@@ -62,6 +61,16 @@ def sqrt(op: Op, out: Builder) -> None:
         out.alias(op, guards.square_root(op, out, x))
     else:
         out.unary("SquareRoot", x, out.write(op))
+
+
+@rules.add(aten.log.default)
+def log(op: Op, out: Builder) -> None:
+    require_float(op)
+    x = out.read(op, op.input)
+    if guards.is_needed(op):
+        out.alias(op, guards.logarithm(op, out, x))
+    else:
+        out.unary("Log", x, out.write(op))
 
 
 @rules.add(aten.sigmoid.default)

@@ -14,7 +14,7 @@ from lowerdeck_xnnpack import ranges
 from lowerdeck_xnnpack.builder import Builder, like
 from lowerdeck_xnnpack.serialize import Tensor
 
-# The square root's kernel is right up to here.
+# The kernels of the square root and the logarithm are right up to here.
 LARGEST_SQUARE = 2.0**124
 
 
@@ -57,13 +57,19 @@ def with_nans_of_windows(
 
 def square_root(op: Op, out: Builder, x: Tensor) -> Tensor:
     """Right up to the largest float, and for infinity."""
+    return _of_two_factors(op, out, x, "SquareRoot", "Multiply")
 
-    def root(y: Tensor) -> Tensor:
-        return out.unary("SquareRoot", y, like(y, y.shape))
+
+def logarithm(op: Op, out: Builder, x: Tensor) -> Tensor:
+    """Right up to the largest float, and for infinity."""
+    return _of_two_factors(op, out, x, "Log", "Add")
+
+
+def _of_two_factors(op: Op, out: Builder, x: Tensor, function: str, joined_by: str) -> Tensor:
+    def of(y: Tensor) -> Tensor:
+        return out.unary(function, y, like(y, y.shape))
 
     rest = clamped(out, _apply(op, out, "Multiply", x, 1 / LARGEST_SQUARE), 1, 16)
-    finite = _apply(
-        op, out, "Multiply", root(clamped(out, x, -math.inf, LARGEST_SQUARE)), root(rest)
-    )
+    finite = _apply(op, out, joined_by, of(clamped(out, x, -math.inf, LARGEST_SQUARE)), of(rest))
     excess = _apply(op, out, "Subtract", x, torch.finfo(torch.float32).max)
     return _apply(op, out, "Add", finite, clamped(out, excess, 0, math.inf))

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -449,3 +450,18 @@ def test_firmware_is_built_under_a_budget_of_cycles(tmp_path):
     assert build(tmp_path)[1]["a"]["status"] == "up to date"
     (tmp_path / "build/a-corstone-300/firmware.elf").unlink()
     assert build(tmp_path)[1]["a"]["reason"].endswith("firmware.elf is gone")
+
+
+@pytest.mark.parametrize("figure", ["bytes", "arena_bytes", "snr_db"])
+def test_a_job_that_got_worse_than_its_baseline_fails(project, cli, figure):
+    job, earlier = "pickled-xnnpack-int8", project / "earlier.json"
+    shutil.copy(project / ".lowerdeck" / "summary.json", earlier)
+    assert cli("build", job, "--baseline", earlier)[0] == 0
+    better = json.loads(earlier.read_text())
+    (figures,) = (each["figures"] for each in better["jobs"] if each["name"] == job)
+    figures[figure] = figures[figure] + 3 if figure == "snr_db" else figures[figure] / 1.1
+    earlier.write_text(json.dumps(better))
+    status, out, _ = cli("build", job, "--baseline", earlier)
+    assert status == 1 and "regressed" in out
+    failure = ElementTree.parse(project / ".lowerdeck" / "junit.xml").find(".//failure")
+    assert ("accuracy fell" if figure == "snr_db" else f"{figure} rose") in failure.get("message")

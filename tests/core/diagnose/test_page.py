@@ -141,10 +141,21 @@ def test_a_missing_figure_is_explained_and_a_wrong_program_wins_nothing(show):
     right, other = explanation()["targets"]
     check = {"name": "output 0", "problem": "is NaN", "snr_db": float("nan"), "agreement": None}
     report = {"cost": {"cycles": 1234}, "bytes": 1, "verification": [{"outputs": [check]}]}
-    wrong = other | {"report": other["report"] | report}
+    wrong = other | {"report": other["report"] | report, "nanoseconds": None}
     find = show(explanation() | {"targets": [right, wrong, {"target": "npu", "error": "no room"}]})
     rows = comparison(find)
-    assert rows["cycles"] == ["n/a", "1,234", "the vendor's estimate; n/a: its compiler gives none"]
+    assert "measured on this machine" in rows["time"][0] and "cannot be ranked" in rows["time"][2]
+    assert rows["time"][1].split() == [
+        "1,234",
+        "cycles",
+        "Vela's",
+        "estimate",
+        "for",
+        "the",
+        "NPU",
+        "alone",
+    ]
+    assert "Quickest" not in find(".winners")[0].text
     assert rows["verify"][:2] == ["passed", "WRONG"] and "int8" not in find(".winners")[0].text
     assert texts(find(".problem"))[1:] == ["npu does not lower: no room", "output 0 is NaN"]
 
@@ -189,3 +200,79 @@ def test_a_thousand_ops_are_grouped_and_the_keyboard_keeps_its_place(show, brows
     assert not find("aside")[0].is_displayed()
     find("input")[0].send_keys("7.8.9", Keys.ENTER)
     assert browser.switch_to.active_element.text.startswith("7.8.9 · tanh")
+
+
+def test_time_and_memory_are_ranked_only_on_one_basis(show):
+    def with_peak(target, peak):
+        return target | {"report": target["report"] | {"peak_bytes": peak}}
+
+    first, second = explanation()["targets"]
+    find = show(explanation() | {"targets": [with_peak(first, 9000), with_peak(second, 4000)]})
+    rows = comparison(find)
+    assert all("measured on this machine" in cell for cell in rows["time"][:2])
+    assert rows["working memory"][1].startswith("4,000") and "arena bytes" not in rows
+    assert "Least memory: xnnpack-int8 (4,000 bytes)" in find(".winners")[0].text
+    find = show(explanation() | {"targets": [with_peak(first, None), with_peak(second, 4000)]})
+    unmeasured, _, remark = comparison(find)["working memory"]
+    assert "without the delegate's memory" in unmeasured and "cannot be ranked" in remark
+    assert "Least memory" not in find(".winners")[0].text
+
+
+def test_stages_add_up_to_the_lowering_time_and_none_is_listed_twice(show):
+    first = explanation()["targets"][0]
+    seconds = {"seconds": {"quantize": 1.1, "repair": 7.5}, "pass_seconds": {"quantize": 1.0}}
+    find = show(explanation() | {"targets": [first | {"report": first["report"] | seconds}]})
+    told = find("#times")[0].get_attribute("textContent")
+    assert "of 8.60 s" in told and "repair7500.0" in told and told.count("quantize") == 1
+
+
+def test_sections_take_the_focus_and_layers_have_addresses(find, browser):
+    (graph,) = (each for each in find("nav button") if each.text == "Graph")
+    graph.send_keys(Keys.ENTER)
+    assert browser.switch_to.active_element == find("input")[0]
+    find("input")[0].send_keys("narrow", Keys.ENTER)
+    address = browser.current_url
+    browser.back()
+    assert browser.current_url.endswith("page.html#graph")
+    browser.get("about:blank")
+    browser.get(address)
+    assert find("aside h3")[0].text == "block.narrow · conv2d"
+
+
+@functools.cache
+def attention():
+    model = nn.Sequential()
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model.add_module("a_name_that_is_far_too_long_to_fit_in_the_width_of_a_phone", layer)
+    program = export(model, torch.randn(1, 6, 16))
+    options = Options(XnnpackTarget("xnnpack-int8"), calibration="example", min_snr_db=-math.inf)
+    return explain.explain([options], program, False)
+
+
+def test_projections_are_told_apart_and_long_names_keep_their_ends(show, browser):
+    find = show(attention(), 390)
+    for name in ("in_proj", "out_proj"):
+        find("input")[0].clear()
+        find("input")[0].send_keys(name, Keys.ENTER)
+        assert find("aside h3")[0].text.endswith(f"self_attn.{name} · linear")
+    ends = """
+    const [box, text] = [arguments[0], arguments[0].firstChild].map(x => x.getBoundingClientRect());
+    return [text.left < box.left, text.right <= box.right + 1];
+    """
+    assert browser.execute_script(ends, find("[aria-current=true] .name")[0]) == [True, True]
+
+
+def test_no_tensor_is_shown_with_the_shape_of_another(show, browser):
+    show(attention())
+    script = """
+    const ops = nodes.filter(x => x.kind === "op");
+    return ops.map(x => [x.name, x.gives, storedBy(lowered[0], x)]);
+    """
+
+    def count(text):
+        shapes = re.findall(r"\[([\d, ]+)\]", text)
+        return sum(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+    stored = [each for each in browser.execute_script(script) if each[2] != "folded"]
+    assert len(stored) > 8
+    assert [name for name, gives, shown in stored if count(str(gives)) != count(shown)] == []

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
 
-from lowerdeck.suite import Outcome, render
+from lowerdeck.suite import Outcome, judge, render
 from lowerdeck.suite.results import CaseResult, Results
 from toolkit import assert_passes
 
@@ -52,6 +53,8 @@ class Scripted(Flow):
         if what == "timeout":
             time.sleep(600)
         host_ops = ["aten.sin"] * (what == "passed_with_host_ops")
+        if what == "lowered_not_run":
+            return Trial(None, 1, [])
         return Trial([y * (what != "mismatch")], 1, host_ops, ["a cut"] * (what == "needed_repair"))
 
 
@@ -93,12 +96,13 @@ def test_every_outcome_and_every_rule(tmp_path, jobs):
     } == {
         "passed": "ok",
         "passed_with_host_ops": "ok",
+        "lowered_not_run": "ok",
         "refused/listed": "expected_failure",
         "needed_repair": "expected_failure",
         "passed/listed": "unexpected_pass",
     }
     sections = dict(part.split("\n", 1) for part in done.stdout.split("### ")[1:])
-    unlisted = set(Outcome) - {Outcome.NEEDED_REPAIR}
+    unlisted = set(Outcome) - {Outcome.NEEDED_REPAIR, Outcome.NOT_RUN}
     assert all(f"| {kind} |" in sections["Failures"] for kind in unlisted if not kind.is_pass)
     assert "| a cut |" in sections["Repairs"] and results["repaired"]["scripted"] == 1
     assert "SIGSEGV" in sections["Failures"] and "| timeout | mismatch |" in sections["Failures"]
@@ -107,7 +111,7 @@ def test_every_outcome_and_every_rule(tmp_path, jobs):
     for problem in ("does not load", "matches no case", "a missing kernel cannot be listed"):
         assert problem in sections["Problems"]
     suite = ElementTree.parse(tmp_path / "out/junit.xml").find("testsuite[@name='scripted']")
-    assert [suite.get(count) for count in ("failures", "errors", "skipped")] == ["12", "2", "2"]
+    assert [suite.get(count) for count in ("failures", "errors", "skipped")] == ["12", "2", "3"]
 
 
 def test_a_real_shard_passes(tmp_path):
@@ -144,6 +148,51 @@ def test_compare_lists_regressions_and_lost_delegation(cli, tmp_path):
         "d": "was passed, and was not run",
     }
     assert cli("suite", "compare", before, before)[:2] == (0, "No regressions.\n")
+
+
+@pytest.mark.parametrize("figure", ["cycles", "bytes", "sram_bytes", "arena_bytes", "snr_db"])
+def test_compare_sees_a_figure_get_worse(cli, tmp_path, figure):
+    def results(name, change):
+        figures = dict.fromkeys(["cycles", "bytes", "sram_bytes", "arena_bytes"], 1000)
+        figures = {k: n + 100 * change * (k == figure) for k, n in figures.items()}
+        ratio = 40 - 3 * change * (figure == "snr_db")
+        case = CaseResult("flow", "a", Outcome.PASSED, snr_db=ratio, figures=figures)
+        render.write_reports(Results([case], [], {}), tmp_path / name)
+        return tmp_path / name
+
+    before, after = results("before", 0), results("after", 1)
+    status, out, _ = cli("suite", "compare", before, after)
+    assert status == 1 and ("40.0 to 37.0 dB" if figure == "snr_db" else "1,000 to 1,100") in out
+    assert cli("suite", "compare", after, before)[0] == 0
+    lenient = "--max-growth", 11, "--max-db-loss", 4
+    assert cli("suite", "compare", before, after, *lenient)[0] == 0
+
+
+def test_a_case_keeps_its_figures():
+    result = judge.run_case("xnnpack-fp32", ("lowerdeck.suite.cases:built_in",), "layer/linear")
+    assert result.figures["bytes"] > 100 and result.figures["arena_bytes"] > 0
+
+
+@pytest.mark.parametrize("flow", ["stock-vulkan", "stock-webgpu"])
+def test_a_flow_that_cannot_run_here_says_so(flow):
+    result = judge.run_case(flow, ("lowerdeck.suite.cases:built_in",), "layer/linear")
+    assert (result.outcome, result.partitions) == (Outcome.NOT_RUN, 1), result.description
+    assert not result.outcome.is_pass
+
+
+def test_a_stopped_suite_keeps_what_it_has(tmp_path):
+    scripted = FAULTY.replace("time.sleep(600)", "open('begun', 'w'), time.sleep(600)")
+    (tmp_path / "faulty.py").write_text(scripted.replace("timeout=3", "timeout=500"))
+    words = "--flow", "faulty:FLOW", "--cases", "faulty:CASES", "-k", "passed", "-k", "timeout"
+    command = [sys.executable, "-m", "lowerdeck", "suite", *words, "-o", "out"]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
+        while not (tmp_path / "begun").exists():
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.terminate()
+    assert process.returncode != 0
+    assert "passed" in [each.case for each in Results.load(tmp_path / "out").cases]
 
 
 def test_names_and_messages_stay_text(tmp_path):

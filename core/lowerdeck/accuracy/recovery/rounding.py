@@ -55,7 +55,7 @@ def searched_scale(data: Tensor, counts: list[int], weights: Weights, matter: Te
     within, matter = list(range(1, blocks.ndim, 2)), matter.expand(data.shape).reshape(blocks.shape)
     fitted = fitted_scale(data, counts, weights)
     best, lowest = fitted, torch.full_like(fitted, torch.inf)
-    for share in _SCALES[weights.bits]:
+    for share in _SCALES[4 if weights.bits <= 4 else 8]:
         scale = (fitted * share).clamp(min=torch.finfo(weights.scale_dtype).tiny)
         step = scale.to(weights.scale_dtype).float().reshape(per_block)
         error = (blocks / step).round_().clamp_(least, most).mul_(step).sub_(blocks)

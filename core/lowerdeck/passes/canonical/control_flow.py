@@ -129,7 +129,12 @@ class _Inliner:
         values = dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
         given, returned = set(values), leaves(self._graph.graph_copy(body.graph, values))
         for inner in (each for each in values if each not in given):
-            values[inner].meta[regions.REGION] = self._region
+            meta = values[inner].meta
+            meta[regions.REGION] = self._region
+            # Export does not always say which module a body's op is in.
+            meta["nn_module_stack"] = meta.get("nn_module_stack") or self._whole.meta.get(
+                "nn_module_stack"
+            )
             if inner.op == "get_attr":
                 values[inner].target = name = f"{holder.target}_{inner.target}"
                 setattr(self._module, name, operator.attrgetter(str(inner.target))(body))
