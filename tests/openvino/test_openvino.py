@@ -28,7 +28,7 @@ pytestmark = needs_target("openvino-fp32")
 WITHOUT_VARIABLES = {k: v for k, v in os.environ.items() if not k.startswith("OPENVINO")}
 
 
-@pytest.mark.parametrize("case", list(CASES)[::12])
+@pytest.mark.parametrize("case", [*list(CASES)[::12], "op/hardtanh", "conv3d/depthwise"])
 @pytest.mark.parametrize("flow", ["openvino-fp32", "openvino-int8"])
 def test_case(flow, case):
     assert_passes(flow, case)

@@ -87,8 +87,13 @@ def prelu(op: Op, out: Builder) -> None:
 def clamp(op: Op, out: Builder) -> None:
     dtype = op.output.dtype
     require(dtype != torch.bool, "OpenVINO cannot clamp booleans")
-    x = out.read(op.input, dtype)
-    out.write(op, out.with_nans(op, out.clamped(x, *clamp_bounds(op.min, op.max), dtype), x))
+    x, (low, high) = out.read(op.input, dtype), clamp_bounds(op.min, op.max)
+    if op.input.encoding:  # Its own clamp would move the bounds onto the input's grid.
+        for beyond, bound in ((out.less, np.float32(low)), (out.greater, np.float32(high))):
+            x = out.select(beyond(x, bound), bound, x)
+        out.write(op, x)
+    else:
+        out.write(op, out.with_nans(op, out.clamped(x, low, high, dtype), x))
 
 
 @rules.add(*_ARITHMETIC, fuses_clamp=True)

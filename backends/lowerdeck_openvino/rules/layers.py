@@ -16,6 +16,8 @@ LAYER_RULES = rules = Rules()
 def convolution(op: Op, out: Builder) -> None:
     require_float(op)
     x, weight, groups = out.read(op.input), out.read(op.weight), op.groups
+    is_exact = op.scheme.is_float or op.input.rank < 5 or groups == 1
+    require(is_exact, "OpenVINO's grouped 3-D convolution is several steps off in int8")
     function = "group_" * (groups > 1) + "convolution" + "_backprop_data" * op.transposed
     if groups > 1:
         weight = out.reshape(weight, integers([groups, -1, *op.weight.shape[1:]]), False)
