@@ -27,9 +27,9 @@ const memoryOf = (t) => firstKnown(
 function figures() {
   const estimates = [...new Set(lowered.flatMap((each) => Object.keys(each.report.cost)))].filter((name) => !["cycles", "sram_bytes"].includes(name));
   const judged = (name) => (t) => t.report.evaluation?.[name] ?? undefined, isJudged = lowered.some(judged("snr_db"));
-  const onTestData = { higher: true, absent: "its outputs give none" };
+  const onTestData = { higher: true, absent: "it was not measured" };
   return [
-    { name: "on the data", of: judged("snr_db"), shown: decibels, best: "Most accurate", about: "accuracy on the test data, or else on the data that a floor was met on", ...onTestData },
+    { name: "on the data", of: judged("snr_db"), shown: decibels, best: "Most accurate", about: "accuracy on the test data, or else on held-out calibration data", ...onTestData },
     { name: "top class", of: judged("top_class_agreement"), shown: percent, about: "the share of that data with float's", ...onTestData },
     { name: "metric", of: judged("metric"), shown: (value) => value.toPrecision(4), about: "your own, on that data", ...onTestData },
     { name: "accuracy", of: (t) => least(outputChecks(t).map((x) => x.snr_db)), shown: decibels, higher: true,
@@ -86,7 +86,7 @@ function remarks(target) {
     outputChecks(target).filter((x) => x.problem).map((x) => item("problem", `${x.name} ${x.problem}`)),
     cause && item("problem", `The cause is the ${cause.kind} ${cause.name}, at ${cause.module} (${cause.source}). ${cause.detail}`),
     warnings.map((text) => item("warning", text)),
-    counted(Object.values(widened).map((name) => `widened to ${name}, to meet the floor`)).map((text) => item("", text)),
+    counted(Object.values(widened).map((name) => `widened to ${name}, for accuracy`)).map((text) => item("", text)),
     repairs.map((x) => item("", `Repaired ${x.op} (${x.source}): ${x.action}, since ${x.problem}`)),
     counted(substitutions.map((x) => `${shortOp(x.op)} in ${x.precision}: ${x.reason}`)).map((text) => item("", text)),
   ].flat().filter(Boolean);
