@@ -49,7 +49,8 @@ def _parts() -> Iterator[str]:
         yield from _entry(name, getattr(errors, name))
     for module in _FUNCTIONS_OF:
         yield f"## `{module.__name__}`"
-        own = [k for k, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__]
+        members = vars(module).items()
+        own = [k for k, x in members if getattr(x, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", own):
             if getattr(module, name).__doc__ and not name.startswith("_"):
                 yield from _entry(name, getattr(module, name))

@@ -36,8 +36,8 @@ def lowered_and_verified(
     Nothing is repaired or mended unless the options ask for it, since that would hide a bug.
     """
     model = model if isinstance(model, torch.nn.Module) else Lambda(model)
-    options = {"calibration": [inputs], "repair": False, "min_snr_db": -torch.inf} | options
-    lowered = lower(model.eval(), inputs, target, **options)
+    defaults: dict[str, Any] = {"calibration": [inputs], "repair": False, "min_snr_db": -torch.inf}
+    lowered = lower(model.eval(), inputs, target, **(defaults | options))
     lowered.verify()
     return lowered
 
