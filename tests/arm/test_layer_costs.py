@@ -21,7 +21,8 @@ def test_layers_add_up_to_velas_total_and_a_fused_table_takes_no_blame(name, opt
         *(nn.Conv2d(8, 64, 1), nn.Hardswish(), nn.Conv2d(64, 64, 5, padding=2), nn.Sigmoid()),
         *(nn.Conv2d(64, 8, 1), nn.AdaptiveAvgPool2d(1)),
     )
-    request = Options(registry.make_target(name, **options), calibration="example")
+    # Float inputs would take RAM beside the NPU's, which is no layer's.
+    request = Options(registry.make_target(name, integer_io=True, **options), calibration="example")
     lowered = lowerdeck.lower(export(model, torch.randn(1, 8, 32, 32)), **request.as_arguments())
     costs, total = layer_costs(request, lowered)["costs"], lowered.report.cost
     assert list(costs) == ["cycles", "sram_bytes", "work", "weight_bytes"]

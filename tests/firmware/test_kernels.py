@@ -200,8 +200,9 @@ def writes(in_place):
 
 
 def loop():
-    model, inputs = Lambda(lambda x: map_rows(torch.neg, x)), (torch.randn(5, 3),)
-    pte = Pte(to_edge(torch.export.export(model, inputs)).to_executorch().buffer)
+    """ExecuTorch's emitter reads the count of rows while it runs, so this program is ours."""
+    model, inputs = Lambda(lambda x: map_rows(torch.neg, x)), (torch.arange(120).reshape(40, 3),)
+    pte = Pte(lowerdeck.lower(model, inputs, "cortex-m-int8", calibration=[inputs]).buffer)
     assert torch.equal(NativeExecutor(pte, flags=CHECKED).run("forward", inputs)[0], -inputs[0])
     return set(pte.kernels)
 

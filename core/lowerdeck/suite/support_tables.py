@@ -70,7 +70,8 @@ def canonical_ops() -> str:
     for op in sorted(with_forms, key=op_name):
         pieces = ", ".join(map(_shown, written_as(op))) or "other ops, or none"
         by_pieces.setdefault(pieces, []).append(_shown(op))
-    core = (getattr(x, name) for x in map(aten.__getattr__, _ATEN) for name in x.overloads())
+    packets = (getattr(aten, name) for name in _ATEN)
+    core = (getattr(packet, name) for packet in packets for name in packet.overloads())
     plain = {op for op in core if torch.Tag.core in op.tags and is_canonical(op)} | SETTLED
     return "\n".join(
         [

@@ -201,7 +201,8 @@ class MethodWriter:
 
     def _placed(self, index: int, value: Any) -> Tensor:
         info, extra, place = describe_value(value), value.extra_tensor_info, value.allocation_info
-        if info.dynamic and index not in self._stacks:
+        # The stock runtime can run such a program, in the RAM that its bounds need.
+        if info.dynamic and index not in self._stacks and not self._needs.is_measuring:
             raise InputError(
                 f"{self._plan.name} has a tensor of dynamic shape ({info}), and firmware is "
                 "generated for static shapes only"

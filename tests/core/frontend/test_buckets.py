@@ -32,7 +32,7 @@ def call(length, width=32):
 
 
 @pytest.mark.parametrize(
-    "target", ["xnnpack-fp32", "xnnpack-int8", "ethos-u85", "qnn-16a8w", "coreml-fp16"]
+    "target", ["xnnpack-fp32", "xnnpack-int8", "ethos-u55", "ethos-u85", "qnn-16a8w", "coreml-fp16"]
 )
 def test_the_method_picks_by_size_and_fails_on_any_other(target):
     model, data = Mixer().eval(), [call(length) for length in range(10, 26)]
