@@ -1,4 +1,4 @@
-"""One token through 2 of 16 experts, against all 16, on XNNPACK.
+"""One token through 2 of 16 experts, against all 16, on XNNPACK and one thread.
 
 python -m benchmarks.experts
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from executorch.extension.pybindings import portable_lib
 from torch import Tensor, nn
 
 import lowerdeck
@@ -57,6 +58,7 @@ def _added(x: Tensor, total: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
 
 def main() -> None:
     torch.manual_seed(0)
+    portable_lib._unsafe_reset_threadpool(1)
     parts = {"router": nn.Linear(WIDTH, EXPERTS), "stack": torch.randn(EXPERTS, WIDTH, WIDTH) / 20}
     tokens, ways = list(torch.randn(64, 1, WIDTH)), (by_index, grouped, dispatched, conditional)
     print("| target | all 16 |", *(f"{way.__name__} |" for way in ways))

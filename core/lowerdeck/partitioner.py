@@ -171,7 +171,8 @@ class KernelCallPass(ExportedProgramPassBase):
     @one_at_a_time
     def call(self, exported_program: ExportedProgram) -> Any:
         target, program = self.target, _working_copy(exported_program)
-        check_lowerable(program, None if target.dynamic_shapes else target.name)
+        static = None if target.dynamic_shapes else target.name
+        check_lowerable(program, static, takes_buckets=False)
         _require_scales(program, target)
         host = Host(target.host_kernels(None), target.check_on_host)
         method = placed(program, example_inputs(program), target, host)

@@ -219,6 +219,10 @@ class Target(ABC):
         # Those for a cache may be loaded here, but a plain runtime does not have them.
         return stock.stock_kernels() - CACHE_KERNELS if of_runner is None else of_runner
 
+    def reads_sizes(self, of_runner: Collection[str] | None) -> bool:
+        """Whether a program can ask for a size while it runs, which firmware cannot."""
+        return "aten::sym_size.int" in self.host_kernels(of_runner)
+
     def check_on_host(self, node: Node) -> None:  # noqa: B027
         """Raise `Refusal` if the host has the op's kernel, but it cannot take these operands."""
 

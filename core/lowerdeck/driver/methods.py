@@ -55,6 +55,10 @@ def methods_of(
     selection = Selection(options, list(models.values()))
     selection.require_formats(targets.values())
     sources, examples, sizes = {}, {}, dict[str, list[Sizes]]()
+    main, runner = next(iter(targets.values())).main, options.chosen_runner
+    takes_buckets = main.reads_sizes(runner.kernels() if runner else None)
+    if options.buckets and not takes_buckets:
+        raise InputError("firmware has fixed sizes, so it has no buckets: give each size a method")
     with stopwatch.stage("export"):
         requests = {
             n: (x, inputs.get(n), keywords.get(n), shapes.get(n)) for n, x in models.items()
@@ -63,7 +67,7 @@ def methods_of(
             own = (None, None) if sizes[name] else (inputs.get(name), keywords.get(name))
             sources[name], examples[name] = source, _example(source, *own)
             static = (each.name for each in targets[method_of(name)] if not each.dynamic_shapes)
-            check_lowerable(source, next(static, None))
+            check_lowerable(source, next(static, None), takes_buckets)
             restore_size_facts(source)
     if any(sizes.values()) or (len(models) > 1 and _share_weights(sources.values())):
         targets = {name: sharing_weights(each) for name, each in targets.items()}
@@ -97,7 +101,7 @@ def methods_of(
     modules = {name: module_of(each) for name, each in sources.items()}
     for name, program in programs.items():
         sources[name] = with_first_state(sources[name], treated(name, program))
-    host = _host_of(next(iter(targets.values())).main, options.chosen_runner)
+    host = _host_of(main, runner)
     sequence = CallSequence(calls or _taking_turns(batches, slots), sources, examples, slots)
     methods, decisions = {}, Decisions(precision=selection.single_ops)
     rounding = round_caches if options.cache == "int8" else None

@@ -20,7 +20,9 @@ TRAINING_ADVICE = "call model.eval() before lowering or exporting it"
 BUFFER_ADVICE = "only buffers are exported as state, so register it with self.register_buffer"
 
 
-def check_lowerable(program: ExportedProgram, static_target: str | None) -> None:
+def check_lowerable(
+    program: ExportedProgram, static_target: str | None, takes_buckets: bool
+) -> None:
     """`static_target` names the target, if it takes no dynamic shapes."""
     if (count := len(program.graph.nodes) - len(placeholders(program.graph))) > limits.MAX_OPS:
         raise InputError(f"the model has {count:,} ops, and the limit is {limits.MAX_OPS:,}")
@@ -36,9 +38,10 @@ def check_lowerable(program: ExportedProgram, static_target: str | None) -> None
     for node in filter(is_tensor, user_inputs(program)):
         for dim, size in enumerate(shape_of(node)):
             if static_target and not isinstance(settled(size), int):
+                way = "list its sizes with buckets" if takes_buckets else "give each size a method"
                 raise InputError(
                     f"{static_target} takes no dynamic shapes, and dimension {dim} of input "
-                    f"{node.name} is dynamic: list its sizes with buckets, or give it one size"
+                    f"{node.name} is dynamic: {way}, or give it one size"
                 )
             if isinstance(size, torch.SymInt) and size_range(size)[1] == int_oo:
                 raise InputError(

@@ -80,8 +80,8 @@ class LanguageModel:
     def _ways(self, runner: Any) -> Iterator["_Way"]:
         target, most = self.target, self.max_context // 2
         fixed = self.chunk or min(_FIXED_CHUNK, most)
-        if "aten::sym_size.int" not in target.host_kernels(runner.kernels() if runner else None):
-            yield _Way(self, [1], is_fed=False)  # Firmware has fixed sizes.
+        if not target.reads_sizes(runner.kernels() if runner else None):
+            yield _Way(self, [1], is_fed=False)
             return
         is_by_position = _Way(self, [1]).decoder.state.is_by_position
         room = self.max_context + fixed - 1

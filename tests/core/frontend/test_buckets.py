@@ -112,3 +112,19 @@ def test_bad_buckets_are_named(buckets, message):
 def test_the_refusal_of_a_dynamic_shape_names_buckets():
     with pytest.raises(InputError, match="buckets"):
         lowerdeck.lower(Mixer(), call(4), "cortex-m-int8", dynamic_shapes=OPTIONS["dynamic_shapes"])
+
+
+@pytest.mark.parametrize(
+    "firmware",
+    [
+        {"target": "cortex-m-int8"},
+        {"target": "cadence-int8"},
+        {"target": "ethos-u55", "runner": "corstone-300"},
+    ],
+)
+def test_firmware_refuses_buckets_and_does_not_advise_them(firmware):
+    target_or_skip(firmware["target"])
+    options = {"calibration": "example", **OPTIONS, **firmware}
+    for given in (options, options | {"buckets": None}):
+        with pytest.raises(InputError, match="give each size a method"):
+            lowerdeck.lower(Mixer().eval(), call(16), **given)

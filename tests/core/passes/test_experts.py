@@ -74,7 +74,10 @@ def test_an_expert_with_no_token_is_not_called(way):
     (plan,) = file.program.execution_plan
     calls = [each.instr_args for each in plan.chains[0].instructions]
     ends = {c.destination_instruction for c in calls if isinstance(c, schema.JumpFalseCall)}
-    last = max(at for at, c in enumerate(calls[: max(ends)]) if isinstance(c, schema.DelegateCall))
+    delegated = [
+        at for at, c in enumerate(calls[: max(ends)]) if isinstance(c, schema.DelegateCall)
+    ]
+    last = max(at for at in delegated if len(calls[at].args) == 2)  # A layer has one input.
     number = next(at for at, x in enumerate(plan.values) if isinstance(x.val, schema.Int))
     plan.chains[0].instructions[last].instr_args = schema.JumpFalseCall(number, 0)
     runtime, others = StockExecutor(write_pte(file)), torch.tensor([[3, 1]])

@@ -160,7 +160,12 @@ def _by_expert(takes_any_rows: bool, x: Tensor, stack: Tensor, owners: Tensor) -
 
     def step(expert: Tensor, total: Tensor, x: Tensor, owners: Tensor) -> list[Tensor]:
         own = owners == expert
-        if is_few or not takes_any_rows:
+        if is_few and takes_any_rows and isinstance(count_of_rows := x.shape[0], int):
+            # The host copies whole rows ten times as quickly as it broadcasts a condition.
+            both = torch.cat([total, _layer_of(stack, 0, expert, x)[0]])
+            old, new = torch.arange(2 * count_of_rows).chunk(2)
+            total = both.index_select(0, torch.where(own, new, old))
+        elif is_few or not takes_any_rows:
             total = torch.where(own[:, None, None], _layer_of(stack, 0, expert, x)[0], total)
         else:
             length = new_length(current_tracer().editor.fake_mode.shape_env, 1, most or 1)
