@@ -145,7 +145,9 @@ class _Values:
         return None
 
     def _damage(self, value: Value, actual: Tensor) -> str | None:
-        exact, reference = self._exact[_unrounded(value.node)], self._reference[value.node]
+        exact, reference = self._exact.get(_unrounded(value.node)), self._reference[value.node]
+        if exact is None or exact.shape != reference.shape:
+            exact = reference  # Rounding has changed a choice, such as which rows an expert gets.
         # A mask's entries saturate, in fp16 and in integers, and do their job all the same.
         kept = (exact.abs() < HALF_MAX) & reference.isfinite()
         if kept.sum() < _FEWEST_VALUES or not exact[kept].any():

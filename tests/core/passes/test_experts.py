@@ -102,3 +102,16 @@ def test_an_expert_that_calibration_never_picks_has_ranges():
     lowered = lowerdeck.lower(model, data[0], "xnnpack-int8", calibration=data)
     inputs = data[0][0], torch.tensor([[4, 5]] * 5)
     assert snr_db(lowered.run(*inputs)[0], model(*inputs)) > 25
+
+
+@pytest.mark.defaults
+@pytest.mark.parametrize("way", [grouped, dispatched])
+def test_rounding_that_sends_tokens_to_other_experts_is_no_fault(way):
+    def routed(x, before, router, experts):
+        return experts(x, router(before(x).tanh()).topk(2)[1])
+
+    parts = {"before": torch.nn.Linear(WIDTH, WIDTH), "router": torch.nn.Linear(WIDTH, EXPERTS)}
+    model, x = Lambda(routed, experts=mixture(way), **parts), torch.randn(300, WIDTH)
+    lowered = lowerdeck.lower(model, (x,), "xnnpack-8da4w", min_snr_db=-torch.inf)
+    errors = (lowered.run(x)[0] - model(x)).flatten(1).norm(dim=1) / model(x).flatten(1).norm(dim=1)
+    assert errors.median() < 0.2 and errors.max() > 0.5 and not lowered.report.repairs
