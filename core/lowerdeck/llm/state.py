@@ -12,6 +12,10 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlid
 # A layer's index, its attribute, and the key if that is a dict.
 _Place = tuple[int, str, Any]
 _BY_POSITION = ("keys", "values")
+# A layer with both kinds of state has to initialize both.
+_WITH_ATTENTION: dict[type, type] = {
+    cache_utils.LinearAttentionLayer: cache_utils.LinearAttentionAndStaticFullAttentionLayer
+}
 
 
 class _Ring(StaticLayer):
@@ -45,7 +49,9 @@ def empty_cache(config: Any, room: int, chunk: int, has_rings: bool) -> Cache:
             is_ring = has_rings and kind == "sliding_attention" and reach < room
             # With room for the whole context, the model's own mask keeps a layer to its window.
             others = [
-                x for x in type(layer).__bases__ if x not in (StaticSlidingWindowLayer, StaticLayer)
+                _WITH_ATTENTION.get(x, x)
+                for x in type(layer).__bases__
+                if x not in (StaticSlidingWindowLayer, StaticLayer)
             ]
             bases = (*others, _Ring if is_ring else StaticLayer)
             layer.__class__ = type(type(layer).__name__, bases, {"is_sliding": True})

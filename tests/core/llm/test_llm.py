@@ -71,7 +71,7 @@ def test_a_model_generates_pytorchs_tokens(family):
     assert "aten::copy_" not in lowered.report.kernels and not lowered.report.warnings
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "mixtral", "opt", "falcon_mamba"])
+@pytest.mark.parametrize("kind", ["lfm2", "mixtral", "opt", "falcon_mamba", "inkling2_text"])
 def test_any_state_gives_pytorchs_scores(kind):
     """Falcon Mamba takes a second piece of several tokens for a new text."""
     outcome, detail = causal_types.judged(kind, "xnnpack-fp32")
