@@ -12,7 +12,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch._higher_order_ops.map import map as map_rows
 from torch.utils import _pytree as pytree
 
-import lowerdeck.pte.exir  # noqa: F401  (registers the quantized ops)
+import lowerdeck.pte.exir
 from lowerdeck import ExecutionError
 from lowerdeck.pte import Pte
 from lowerdeck.suite.cases.tools import Lambda

@@ -81,3 +81,7 @@ def test_benchmark_model_is_one_delegate(name):
 def test_manual(run_page):
     run_page(ROOT / "docs/backends/xnnpack.md")
     assert_support_table_is_current("xnnpack")
+
+
+def test_a_loaded_program_whose_pooled_size_may_be_one():
+    assert_passes("xnnpack-fp32", "fuzz/1300579")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowerdeck.errors import require
 from lowerdeck.forms.movement import constant_pad, pad_list, reshape
 from lowerdeck.forms.table import FIRST_OUTPUT_FORMS, FORMS, form, form_each, keep
 from lowerdeck.ir.nodes import aten
@@ -295,8 +296,12 @@ def resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Tensor:
 def _register_resize_overload(vec: Any) -> None:
     def by_size(x: Tensor, sizes: Ints, *options: Any) -> Tensor:
         corners, scales = options[: -len(sizes)], list(options[-len(sizes) :])
-        if None in scales:
+        if any(corners) or not any(scales):
             return resize(vec, x, list(sizes), *corners, None)
+        require(all(scales), "only some of its axes have a scale factor")
+        if is_static(x.shape[2:]):
+            scaled = [int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+            require(same_shape(scaled, sizes), "its scale factors do not give its sizes")
         return resize(vec, x, None, *corners, scales)
 
     FORMS[vec.overloadpacket.default] = by_size

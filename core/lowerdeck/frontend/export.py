@@ -61,7 +61,7 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         use_affine_weights(model)
         try:
-            program = export_over_ranges(model, args, kwargs, dynamic_shapes)
+            program = _traced(model, args, kwargs, dynamic_shapes)
         except InputError:
             raise
         except Exception as error:
@@ -69,6 +69,17 @@ def export(model: Any, inputs: Any, keywords: Any, dynamic_shapes: Any) -> Expor
     program = with_plain_tensors(program)
     _modules[program], _shapes[program] = snapshot, dynamic_shapes
     return program
+
+
+def _traced(*request: Any) -> ExportedProgram:
+    """Autograd refuses some loops. Without it, some layers turn to fused ops, so it goes first."""
+    try:
+        return export_over_ranges(*request)
+    except RuntimeError as error:
+        if not re.search("Autograd|grad_fn", str(error)):
+            raise
+    with torch.no_grad():
+        return export_over_ranges(*request)
 
 
 def arguments_of(inputs: Any, keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -169,7 +180,9 @@ def with_first_state(source: ExportedProgram, working: ExportedProgram) -> Expor
 def restore_size_facts(program: ExportedProgram) -> None:
     """Loading a .pt2 forgets that sizes count as 2 or more, and the example of `n` in `2 * n`."""
     for position, dim, size in dynamic_sizes(program):
-        environment = fake_mode_of(program.graph).shape_env
+        mode = fake_mode_of(program.graph)
+        # What PyTorch's cache of fake results rebuilds asks whether a dynamic size is 1.
+        mode.cache_enabled, environment = False, mode.shape_env
         assert environment is not None
         bounds, (symbol, *_) = environment.var_to_range.get(size), size.free_symbols
         if size is symbol and dim is not None and bounds and bounds.lower < 2 <= bounds.upper:

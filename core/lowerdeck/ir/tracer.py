@@ -106,11 +106,14 @@ def from_pytorch(decomposition: Function) -> Function:
     @functools.wraps(decomposition)
     def refusing(*args: Any, **kwargs: Any) -> Any:
         try:
-            return decomposition(*args, **kwargs)
+            result = decomposition(*args, **kwargs)
         except _EXPECTED:
             raise
         except Exception as error:
             raise Refusal(first_line(error)) from error
+        if result is NotImplemented:
+            raise Refusal("PyTorch does not take it apart for these operands")
+        return result
 
     return refusing
 

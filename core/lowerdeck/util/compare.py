@@ -18,7 +18,9 @@ _VALUES_AT_ONCE = 2**20
 
 def snr_db(actual: Tensor, expected: Tensor) -> float:
     """Signal-to-noise ratio. Infinities and NaNs must match, and then are left out."""
-    actual, expected = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, expected))
+    actual, expected = (
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in (actual, expected)
+    )
     noise = signal = count = 0.0
     pieces = (x.reshape(-1).split(_VALUES_AT_ONCE) for x in (actual, expected))
     for pair in zip(*pieces, strict=True):

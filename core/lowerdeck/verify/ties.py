@@ -19,6 +19,7 @@ _UNSTABLE = {
     aten.topk.default: 2,
     aten.kthvalue.default: 2,
     aten.median.dim: 1,
+    aten.mode.default: 1,
 }
 
 

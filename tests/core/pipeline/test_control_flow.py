@@ -133,3 +133,16 @@ def test_the_edge_program_and_its_record_keep_the_control_flow(tmp_path):
     lowered.save(tmp_path / "a.pte", etrecord=tmp_path / "a.etrecord")
     targets = {node.target for node in lowered.edge.exported_program().graph.nodes}
     assert torch.ops.higher_order.map_impl in targets
+
+
+def test_a_loops_result_may_be_written_in_place():
+    def looped(x, layer):
+        first = torch.zeros((), dtype=torch.int64), layer(x)
+        return torch.while_loop(lambda n, x: n < 0, lambda n, x: (n + 1, x.tanh()), first)[
+            1
+        ].relu_()
+
+    model, x = Lambda(looped, layer=torch.nn.Linear(4, 4)), torch.randn(3, 4)
+    with pytest.raises(RuntimeError, match="Autograd"):
+        torch.export.export(model, (x,))
+    torch.testing.assert_close(lowerdeck.lower(model, (x,)).run(x)[0], model.layer(x).relu())

@@ -76,7 +76,7 @@ def _scan(dice: random.Random) -> Function:
         if torch.compiler.is_exporting():
             carried, stacked = scan(step, carried, y)
             return stacked + carried
-        for each in y:
+        for each in y.unbind():
             carried, row = step(carried, each)
             rows.append(row)
         return torch.stack(rows) + carried
@@ -90,6 +90,6 @@ def _map(dice: random.Random) -> Function:
     def run(x: Tensor, y: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
             return map_rows(body, x, y[0].clone())  # type: ignore[arg-type]
-        return torch.stack([body(row, y[0]) for row in x])
+        return torch.stack([body(row, y[0]) for row in x.unbind()])
 
     return run
