@@ -17,6 +17,7 @@ from lowerdeck.target import Target
 from lowerdeck_openvino import BACKEND, runtime
 from lowerdeck_openvino.builder import GUARDED, Builder
 from lowerdeck_openvino.passes import keep_wide_integers_on_host
+from lowerdeck_openvino.rewrites import REWRITES
 from lowerdeck_openvino.rules import RULES
 
 # The processor multiplies unsigned bytes by signed ones. Without VNNI it adds each pair of products
@@ -38,6 +39,7 @@ class OpenvinoTarget(Target):
     name: str = "openvino-fp32"
 
     rules = RULES
+    rewrites = REWRITES
     dynamic_shapes = False
     trial_run = True
 

@@ -46,6 +46,24 @@ def test_an_op_with_several_results_has_one_rule():
     assert_placed(lowered_and_verified(forward, torch.randn(4, 7), target="openvino-fp32"))
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_writes_by_several_indices(accumulate):
+    def forward(x, rows, columns, values):
+        return x.index_put((rows, columns), values, accumulate)
+
+    columns = torch.tensor([3, -1 if accumulate else 1, -4])  # Only a sum may repeat a place.
+    inputs = torch.randn(5, 4, 2), torch.tensor([[-1], [2]]), columns, torch.randn(3, 1)
+    assert_placed(lowered_and_verified(forward, *inputs, target="openvino-fp32"))
+
+
+def test_positions_and_offsets_are_known_to_be_small():
+    def forward(x, indices, offsets):
+        return x.median(1), nn.functional.embedding_bag(indices, x, offsets)
+
+    inputs = torch.randn(6, 5), torch.tensor([5, 0, 2, 2]), torch.tensor([0, 3, 4])
+    assert_placed(lowered_and_verified(forward, *inputs, target="openvino-fp32"))
+
+
 def test_int8_stores_a_quarter_of_the_weights():
     model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU()), torch.randn(1, 64, 8, 8)
     wide, narrow = (

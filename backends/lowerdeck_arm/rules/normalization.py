@@ -148,6 +148,7 @@ def log_softmax(op: Op, out: Builder) -> None:
 
 def _standardized(out: Builder, x: Tensor, eps: float, to: Encoding) -> Tensor:
     """(x - mean) / sqrt(variance + eps), along the last axis."""
+    require(eps >= 0, "its eps is negative")
     length, is_narrow = x.shape[-1], x.dtype == torch.int8
     fine = Encoding(torch.int16, x.scale / TABLE_STEP if is_narrow else x.scale)
     mean = rescale(out, total(out, x, x.rank - 1), fine, 1 / length)

@@ -51,6 +51,12 @@ def function_of_floats(op: Op, out: Builder) -> None:
     out.write(op, out.with_nans(op, getattr(out, _OF_FLOATS[op.target])(x), x))
 
 
+@rules.add(aten.rsqrt.default)
+def inverse_root(op: Op, out: Builder) -> None:
+    require_float(op)
+    out.write(op, out.divide(np.float32(1), out.sqrt(out.read(op.input, torch.float32))))
+
+
 @rules.add(*_OF_NUMBERS)
 def function_of_numbers(op: Op, out: Builder) -> None:
     _require_arithmetic(op)

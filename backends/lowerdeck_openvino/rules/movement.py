@@ -1,6 +1,10 @@
 """Rules for ops that rearrange, pad or pick elements."""
 
+import math
+from typing import Any
+
 import numpy as np
+import torch
 
 from lowerdeck.errors import require
 from lowerdeck.forms.movement import pad_pairs
@@ -85,10 +89,26 @@ def gather(op: Op, out: Builder) -> None:
 
 @rules.add(aten.index_put.default)
 def put(op: Op, out: Builder) -> None:
-    (index, *others), shape = op.indices, op.input.shape
-    is_rows = index and not others and index.rank == 1 and index.dtype.itemsize >= 4
-    require(is_rows, "it is delegated for whole rows, by one vector of indices")
-    rows, dtype = out.read(index), type_of(index.dtype)
-    rows = out.select(out.less(rows, dtype(0)), out.add(rows, dtype(shape[0])), rows)
-    values = out.broadcast(out.read(op.values), integers([*index.shape, *shape[1:]]))
-    out.write(op, out.scatter_update(out.read(op.input), rows, values, integers(0)))
+    """The indexed axes become one, along which whole rows are written or added."""
+    indices, shape = op.indices, op.input.shape
+    is_leading = all(each and each.dtype.itemsize >= 4 for each in indices)
+    require(is_leading, "it is delegated for integer indices of the leading axes")
+    require(op.output.dtype == torch.float32 or not op.accumulate, "it adds in float32 only")
+    count, row = math.prod(shape[: len(indices)]), shape[len(indices) :]
+    require(count < 2**24, "OpenVINO cannot count its rows exactly")
+    at: Any = np.int32(0)
+    for index, size in zip(indices, map(np.int32, shape), strict=False):
+        own = out.read(index, torch.int32)
+        own = out.select(out.less(own, np.int32(0)), out.add(own, size), own)
+        at = out.add(out.multiply(at, size), own)
+    picked = np.broadcast_shapes(*(tuple(each.shape) for each in indices))
+    flat = integers([math.prod(picked), math.prod(row)])
+    x = out.reshape(out.read(op.input), integers([count, -1]), False)
+    values = out.broadcast(out.read(op.values), integers([1] * op.values.rank + [*picked, *row]))
+    values = out.reshape(values, flat, False)
+    if op.accumulate:
+        at = out.broadcast(out.reshape(at, integers([-1, 1]), False), flat)
+        x = out.scatter_elements_update(x, at, values, integers(0), "sum")
+    else:
+        x = out.scatter_update(x, out.reshape(at, integers([-1]), False), values, integers(0))
+    out.write(op, out.reshape(x, integers(shape), False))

@@ -107,6 +107,8 @@ class Tally:
         only_scores = {at for at in sums if self._kinds[at] is Scores.YES}
         qualities = [x for at, x in ratios.items() if at not in only_scores]
         qualities += [each.decibels for each in sums.values()]
+        if self._signal and not ratios and self._worst < math.inf:
+            qualities.append(self._worst)  # Float gives nothing but zeros, and we do not.
         clear = [
             x.clear_and_equal / x.clear for x in sums.values() if x.clear >= _FEWEST_CLEAR_ROWS
         ]

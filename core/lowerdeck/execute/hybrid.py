@@ -355,7 +355,7 @@ def _with_explicit_views(
 
 def _may_view(plan: Any, base: int, view: int) -> bool:
     a, b = (describe_value(plan.values[index].val) for index in (base, view))
-    return a.dynamic or math.prod(a.shape) == math.prod(b.shape)
+    return a.dtype == b.dtype and (a.dynamic or math.prod(a.shape) == math.prod(b.shape))
 
 
 def _holds_as_much(plan: Any, first: int, second: int) -> bool:

@@ -164,11 +164,15 @@ def instance_norm(
     return batch_norm(x, w, b, mean, var, False, momentum, eps)
 
 
+@form(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_with_statistics(x: Tensor, *operands: Any) -> list[Tensor]:
+    """Outside training, the statistics that it returns are empty."""
+    empty = torch.empty(0, dtype=x.dtype)
+    return [batch_norm(x, *operands[:4], False, *operands[4:]), empty, empty]
+
+
 FIRST_OUTPUT_FORMS.update(
     {
-        aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *rest: (
-            batch_norm(x, w, b, mean, var, False, *rest)
-        ),
         aten._native_batch_norm_legit.no_stats: lambda x, w, b, *rest: batch_norm(
             x, w, b, None, None, *rest
         ),

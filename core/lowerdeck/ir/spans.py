@@ -6,6 +6,7 @@ writes a cache at some positions says how large they are, and the same goes for 
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _PICKING = (
     *(aten._to_copy.default, aten.flip.default, aten.repeat.default),
     *(aten.amax.default, aten.amin.default),
 )
+# Their second result holds positions along an axis.
+_ORDERING = (aten.topk.default, aten.sort.default)
 # These take an axis, and then positions along it.
 _INDEX_ONE_AXIS = (
     *(aten.index_select.default, aten.gather.default, aten.scatter.src, aten.scatter.value),
@@ -134,6 +137,9 @@ def _from_operands(editor: Editor, node: Node, spans: Spans) -> Span:
         return Span(0, by.high - 1)
     if node.target in (aten.argmax.default, aten.argmin.default) and is_static(shape_of(arg(node))):
         return Span(0, math.prod(shape_of(arg(node))) - 1)
+    if node.target is operator.getitem and arg(node).target in _ORDERING and arg(node, 1) == 1:
+        sizes = shape_of(arg(arg(node)))
+        return Span(0, max(sizes, default=1) - 1) if is_static(sizes) and all(sizes) else Span()
     return Span()
 
 

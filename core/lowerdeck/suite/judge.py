@@ -109,6 +109,8 @@ def _compared(
 def _verdict(flow: Flow, actual: Any, expected: Any, needed_db: float) -> compare.Verdict:
     if compare.form_problem(actual, expected) or not isinstance(expected, torch.Tensor):
         return compare.judge_float(actual, expected, needed_db)
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if not expected.is_floating_point() and flow.quantized:
         # Rounding makes ties, so some indices and comparisons may differ; most must not.
         wrong = int((actual != expected).sum())

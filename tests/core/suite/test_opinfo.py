@@ -1,21 +1,36 @@
 """Samples of PyTorch's operator database that take unusual paths. The nightly runs them all."""
 
 import pytest
+import torch
 
+import lowerdeck
 from lowerdeck.suite import judge
+from lowerdeck.suite.cases.tools import Lambda
+from toolkit import target_or_skip
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("flow", "name"),
     [
-        "fft.ihfft/0",  # PyTorch's result is a lazy conjugate.
-        "_upsample_bilinear2d_aa/1",  # Its sizes and its scale factors disagree.
-        "mode/1",  # Any position of the value is right.
-        "nn.functional.adaptive_max_pool1d/1",  # PyTorch's decomposition declines.
+        ("xnnpack-fp32", "fft.ihfft/0"),  # PyTorch's result is a lazy conjugate.
+        ("xnnpack-fp32", "_upsample_bilinear2d_aa/1"),  # Its sizes and scale factors disagree.
+        ("xnnpack-fp32", "mode/1"),  # Any position of the value is right.
+        ("xnnpack-fp32", "nn.functional.adaptive_max_pool1d/1"),  # PyTorch's own pieces decline.
+        ("ethos-u85", "polar/0"),  # A complex result is rounded, as a real one is.
+        ("ethos-u85", "nonzero_static/0"),  # It has empty tensors of several types.
+        ("ethos-u85", "native_batch_norm/1"),  # It returns its statistics.
+        ("ethos-u85", "nn.functional.layer_norm/0"),  # Its eps is negative.
     ],
 )
-def test_sample(name):
-    result = judge.run_case(
-        "xnnpack-fp32", ("lowerdeck.suite.cases.opinfo:cases",), f"opinfo/{name}"
-    )
+def test_sample(flow, name):
+    target_or_skip(flow)
+    result = judge.run_case(flow, ("lowerdeck.suite.cases.opinfo:cases",), f"opinfo/{name}")
     assert result.outcome.is_pass, result.description
+
+
+@pytest.mark.defaults
+def test_a_result_of_zeros_that_rounding_loses_is_mended_or_refused():
+    model, x = Lambda(lambda x: torch.linalg.norm(x, -3.5)), torch.zeros(5)
+    options = {"target": target_or_skip("ethos-u85"), "calibration": [(x,)]}
+    with pytest.raises(lowerdeck.AccuracyError):
+        lowerdeck.lower(model, (x,), **options)
