@@ -102,6 +102,14 @@ shared("log_sigmoid_as_log1p", F.logsigmoid, wide)
 shared("round_to_decimals", [functools.partial(torch.round, decimals=n) for n in (1, -1)], wide)
 shared("softplus_without_overflow", calls(F.softplus, (1, 20), (4, 20), (0.5, 2)), wide)
 shared("mish_as_sigmoid", F.mish, wide)
+shared("soft_margin_as_softplus", F.soft_margin_loss, ROWS, ROWS)
+shared(
+    "smooth_l1_by_clamping",
+    lambda x, y: [F.smooth_l1_loss(x, y, reduction=each, beta=0.7) for each in ("none", "sum")],
+    ROWS,
+    ROWS,
+)
+shared("renorm_by_clamping", lambda x: (x.renorm(2, 0, 0.5), x.renorm(1, -1, 100.0)), ROWS)
 shared("log1p_as_log", lambda x, y: (x.log1p(), y.log1p()), near_zero, positive(9))
 shared("expm1_as_tanh", lambda x, y: (x.expm1(), y.expm1()), near_zero, ROWS)
 

@@ -10,6 +10,7 @@ from lowerdeck.rewrites import (  # noqa: F401
     frames,
     indexing,
     linear_algebra,
+    losses,
     movement,
     pooling,
     recurrent,

@@ -17,6 +17,8 @@ from toolkit import target_or_skip
         ("xnnpack-fp32", "mode/1"),  # Any position of the value is right.
         ("xnnpack-fp32", "nn.functional.adaptive_max_pool1d/1"),  # PyTorch's own pieces decline.
         ("ethos-u85", "polar/0"),  # A complex result is rounded, as a real one is.
+        ("ethos-u85", "linalg.norm.subgradients_at_zero/0"),  # Its order is negative.
+        ("ethos-u85", "nn.functional.soft_margin_loss/1"),  # Its exponential is huge.
         ("ethos-u85", "nonzero_static/0"),  # It has empty tensors of several types.
         ("ethos-u85", "native_batch_norm/1"),  # It returns its statistics.
         ("ethos-u85", "nn.functional.layer_norm/0"),  # Its eps is negative.
@@ -29,8 +31,8 @@ def test_sample(flow, name):
 
 
 @pytest.mark.defaults
-def test_a_result_of_zeros_that_rounding_loses_is_mended_or_refused():
-    model, x = Lambda(lambda x: torch.linalg.norm(x, -3.5)), torch.zeros(5)
+def test_a_result_of_zeros_that_rounding_loses_is_refused():
+    model, x = Lambda(lambda x: (x.abs() ** -3.5).sum() ** -0.3), torch.zeros(5)
     options = {"target": target_or_skip("ethos-u85"), "calibration": [(x,)]}
     with pytest.raises(lowerdeck.AccuracyError):
         lowerdeck.lower(model, (x,), **options)

@@ -4,6 +4,8 @@ Models compute lengths, positions and buckets in floats, from integers alone. Ro
 change the integers that come out. Random draws would lose their distribution.
 """
 
+import math
+
 import torch
 from torch.fx import Node
 
@@ -36,6 +38,9 @@ def mark_exact(editor: Editor, outputs_may_be_float: bool) -> None:
     for closer in editor.graph.find_nodes(op="call_function", target=end_loop):
         for node in _what_ends(closer):
             mark(node, EXACT)
+    for norm in editor.graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default):
+        if -math.inf < arg(norm, 1) < 0:  # The values nearest to zero decide it.
+            mark(norm, EXACT)
     _mark_tests(nodes)
     counted, of_frames = _from_integers(editor, nodes)
     needed = {node for node in counted if node.target in _STEPS or not _gives_floats(node)}
