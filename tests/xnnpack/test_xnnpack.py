@@ -83,5 +83,14 @@ def test_manual(run_page):
     assert_support_table_is_current("xnnpack")
 
 
+@pytest.mark.parametrize("least", [2, 8])
+def test_ceil_mode_with_a_dynamic_width(least):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.MaxPool2d(3, 2, ceil_mode=True))
+    shapes = ({3: torch.export.Dim.AUTO(min=least, max=32)},)
+    lowered = lowered_and_verified(model, torch.randn(1, 3, 16, 16), dynamic_shapes=shapes)
+    x = torch.randn(1, 3, 16, 10)
+    torch.testing.assert_close(lowered.run(x)[0], model(x))
+
+
 def test_a_loaded_program_whose_pooled_size_may_be_one():
     assert_passes("xnnpack-fp32", "fuzz/1300579")

@@ -180,9 +180,7 @@ def with_first_state(source: ExportedProgram, working: ExportedProgram) -> Expor
 def restore_size_facts(program: ExportedProgram) -> None:
     """Loading a .pt2 forgets that sizes count as 2 or more, and the example of `n` in `2 * n`."""
     for position, dim, size in dynamic_sizes(program):
-        mode = fake_mode_of(program.graph)
-        # What PyTorch's cache of fake results rebuilds asks whether a dynamic size is 1.
-        mode.cache_enabled, environment = False, mode.shape_env
+        environment = fake_mode_of(program.graph).shape_env
         assert environment is not None
         bounds, (symbol, *_) = environment.var_to_range.get(size), size.free_symbols
         if size is symbol and dim is not None and bounds and bounds.lower < 2 <= bounds.upper:

@@ -37,10 +37,17 @@ class SizeQuestions:
         environment = self._environment
         evaluate = environment.evaluate_expr
 
-        def evaluate_or_try_all(expr: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
-            is_open = expr.free_symbols and environment._maybe_evaluate_static(expr) is None
-            answer = self._answer(expr) if is_open else None
-            return evaluate(expr, *args, **kwargs) if answer is None else answer
+        def evaluate_or_try_all(
+            expr: sympy.Basic, hint: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
+            if expr.free_symbols:
+                known = environment._maybe_evaluate_static(expr)
+                if (answer := self._answer(expr) if known is None else known) is not None:
+                    return answer
+                if hint is not None and kwargs.get("fallback_value") is bool(hint):
+                    # It only asks for a short cut, and the other way is right at every size.
+                    return sympy.sympify(hint)
+            return evaluate(expr, hint, *args, **kwargs)
 
         with environment.error_on_new_guards(), answering(environment, evaluate_or_try_all):
             yield

@@ -6,6 +6,7 @@ from torch.export import ExportedProgram
 
 import lowerdeck
 from lowerdeck.suite.cases.tools import Lambda
+from lowerdeck.testing import lowered_and_verified
 
 
 def mask(x):
@@ -64,3 +65,22 @@ def test_the_result_is_pytorchs(function, needs_trace, monkeypatch):
     lowered = lowerdeck.lower(Lambda(function), (x,))
     torch.testing.assert_close(lowered.run(x)[0], function(x))
     assert bool(traces) == needs_trace
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: torch.broadcast_tensors(y, y[0])[0],
+        lambda y: torch.meshgrid(y[0], y[1], indexing="ij")[0],
+        lambda y: torch.atleast_3d(y, y)[1],
+        lambda y: torch.einsum("ij->ji", y),
+    ],
+)
+def test_a_write_shows_through_a_view_that_no_schema_marks(view):
+    def forward(x):
+        seen = view(y := x * 2)
+        y.t().add_(1)
+        return seen + 1
+
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(lowered_and_verified(forward, x).run(x)[0], forward(x))

@@ -27,6 +27,7 @@ _ALWAYS_FRESH = (
     "conv", "linear", "matmul", "batch_norm", "layer_norm", "group_norm", "instance_norm", "relu6",
     "prelu", "softmax", "max_pool", "avg_pool", "adaptive_", "upsample_", "scaled_dot", "pad",
 )  # fmt: skip
+_UNMARKED_VIEWS = ("broadcast_tensors", "meshgrid", "atleast_", "einsum")
 
 
 def remove_mutation(program: ExportedProgram) -> None:
@@ -48,7 +49,8 @@ def remove_mutation(program: ExportedProgram) -> None:
     if swaps is None or writes_within or casts_by_itself or has_vmap:
         sync_signature(program)
         with warnings.catch_warnings(action="ignore"):
-            adopt(program, _with_own_sources(copy_program(program)).run_decompositions({}))
+            copy = _with_own_sources(copy_program(program))
+            adopt(program, copy.run_decompositions(_unmarked_views(copy)))
         return
     latest: dict[str, Node] = {}
     for node, functional in swaps:
@@ -104,6 +106,15 @@ def _with_own_sources(program: ExportedProgram) -> ExportedProgram:
             node.update_arg(1, clone)
     program.graph_module.recompile()
     return program
+
+
+def _unmarked_views(program: ExportedProgram) -> dict[Any, Any]:
+    """Left whole, these would pass for copies, and a later write would not show through them."""
+    bodies = (m for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    ops: set[Any] = {node.target for body in bodies for node in body.graph.nodes}
+    found = [op for op in ops if is_composite(op) and op.__name__.startswith(_UNMARKED_VIEWS)]
+    table = torch.export.default_decompositions() if found else {}
+    return {op: table[op] for op in found if op in table}
 
 
 def _writes(node: Node) -> bool:
