@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from lowerdeck.execute import loading
 from lowerdeck.pte import Pte
-from lowerdeck_coreml import DELEGATE_ID, CoreMLTarget, serialize
+from lowerdeck_coreml import DELEGATE_ID, serialize
 
 TARGETS = ("coreml-fp32", "coreml-fp16", "coreml-int8")
 _INT8_WEIGHTS = {"mode": "linear_symmetric", "dtype": "int8", "granularity": "per_channel"}
@@ -32,7 +32,7 @@ class StockProgram:
 
 def lower(target: str, program: ExportedProgram, calibration: Sequence[Any]) -> StockProgram:
     specs = CoreMLBackend.generate_compile_specs(
-        minimum_deployment_target=ct.target[CoreMLTarget.minimum_deployment_target],
+        minimum_deployment_target=ct.target.iOS17,  # our default
         compute_precision=ct.precision.FLOAT32 if target == "coreml-fp32" else ct.precision.FLOAT16,
         op_linear_quantizer_config=_INT8_WEIGHTS if target == "coreml-int8" else None,
     )

@@ -29,9 +29,9 @@ def _add(owner, name, model, *inputs):
     EXAMPLES.module(f"{owner}/{name}", lambda: Branches(*branches), *inputs)
 
 
-shared, arm, cadence, coreml, cortex_m, qnn, xnnpack = (
+shared, arm, cadence, coreml, cortex_m, openvino, qnn, xnnpack = (
     functools.partial(_add, owner)
-    for owner in ("shared", "arm", "cadence", "coreml", "cortex_m", "qnn", "xnnpack")
+    for owner in ("shared", "arm", "cadence", "coreml", "cortex_m", "openvino", "qnn", "xnnpack")
 )
 
 
@@ -448,6 +448,12 @@ qnn(
     halves,
 )
 qnn("adaptive_max_with_narrow_indices", nn.AdaptiveMaxPool2d((3, 4), True), IMAGE)
+openvino(
+    "embedding_bag_with_bounded_offsets",
+    nn.EmbeddingBag(9, 4).requires_grad_(False),
+    integers(0, 9, 8),
+    lambda: torch.tensor([0, 3, 8]),
+)
 qnn(
     "embedding_bag_with_narrow_offsets",
     nn.EmbeddingBag(9, 4).requires_grad_(False),

@@ -110,8 +110,9 @@ def test_bad_buckets_are_named(buckets, message):
 
 
 def test_the_refusal_of_a_dynamic_shape_names_buckets():
+    target = target_or_skip("ethos-u85")
     with pytest.raises(InputError, match="buckets"):
-        lowerdeck.lower(Mixer(), call(4), "cortex-m-int8", dynamic_shapes=OPTIONS["dynamic_shapes"])
+        lowerdeck.lower(Mixer(), call(4), target, dynamic_shapes=OPTIONS["dynamic_shapes"])
 
 
 @pytest.mark.parametrize(
