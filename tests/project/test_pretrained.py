@@ -147,3 +147,16 @@ def test_detector_finds_torchvisions_boxes():
         (theirs,) = ssd([frame.permute(2, 0, 1) / 255])
         expected = [theirs[name][:20] for name in ("boxes", "scores", "labels")]
         torch.testing.assert_close(lowered.run(frame[None]), expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.defaults
+def test_two_scores_from_tokens_raise_no_false_alarm():
+    """So few values may lie further from float than the reference's by chance."""
+    from benchmarks.real_data import SUBJECTS
+
+    subject = SUBJECTS["distilbert"]()
+    data, (tokens,) = subject.calibration, subject.unseen[0]
+    lowered = lowerdeck.lower(
+        subject.model, data[0], "xnnpack-int8", calibration=data, repair=False
+    )
+    assert snr_db(lowered.run(tokens)[0], subject.model(tokens)) > 20

@@ -227,8 +227,9 @@ class Verifier:
 
     def _pooled(self, run: Run, call: Call, first: list[Output], count: int) -> list[Output]:
         """The same outputs, each stacked with those of slightly smaller inputs."""
-        if self._stateful:
-            # These calls would come between those that PyTorch has already made.
+        has_floats = any(torch.is_tensor(x) and x.is_floating_point() for x in call.inputs)
+        if self._stateful or not has_floats:
+            # Calls would come between those that PyTorch has made, and tokens would only repeat.
             return [dataclasses.replace(output, is_made_up=True) for output in first]
         if call not in self._pools:
             self._pools[call] = list(self._taken(call, other_inputs.jittered(call.inputs, count)))
