@@ -53,24 +53,20 @@ def exp(op: Op, out: Builder) -> None:
     out.alias(op, guards.with_nans_of(op, out, out.unary("Exp", x, out.write(op)), x))
 
 
-@rules.add(aten.sqrt.default)
-def sqrt(op: Op, out: Builder) -> None:
-    require_float(op)
-    x = out.read(op, op.input)
-    if guards.is_needed(op):
-        out.alias(op, guards.square_root(op, out, x))
-    else:
-        out.unary("SquareRoot", x, out.write(op))
+_OF_POSITIVES = {
+    aten.sqrt.default: ("SquareRoot", guards.square_root),
+    aten.log.default: ("Log", guards.logarithm),
+}
 
 
-@rules.add(aten.log.default)
-def log(op: Op, out: Builder) -> None:
+@rules.add(*_OF_POSITIVES)
+def function_of_positives(op: Op, out: Builder) -> None:
     require_float(op)
-    x = out.read(op, op.input)
+    x, (name, guarded) = out.read(op, op.input), _OF_POSITIVES[op.target]
     if guards.is_needed(op):
-        out.alias(op, guards.logarithm(op, out, x))
+        out.alias(op, guarded(op, out, x))
     else:
-        out.unary("Log", x, out.write(op))
+        out.unary(name, x, out.write(op))
 
 
 @rules.add(aten.sigmoid.default)
