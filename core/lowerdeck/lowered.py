@@ -19,6 +19,7 @@ from lowerdeck.options import Metric
 from lowerdeck.pipeline.method import choose
 from lowerdeck.pipeline.subgraphs import real_subgraph
 from lowerdeck.pte import choose_method, companions
+from lowerdeck.pte.lifetimes import WRITE_ROW
 from lowerdeck.report import Check, Evaluation
 from lowerdeck.util.lock import TORCH
 from lowerdeck.verify.evaluation import evaluate, named_calls
@@ -158,7 +159,7 @@ class Lowered:
         from lowerdeck.pte import exir
 
         self._require_no_buckets("an edge program")
-        if any(x.startswith("executorch_prim::et_copy_index") for x in self.report.kernels) and any(
+        if WRITE_ROW in self.report.kernels and any(
             each.decisions.room is not None for each in self._methods.values()
         ):
             raise InputError("an edge program cannot run in strips, so leave out max_sram")

@@ -15,6 +15,7 @@ import torch
 from lowerdeck.ir.nodes import aten, map_nested
 from lowerdeck.ir.shapes import TensorType
 from lowerdeck.pte.assembler import Assembler, Ref
+from lowerdeck.pte.lifetimes import WRITE_ROW
 
 _INTS = torch.ListType.ofInts()
 
@@ -240,7 +241,7 @@ class StripWriter:
                 first = (total - own.held_after) * stage.rows.per_row
                 self._slice(ready[at], stage.rows, first, own.held_after, self._held[at])
         if work[-1].new:
-            self._code.call("executorch_prim::et_copy_index.tensor", stack, ready[at], row)
+            self._code.call(WRITE_ROW, stack, ready[at], row)
 
     def _operand(
         self, stage: Stage, cut: Cut, read: _Read, ready: Any, work: Sequence[_Work], start: Any
